@@ -1,0 +1,1 @@
+"""What is known of each op: its result, its views and writes, and the arithmetic of collectives."""

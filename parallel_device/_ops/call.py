@@ -1,0 +1,174 @@
+"""A NumPy call as data: the kernel of every built-in op."""
+
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import optree
+
+from .._runtime.device import Device
+from .._runtime.step import Slot
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """In a call's arguments: the step's input at this position."""
+
+    position: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PerDevice:
+    """In a call's arguments: a constant that differs between devices."""
+
+    values: tuple[Any, ...]
+
+
+def per_device(values: Sequence[Any]) -> Any:
+    """One constant per device, or just the constant if they are equal."""
+    return values[0] if all(value == values[0] for value in values) else PerDevice(tuple(values))
+
+
+def substitute(template: Any, replace: Callable[[Any], Any]) -> Any:
+    """Apply `replace` to each leaf of nested lists, tuples, dicts and slices."""
+    kind = type(template)
+    if kind is tuple or kind is list:
+        return kind([substitute(item, replace) for item in template])
+    if kind is dict:
+        return {name: substitute(item, replace) for name, item in template.items()}
+    if kind is slice:
+        return slice(replace(template.start), replace(template.stop), replace(template.step))
+    return replace(template)
+
+
+def fill(template: Any, arrays: Sequence[Any], index: int) -> Any:
+    """The arguments that one device passes."""
+    kind = type(template)
+    if kind is Operand:
+        return arrays[template.position]
+    if kind is tuple or kind is list:
+        return kind([fill(item, arrays, index) for item in template])
+    if kind is PerDevice:
+        return template.values[index]
+    if kind is dict or kind is slice:
+        return substitute(template, lambda leaf: fill(leaf, arrays, index))
+    return template
+
+
+def leaves_of(template: Any) -> list[Any]:
+    leaves: list[Any] = []
+    substitute(template, leaves.append)
+    return leaves
+
+
+_NUMBERS = (bool, int, float, complex)
+
+
+def adopt(result: Any, device: Device) -> Any:
+    """A function's result as a component on `device`."""
+    if isinstance(result, np.ndarray):
+        result = plain(result)
+    elif isinstance(result, np.void):  # Unlike other scalars, it is a view.
+        result = result.copy()
+    elif isinstance(result, _NUMBERS) and not isinstance(result, np.generic):
+        result = plain(np.array(result))[()]
+    elif not isinstance(result, np.generic):
+        if device._holds_numpy or not hasattr(result, "__array_function__"):
+            raise TypeError(f"A result must be an array or a number: got {type(result).__name__}.")
+        return result
+    return result if device._holds_numpy else device.to_device(np.asarray(result))
+
+
+def plain(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """`array` as a base-class ndarray, if that loses nothing."""
+    if type(array) is not np.ndarray:
+        if isinstance(array, np.ma.MaskedArray):
+            raise TypeError(
+                "A masked array cannot be a component: its mask would be lost. "
+                "Pass array.filled(value), or the data and the mask separately."
+            )
+        array = np.asarray(array)
+    if array.dtype.hasobject:
+        raise TypeError(
+            f"An array of Python objects (dtype {array.dtype}) cannot be a component: it cannot be snapshotted. "
+            "Convert it to a numeric or fixed-width dtype."
+        )
+    return array
+
+
+class Kind(enum.Enum):
+    """How a call can fuse."""
+
+    ELEMENTWISE = enum.auto()
+    """Its arguments are operands and scalars. The only keyword is ``out``, if it writes."""
+    REDUCTION = enum.auto()
+    """Its one argument is an operand. The only keywords are ``axis`` and ``keepdims``."""
+    OTHER = enum.auto()
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """``function(*args, **kwargs)`` on each device."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    kind: Kind = Kind.OTHER
+    outputs: int | None = None
+    """How many arrays are in the tree that it returns; `None` for a single array, 0 to ignore the result."""
+
+    def evaluate(self, arrays: Sequence[Any], index: int) -> Any:
+        if self.kwargs:
+            return self.function(*fill(self.args, arrays, index), **fill(self.kwargs, arrays, index))
+        return self.function(*fill(self.args, arrays, index))
+
+    def __call__(self, slot: Slot, arrays: list[Any]) -> Sequence[Any]:
+        result = self.evaluate(arrays, slot.index)
+        if self.outputs is None:
+            return (adopt(result, slot.device),)
+        return [adopt(part, slot.device) for part in optree.tree_leaves(result)] if self.outputs else ()
+
+
+def name_of(function: Any) -> str:
+    """What errors and profiles call an op."""
+    if isinstance(owner := getattr(function, "__self__", None), np.ufunc):
+        return f"{owner.__name__}.{function.__name__}"
+    if isinstance(function, functools.partial):
+        return name_of(function.func)
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+@dataclass(frozen=True)
+class Method:
+    """An ndarray method that has no equivalent function."""
+
+    __name__: str
+
+    def __call__(self, array: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(array, self.__name__)(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Cast:
+    """``astype`` as an elementwise function. With ``out`` it is assignment."""
+
+    dtype: np.dtype[Any]
+    __name__ = "astype"
+
+    def __call__(self, array: Any, out: Any = None) -> Any:
+        if out is None:
+            return array.astype(self.dtype)
+        out[...] = array
+        return out
+
+
+def identity(array: Any) -> Any:
+    return array
+
+
+def scalar_power(base: Any, exponent: Any) -> Any:
+    """``**`` between scalars, which NumPy leaves to the C library and not to its vector loops."""
+    return base**exponent

@@ -1,0 +1,319 @@
+"""The arithmetic of collectives, apart from how their data moves.
+
+Each says what its result looks like, which piece of a component each device needs, and how a device
+assembles its pieces. They use only NumPy calls, so they work on any back end's arrays.
+"""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from .layout import Shape
+from .spec import listing
+
+FOLDS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "mean": np.add,
+    "any": np.logical_or,
+    "all": np.logical_and,
+}
+HALO_MODES = ("constant", "edge", "wrap", "reflect")
+
+Shapes = Sequence[Shape]
+DType = np.dtype[Any]
+
+
+def choose(what: str, value: Any, choices: Any) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{what} must be one of {', '.join(choices)}: got {value!r}.")
+
+
+def split_range(length: int, count: int, index: int) -> slice:
+    """Part `index` of ``np.array_split``."""
+    size, extra = divmod(length, count)
+    start = index * size + min(index, extra)
+    return slice(start, start + size + (index < extra))
+
+
+def along(array: Any, axis: int, part: Any) -> Any:
+    return array[(slice(None),) * (axis % len(array.shape)) + (part,)]
+
+
+def resized(shape: Shape, axis: int, length: int) -> Shape:
+    axis = normalize_axis_index(axis, len(shape))
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def _split_shape(shape: Shape, axis: int, count: int, index: int) -> Shape:
+    part = split_range(shape[normalize_axis_index(axis, len(shape))], count, index)
+    return resized(shape, axis, part.stop - part.start)
+
+
+def fold_dtypes(op: str, dtype: DType) -> tuple[DType, DType]:
+    """The dtypes of the result and of the accumulator, as ``np.<op>`` has them."""
+    result: DType = getattr(np, op)(np.zeros((1, 1), dtype), axis=0).dtype
+    return result, np.dtype(np.float32) if op == "mean" and result == np.float16 else result
+
+
+def fold(op: str, arrays: Sequence[Any], out: Any = None) -> Any:
+    """A left fold in device order, so that every run gives the same bits."""
+    result, accumulator = fold_dtypes(op, arrays[0].dtype)
+    if out is not None and (accumulator != result or len(arrays) == 1):
+        out[...] = fold(op, arrays)
+        return out
+    options = {} if out is None else {"out": out}
+    total = arrays[0].astype(accumulator) if len(arrays) == 1 else arrays[0]
+    for array in arrays[1:]:
+        if op in ("any", "all") or accumulator.kind in "mM":
+            total = FOLDS[op](total, array, **options)
+        else:
+            total = FOLDS[op](total, array, dtype=accumulator, **options)
+    if op == "mean":
+        total = np.true_divide(total, np.intp(len(arrays)), **options)
+    return total if total.dtype == result else total.astype(result)
+
+
+def join(pieces: Sequence[Any], axis: int, out: Any) -> Any:
+    return np.concatenate(pieces, axis) if out is None else np.concatenate(pieces, axis, out=out)
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One collective with its parameters. `shapes` always holds every device's."""
+
+    name: ClassVar[str]
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(f'{each.name}={getattr(self, each.name)!r}' for each in fields(self))})"
+
+    def replicates(self, shapes: Shapes) -> bool:
+        """Whether every device gets the same value."""
+        return False
+
+    def result(self, shapes: Shapes, dtype: DType, names: Sequence[str]) -> tuple[Shapes, DType]:
+        """The result's shapes and dtype. Raises if the components do not fit together."""
+        raise NotImplementedError
+
+    def prepare(self, component: Any) -> Any:
+        """What a device works out by itself first: an array, or a tuple of them."""
+        return component
+
+    def sources(self, target: int, shapes: Shapes) -> Sequence[int]:
+        """The devices that `target` needs a piece from."""
+        return range(len(shapes))
+
+    def piece(self, prepared: Any, source: int, target: int, shapes: Shapes) -> Any:
+        return prepared
+
+    def assemble(self, pieces: list[Any], own: Any, target: int, shapes: Shapes, out: Any) -> Any:
+        """The result on `target`. `out` is `None`, or memory that it may be put in."""
+        raise NotImplementedError
+
+    def require_equal(self, shapes: Shapes, names: Sequence[str], except_axis: int | None = None) -> None:
+        ranks_agree = len(set(map(len, shapes))) == 1
+        compared = shapes if except_axis is None or not ranks_agree else [resized(s, except_axis, 0) for s in shapes]
+        if len(set(compared)) > 1:
+            rule = "the same shape" if except_axis is None else f"shapes that differ only on axis {except_axis}"
+            raise ValueError(f"{self.name} needs {rule} on every device: got {listing(names, shapes)}.")
+
+
+@dataclass(frozen=True)
+class AllReduce(Collective):
+    name = "all_reduce"
+    op: str
+
+    def __post_init__(self) -> None:
+        choose("op", self.op, FOLDS)
+
+    def replicates(self, shapes: Shapes) -> bool:
+        return True
+
+    def result(self, shapes: Shapes, dtype: DType, names: Sequence[str]) -> tuple[Shapes, DType]:
+        self.require_equal(shapes, names)
+        return shapes, fold_dtypes(self.op, dtype)[0]
+
+    def assemble(self, pieces: list[Any], own: Any, target: int, shapes: Shapes, out: Any) -> Any:
+        return fold(self.op, pieces, out)
+
+
+@dataclass(frozen=True)
+class ReduceScatter(AllReduce):
+    name = "reduce_scatter"
+    axis: int
+
+    def replicates(self, shapes: Shapes) -> bool:
+        return False
+
+    def result(self, shapes: Shapes, dtype: DType, names: Sequence[str]) -> tuple[Shapes, DType]:
+        dtype = super().result(shapes, dtype, names)[1]
+        return [_split_shape(shapes[0], self.axis, len(shapes), index) for index in range(len(shapes))], dtype
+
+    def piece(self, prepared: Any, source: int, target: int, shapes: Shapes) -> Any:
+        return along(prepared, self.axis, split_range(shapes[0][self.axis], len(shapes), target))
+
+
+@dataclass(frozen=True)
+class AllGather(Collective):
+    name = "all_gather"
+    axis: int
+
+    def replicates(self, shapes: Shapes) -> bool:
+        return True
+
+    def result(self, shapes: Shapes, dtype: DType, names: Sequence[str]) -> tuple[Shapes, DType]:
+        stacked = shapes if any(shapes) else [(1,)] * len(shapes)
+        self.require_equal(stacked, names, self.axis)
+        return [resized(stacked[0], self.axis, sum(shape[self.axis] for shape in stacked))] * len(shapes), dtype
+
+    def prepare(self, component: Any) -> Any:
+        return component if component.shape else component[None]
+
+    def assemble(self, pieces: list[Any], own: Any, target: int, shapes: Shapes, out: Any) -> Any:
+        return join(pieces, self.axis, out)
+
+
+def _check_device(what: str, index: int, count: int) -> None:
+    if not 0 <= index < count:
+        raise ValueError(f"{what} must be a device index from 0 to {count - 1}: got {index}.")
+
+
+@dataclass(frozen=True)
+class Broadcast(Collective):
+    name = "broadcast"
+    root: int
+
+    def replicates(self, shapes: Shapes) -> bool:
+        return True
+
+    def result(self, shapes: Shapes, dtype: DType, names: Sequence[str]) -> tuple[Shapes, DType]:
+        _check_device("root", self.root + len(shapes) * (-len(shapes) <= self.root < 0), len(shapes))
+        return [shapes[self.root]] * len(shapes), dtype
+
+    def sources(self, target: int, shapes: Shapes) -> Sequence[int]:
+        return [self.root % len(shapes)]
+
+    def assemble(self, pieces: list[Any], own: Any, target: int, shapes: Shapes, out: Any) -> Any:
+        return pieces[0]
+
+
+@dataclass(frozen=True)
+class AllToAll(Collective):
+    name = "all_to_all"
+    split_axis: int
+    concat_axis: int
+
+    def result(self, shapes: Shapes, dtype: DType, names: Sequence[str]) -> tuple[Shapes, DType]:
+        self.require_equal(shapes, names, self.concat_axis)
+        count, ndim = len(shapes), len(shapes[0])
+        if normalize_axis_index(self.split_axis, ndim) != normalize_axis_index(self.concat_axis, ndim):
+            whole = resized(shapes[0], self.concat_axis, sum(shape[self.concat_axis] for shape in shapes))
+            return [_split_shape(whole, self.split_axis, count, index) for index in range(count)], dtype
+        lengths = [
+            sum(_split_shape(shape, self.split_axis, count, index)[self.split_axis] for shape in shapes)
+            for index in range(count)
+        ]
+        return [resized(shapes[0], self.concat_axis, length) for length in lengths], dtype
+
+    def piece(self, prepared: Any, source: int, target: int, shapes: Shapes) -> Any:
+        return along(prepared, self.split_axis, split_range(shapes[source][self.split_axis], len(shapes), target))
+
+    def assemble(self, pieces: list[Any], own: Any, target: int, shapes: Shapes, out: Any) -> Any:
+        return join(pieces, self.concat_axis, out)
+
+
+@dataclass(frozen=True)
+class Permute(Collective):
+    name = "collective_permute"
+    pairs: tuple[tuple[int, int], ...]
+
+    def result(self, shapes: Shapes, dtype: DType, names: Sequence[str]) -> tuple[Shapes, DType]:
+        senders: dict[int, int] = {}
+        for source, target in self.pairs:
+            _check_device("Each source in pairs", source, len(shapes))
+            _check_device("Each target in pairs", target, len(shapes))
+            if target in senders:
+                raise ValueError(
+                    f"A device can be the target of one pair at most: {senders[target]} and {source} send to {target}."
+                )
+            senders[target] = source
+        return [shapes[senders.get(index, index)] for index in range(len(shapes))], dtype
+
+    def sources(self, target: int, shapes: Shapes) -> Sequence[int]:
+        return [source for source, to in self.pairs if to == target]
+
+    def assemble(self, pieces: list[Any], own: Any, target: int, shapes: Shapes, out: Any) -> Any:
+        return pieces[0] if pieces else np.zeros_like(own)
+
+
+@dataclass(frozen=True)
+class Halo(Collective):
+    name = "halo"
+    width: int
+    axis: int
+    mode: str
+    constant_values: tuple[Any, Any]
+    """Before the first entry, and after the last."""
+
+    def __post_init__(self) -> None:
+        choose("mode", self.mode, HALO_MODES)
+        if self.width < 0:
+            raise ValueError(f"width must be zero or more: got {self.width}.")
+
+    def result(self, shapes: Shapes, dtype: DType, names: Sequence[str]) -> tuple[Shapes, DType]:
+        self.require_equal(shapes, names, self.axis)
+        if self.mode != "constant" and self.width and not any(shape[self.axis] for shape in shapes):
+            raise ValueError(f"halo cannot extend an empty axis in mode {self.mode!r}. Use mode 'constant'.")
+        return [resized(shape, self.axis, shape[self.axis] + 2 * self.width) for shape in shapes], dtype
+
+    def margins(self, target: int, shapes: Shapes) -> list[tuple[int, int] | None]:
+        """For each entry before and then after the shard: its device and position there. `None` if constant."""
+        starts = [0, *itertools.accumulate(shape[self.axis] for shape in shapes)]
+        first, last, total = starts[target], starts[target + 1], starts[-1]
+        found: list[tuple[int, int] | None] = []
+        for position in (*range(first - self.width, first), *range(last, last + self.width)):
+            if self.mode == "edge":
+                position = min(max(position, 0), total - 1)
+            elif self.mode == "wrap":
+                position %= total
+            elif self.mode == "reflect":
+                period = max(2 * total - 2, 1)
+                position = min(position % period, -position % period)
+            device = bisect.bisect_right(starts, position) - 1
+            found.append((device, position - starts[device]) if 0 <= position < total else None)
+        return found
+
+    def _borrowed(self, target: int, shapes: Shapes) -> dict[int, list[int]]:
+        """The positions that `target` needs of each device, in order of use."""
+        positions: dict[int, list[int]] = {}
+        for device, position in filter(None, self.margins(target, shapes)):
+            positions.setdefault(device, []).append(position)
+        return positions
+
+    def sources(self, target: int, shapes: Shapes) -> Sequence[int]:
+        return list(self._borrowed(target, shapes))
+
+    def piece(self, prepared: Any, source: int, target: int, shapes: Shapes) -> Any:
+        return along(prepared, self.axis, self._borrowed(target, shapes)[source])
+
+    def assemble(self, pieces: list[Any], own: Any, target: int, shapes: Shapes, out: Any) -> Any:
+        received = dict(zip(self.sources(target, shapes), pieces))
+        used = dict.fromkeys(received, 0)
+        margins = self.margins(target, shapes)
+        sides: tuple[list[Any], list[Any]] = [], []
+        for side, constant, entries in zip(sides, self.constant_values, (margins[: self.width], margins[self.width :])):
+            for device, run in itertools.groupby(entries, lambda entry: entry and entry[0]):
+                length = len(list(run))
+                if device is None:
+                    side.append(np.full_like(own, constant, shape=resized(shapes[target], self.axis, length)))
+                else:
+                    side.append(along(received[device], self.axis, slice(used[device], used[device] + length)))
+                    used[device] += length
+        return join([*sides[0], own, *sides[1]], self.axis, out)

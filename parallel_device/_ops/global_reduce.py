@@ -1,0 +1,139 @@
+"""The arithmetic of ``global_reduce``: partial results per shard, combined stably."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from .collectives import FOLDS, Collective, DType, Shapes, choose, fold, resized
+from .layout import Shape
+
+_SEARCHES = {"argmin": np.min, "argmax": np.max}
+_MOMENTS = ("mean", "var", "std")
+_NO_IDENTITY = ("min", "max", *_SEARCHES)
+
+
+@dataclass(frozen=True)
+class GlobalReduce(Collective):
+    name = "global_reduce"
+    op: str
+    axis: int | tuple[int, ...] | None
+    keepdims: bool
+    shard_axis: int
+
+    def __post_init__(self) -> None:
+        choose("op", self.op, dict.fromkeys([*FOLDS, *_MOMENTS, *_SEARCHES]))
+
+    def axes(self, shape: Shape) -> tuple[int, ...]:
+        """The reduced axes. Components that are 0-d count as stacked."""
+        ndim = max(len(shape), 1)
+        return tuple(range(ndim)) if self.axis is None else normalize_axis_tuple(self.axis, ndim)
+
+    def _crosses_devices(self, shape: Shape) -> bool:
+        return normalize_axis_index(self.shard_axis, max(len(shape), 1)) in self.axes(shape)
+
+    def replicates(self, shapes: Shapes) -> bool:
+        return self._crosses_devices(shapes[0])
+
+    def _reduced(self, shape: Shape) -> Shape:
+        axes = self.axes(shape)
+        kept = [1 if axis in axes else length for axis, length in enumerate(shape) if self.keepdims or axis not in axes]
+        return tuple(kept)
+
+    def _count(self, shape: Shape) -> int:
+        return math.prod((shape or (1,))[axis] for axis in self.axes(shape))
+
+    def _result_dtype(self, dtype: DType, ndim: int) -> DType:
+        result: DType = getattr(np, self.op)(np.zeros((1,) * max(ndim, 1), dtype), self.axis).dtype
+        return result
+
+    def result(self, shapes: Shapes, dtype: DType, names: Sequence[str]) -> tuple[Shapes, DType]:
+        shapes = shapes if any(shapes) else [(1,)] * len(shapes)
+        self.require_equal(shapes, names, self.shard_axis)
+        whole = resized(shapes[0], self.shard_axis, sum(shape[self.shard_axis] for shape in shapes))
+        if self.op in _NO_IDENTITY and not self._count(whole):
+            raise ValueError(f"global_reduce cannot take the {self.op} of no entries: the whole has shape {whole}.")
+        results = [self._reduced(whole)] * len(shapes) if self.replicates(shapes) else list(map(self._reduced, shapes))
+        return results, self._result_dtype(dtype, len(whole))
+
+    def prepare(self, component: Any) -> Any:
+        array = component if component.shape else component[None]
+        shape = tuple(array.shape)
+        count = self._count(shape)
+        if self.op in _NO_IDENTITY and not count:
+            return ()
+        if not self._crosses_devices(shape):
+            return (getattr(np, self.op)(array, self.axis, keepdims=self.keepdims),)
+        if self.op in _SEARCHES:
+            return tuple(f(array, self.axis, keepdims=True) for f in (_SEARCHES[self.op], getattr(np, self.op)))
+        if self.op not in _MOMENTS:
+            is_half = array.dtype == np.float16 and self.op in ("sum", "prod")
+            return (getattr(np, self.op)(array.astype(np.float32) if is_half else array, self.axis, keepdims=True),)
+        wide = {} if array.dtype.kind == "m" else {"dtype": np.result_type(array.dtype, np.float64)}
+        total = np.sum(array, self.axis, keepdims=True, **wide)
+        if self.op == "mean":
+            return (total,)
+        # Deviations from the shard's own mean, so that a large offset cancels before anything is squared.
+        centre = total / max(count, 1)
+        deviation = array - centre
+        squares = np.real(deviation * np.conjugate(deviation)) if array.dtype.kind == "c" else deviation * deviation
+        return centre, np.sum(deviation, self.axis, keepdims=True), np.sum(squares, self.axis, keepdims=True)
+
+    def sources(self, target: int, shapes: Shapes) -> Sequence[int]:
+        return range(len(shapes)) if self.replicates(shapes) else [target]
+
+    def assemble(self, pieces: list[Any], own: Any, target: int, shapes: Shapes, out: Any) -> Any:
+        if not self.replicates(shapes):
+            return pieces[0][0]
+        shapes = [shape or (1,) for shape in shapes]
+        counts = list(map(self._count, shapes))
+        if self.op in _SEARCHES:
+            combined = self._search(pieces, shapes)
+        elif self.op == "mean":
+            combined = fold("sum", [piece[0] for piece in pieces]) / sum(counts)
+        elif self.op in _MOMENTS:
+            combined = _variance(pieces, counts)
+            combined = np.sqrt(combined) if self.op == "std" else combined
+        else:
+            combined = fold(self.op, [piece[0] for piece in pieces if piece])
+        return np.reshape(combined.astype(self._result_dtype(own.dtype, len(shapes[0]))), self._reduced(shapes[0]))
+
+    def _search(self, pieces: list[Any], shapes: Shapes) -> Any:
+        """The first position of the best value in the whole, NaN being best, as NumPy has it."""
+        lengths = [shape[self.shard_axis] for shape in shapes]
+        inner = math.prod(shapes[0][self.shard_axis % len(shapes[0]) + 1 :])
+        values, positions = [], []
+        for piece, length, start in zip(pieces, lengths, itertools.accumulate(lengths, initial=0)):
+            if piece:
+                value, position = piece
+                if self.axis is None:  # From a flat index in the shard to one in the whole.
+                    outer, within = position // (length * inner), position % (length * inner)
+                    position = outer * (sum(lengths) * inner) + within + start * inner
+                else:
+                    position = position + start
+                values.append(value)
+                positions.append(position)
+        stacked = np.stack(values)
+        best = _SEARCHES[self.op](stacked, axis=0)
+        is_best = (stacked == best) | (stacked != stacked)
+        return np.min(np.where(is_best, np.stack(positions), np.iinfo(np.intp).max), axis=0)
+
+
+def _variance(pieces: list[Any], counts: list[int]) -> Any:
+    """Pool each shard's centre, sum of deviations and sum of squared deviations."""
+    filled = [(*piece, count) for piece, count in zip(pieces, counts) if count] or [(*pieces[0], 0)]
+    total, origin = sum(counts), filled[0][0]
+    # Means are taken relative to one centre, where they are small and keep their precision.
+    means = [(centre - origin) + residue / count for centre, residue, _, count in filled]
+    mean = sum(each * shard[3] for each, shard in zip(means, filled)) / total
+    return (
+        sum(
+            squares - np.abs(residue) ** 2 / count + count * np.abs(each - mean) ** 2
+            for each, (_, residue, squares, count) in zip(means, filled)
+        )
+        / total
+    )

@@ -1,0 +1,126 @@
+"""View ops, and whether NumPy would give a view or a copy."""
+
+import math
+import operator
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .call import Method, fill
+from .catalog import Function, by_name
+from .layout import Array, dense_strides, hollow, normalized, order_of
+from .spec import Form, Spec, dense_form, spec_of
+
+
+@dataclass(slots=True, eq=False)
+class View:
+    """``function(array, *args, **kwargs)``, which shares memory with `array`."""
+
+    function: Function
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    varies: bool = False
+    """Some argument differs between devices."""
+
+    def __call__(self, array: Any, index: int) -> Any:
+        if self.varies:
+            return self.function(array, *fill(self.args, (), index), **fill(self.kwargs, (), index))
+        return self.function(array, *self.args, **self.kwargs)
+
+
+def einsum_view(array: Any, subscripts: str) -> Any:
+    """An ``einsum`` of one operand that sums nothing."""
+    return np.einsum(subscripts, array)
+
+
+ALWAYS_VIEWS = frozenset(
+    {
+        *(np.transpose, np.matrix_transpose, np.linalg.matrix_transpose, np.swapaxes, np.moveaxis, np.rollaxis),
+        *(np.squeeze, np.expand_dims, np.flip, np.fliplr, np.flipud, np.rot90, np.diagonal, np.linalg.diagonal),
+        *(np.broadcast_to, np.real, np.imag, np.lib.stride_tricks.sliding_window_view),
+    }
+)
+
+# Whether these give a view, or work at all, depends on the layout.
+SOMETIMES_VIEWS = frozenset({np.reshape, np.ravel, np.ascontiguousarray, np.asfortranarray, Method("view")})
+
+
+class Outcome(NamedTuple):
+    """What a view op gives on each device."""
+
+    spec: Spec
+    shares: tuple[bool, ...] | None
+    """Whether the result shares its source's memory. `None` if that depends on a layout not yet known."""
+    writable: bool
+
+
+def _copy_form(view: View, source: Array, index: int) -> Form | None:
+    """The result's form if the op would copy `source`, found without copying. `None` for a view."""
+    function, flags = view.function, source.flags
+    if function is np.ascontiguousarray or function is np.asfortranarray:
+        in_c_order = function is np.ascontiguousarray
+        if flags.c_contiguous if in_c_order else flags.f_contiguous:
+            return None
+        return dense_form(source.shape, source.dtype, row_major=in_c_order)
+    named = by_name(function, (source, *fill(view.args, (), index)), fill(view.kwargs, (), index))
+    order = (named.get("order") or "C").upper()
+    if function is np.ravel:
+        is_dense = source.transpose(order_of(source.strides)).flags.c_contiguous
+        fits = {"C": flags.c_contiguous, "F": flags.f_contiguous, "A": flags.forc, "K": is_dense}.get(order, True)
+        return None if fits else dense_form((source.size,), source.dtype)
+    if function is np.reshape and named.get("copy") is not False:
+        flat = hollow(source.shape, source.dtype, (0,) * source.ndim)
+        shape = np.reshape(flat, named["shape"], order, copy=False).shape  # type: ignore[call-overload]
+        try:
+            source.reshape(shape, order=order, copy=False)  # type: ignore[call-overload]
+        except ValueError:
+            return dense_form(shape, source.dtype, row_major=order == "C")
+    return None
+
+
+def _outcome_on(view: View, form: Form, index: int) -> tuple[Form, bool | None, bool]:
+    source = hollow(form.shape, form.dtype, form.strides or dense_strides(form.shape, form.dtype.itemsize))
+    if view.function is np.imag and form.dtype.kind != "c":  # New zeros, which NumPy makes read-only.
+        return dense_form(form.shape, form.dtype, row_major=False, scalar=form.scalar), False, False
+    is_conditional = view.function in SOMETIMES_VIEWS
+    if is_conditional and form.strides is not None and (copied := _copy_form(view, source, index)):
+        return copied, False, True
+    result = view(source[()] if form.scalar else source, index)
+    if not isinstance(result, np.ndarray):
+        return Form((), result.dtype, (), True), False, True
+    if form.strides is None:
+        return Form(result.shape, result.dtype, None), None if is_conditional else True, result.flags.writeable
+    strides = normalized(result.shape, result.strides)
+    return Form(result.shape, result.dtype, strides), not form.scalar, result.flags.writeable
+
+
+def outcome_of(view: View, spec: Spec) -> Outcome:
+    """Settle view or copy, per component, as NumPy would. Raises NumPy's errors."""
+    if spec.uniform and not view.varies:
+        form, shares, writable = _outcome_on(view, spec.forms[0], 0)
+        count = len(spec.forms)
+        return Outcome(spec_of((form,) * count), None if shares is None else (shares,) * count, writable)
+    found = [_outcome_on(view, form, index) for index, form in enumerate(spec.forms)]
+    forms, flags, writables = zip(*found)
+    if None in flags:
+        return Outcome(spec_of(forms), None, all(writables))
+    # An empty component has no memory to share, so it goes along with the others.
+    filled = {flag for flag, form in zip(flags, forms) if math.prod(form.shape)}
+    return Outcome(spec_of(forms), (filled.pop(),) * len(forms) if len(filled) == 1 else flags, all(writables))
+
+
+_slicings: dict[Hashable, Outcome] = {}
+_CACHE_SIZE = 4096
+
+
+def outcome_of_slicing(view: View, frozen_key: Hashable, spec: Spec) -> Outcome:
+    """`outcome_of` for basic indexing, which is common enough to cache."""
+    assert view.function is operator.getitem
+    outcome = _slicings.get((frozen_key, spec))
+    if outcome is None:
+        if len(_slicings) >= _CACHE_SIZE:
+            _slicings.clear()
+        outcome = _slicings[frozen_key, spec] = outcome_of(view, spec)
+    return outcome

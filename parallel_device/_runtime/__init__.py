@@ -1,0 +1,1 @@
+"""Devices, their threads, steps and waiting. Knows nothing of NumPy or tensors."""

@@ -1,0 +1,119 @@
+"""Turning the errors of a step's devices into one failure, and keeping track of unreported ones.
+
+Everything here is called under the dispatch lock, except `Failure.throw`.
+"""
+
+import contextlib
+import traceback
+import weakref
+from collections.abc import Sequence
+from typing import NoReturn
+
+from .._status import OK, CancelledError, Status, StatusCode, preferred, rank, status_of
+from .device import Device
+from .step import Step, label
+
+_LISTED = 8
+
+
+class Failure:
+    """One error, shared by the op that raised it and by every op that used its results."""
+
+    def __init__(self, status: Status, error: BaseException, *, reported: bool) -> None:
+        self.status = status
+        self.error = error
+        self.reported = reported
+        self._traceback = error.__traceback__
+
+    def throw(self) -> NoReturn:
+        """Raise the original exception, with its traceback as it first was."""
+        raise self.error.with_traceback(self._traceback)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Add a note once: the same exception object may be raised by many ops."""
+    with contextlib.suppress(Exception):  # Some exceptions are frozen.
+        if note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+
+
+def _forget_locals(error: BaseException) -> None:
+    """A traceback's frames hold the op's arguments, and a finished op must not."""
+    seen: set[int] = set()
+    pending: list[BaseException | None] = [error]
+    while pending:
+        if (link := pending.pop()) is not None and id(link) not in seen:
+            seen.add(id(link))
+            traceback.clear_frames(link.__traceback__)
+            pending += [link.__cause__, link.__context__]
+
+
+def resolve(step: Step, devices: Sequence[Device]) -> Failure | None:
+    """Collect the status of every device and of every input, and pick the one to report."""
+    inherited = [cell.failure for cell, _ in step.inputs if cell.failure is not None]
+    if not (inherited or step.aborted):
+        return None
+    own = []
+    for index, error in sorted(step.errors.items()):
+        _forget_locals(error)
+        where = {"device": devices[index].name, "device_index": index} if index >= 0 else {}
+        own.append(status_of(error, op=step.name, step_id=step.id, **where))
+    own = own or [status_of(CancelledError(f"{step.name} was cancelled"), op=step.name, step_id=step.id)]
+    status = preferred([*(failure.status for failure in inherited), *own])
+    for failure in inherited:
+        if failure.status is status:
+            return failure
+
+    assert status.error is not None
+    place = "" if status.device_index is None else f" on {label(devices, status.device_index)}"
+    add_note(status.error, f"Raised{place} by {step.name}, dispatched at {step.site[0]}:{step.site[1]}")
+    others = [other for other in own if other is not status and other.code is not StatusCode.CANCELLED]
+    for other in others[:_LISTED]:
+        name = label(devices, other.device_index or 0)
+        add_note(status.error, f"Also failed on {name}: {type(other.error).__name__}: {other.message}")
+    if len(others) > _LISTED:
+        add_note(status.error, f"Also failed on {len(others) - _LISTED} more devices")
+    return Failure(status, status.error, reported=step.cancelled_by_user and status.code is StatusCode.CANCELLED)
+
+
+class Ledger:
+    """The failures that nobody has seen yet.
+
+    One that no tensor leads to can only be reported by `take`, so of those it keeps the preferred one
+    and a count. Its memory is therefore bounded by the number of failed tensors that are alive.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[int | None, tuple[weakref.ref[Failure], Status]] = {}
+        self._dropped = 0
+        self._compact_at = _LISTED
+
+    def add(self, failure: Failure) -> None:
+        if not failure.reported:
+            self._entries[failure.status.step_id] = weakref.ref(failure), failure.status
+        if len(self._entries) >= self._compact_at:
+            unreachable = sorted((status for ref, status in self._entries.values() if ref() is None), key=rank)
+            for status in unreachable[1:]:
+                del self._entries[status.step_id]
+                self._dropped += 1
+            self._compact_at = 2 * len(self._entries) + _LISTED
+
+    def report(self, failure: Failure) -> None:
+        failure.reported = True
+        self._entries.pop(failure.status.step_id, None)
+
+    def take(self, through: int) -> Status:
+        """Report the failures of steps up to this id: returns the preferred one, and counts the rest in a note."""
+        due = [entry for step_id, entry in self._entries.items() if (step_id or 0) <= through]
+        if not due:
+            return OK
+        best = preferred(status for _, status in due)
+        if others := len(due) - 1 + self._dropped:
+            assert best.error is not None
+            add_note(best.error, f"{others} other {'op' if others == 1 else 'ops'} also failed")
+        self._dropped = 0
+        for ref, status in due:
+            del self._entries[status.step_id]
+            if (failure := ref()) is not None:
+                failure.reported = True
+        return best

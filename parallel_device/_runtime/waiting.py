@@ -1,0 +1,86 @@
+"""Locking and waiting that Ctrl-C cannot break. Any thread may use any of it.
+
+A KeyboardInterrupt can surface between any two lines on the main thread. ``threading.Condition`` and
+``threading.Event`` are written in Python and can be left holding their lock, so the host waits on a
+``SimpleQueue``, which is written in C.
+"""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import call
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+Waiters = set[Callable[[], object]]
+"""Callbacks to run after a change of state. Waking one that has nothing to do is harmless."""
+
+
+def locked(lock: Any, function: Callable[..., T], *args: Any) -> T:
+    """Call `function` while holding `lock`."""
+    # On one line, so that no trace function can raise between the body and the release.
+    with lock: return function(*args)  # noqa: E701 # fmt: skip
+
+
+def atomically(*calls: Callable[[], object]) -> None:
+    """Make the calls with no bytecode between them: Ctrl-C cannot separate those written in C."""
+    deque(map(call, calls), maxlen=0)
+
+
+def wake(waiters: Waiters) -> None:
+    """Make every waiter look again."""
+    if waiters:
+        atomically(*waiters.copy())
+
+
+def wait_for(attempt: Callable[[], T], sources: Sequence[Waiters], timeout: float | None = None) -> T:
+    """Call `attempt` after each wake from `sources` until its result is true. Returns the last result."""
+    if timeout is not None and math.isnan(timeout):
+        raise ValueError("timeout is NaN. Give a number of seconds, or None to wait without limit.")
+    deadline = None if timeout is None else time.monotonic() + timeout
+    gate: SimpleQueue[None] = SimpleQueue()
+    waiter = partial(gate.put, None)
+    try:
+        # Registering before the first attempt means that no change can fall between look and sleep.
+        for source in sources:
+            source.add(waiter)
+        while not (result := attempt()):
+            left = None if deadline is None else min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
+            if left is not None and left <= 0:
+                break
+            try:
+                gate.get(timeout=left)
+            except Empty:
+                pass
+        return result
+    finally:
+        for source in sources:
+            source.discard(waiter)
+
+
+async def wait_for_async(attempt: Callable[[], object], source: Waiters) -> None:
+    """`wait_for` as a trio checkpoint. It holds no thread, and cancelling only ends the wait."""
+    import trio  # Only programs that await pay for importing it.
+
+    token = trio.lowlevel.current_trio_token()
+    changed = trio.Event()
+
+    def waiter() -> None:
+        try:
+            token.run_sync_soon(lambda: changed.set())
+        except trio.RunFinishedError:
+            pass
+
+    source.add(waiter)
+    try:
+        await trio.lowlevel.checkpoint()
+        while not attempt():
+            await changed.wait()
+            changed = trio.Event()
+    finally:
+        source.discard(waiter)

@@ -11,6 +11,7 @@ import optree
 
 from .._runtime.device import Device
 from .._runtime.step import Slot
+from .layout import read_only
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +120,8 @@ class Call:
     kind: Kind = Kind.OTHER
     outputs: int | None = None
     """How many arrays are in the tree that it returns; `None` for a single array, 0 to ignore the result."""
+    guarded: bool = False
+    """Nothing is known of the function, so it gets arrays that it cannot change."""
 
     def evaluate(self, arrays: Sequence[Any], index: int) -> Any:
         if self.kwargs:
@@ -126,6 +129,8 @@ class Call:
         return self.function(*fill(self.args, arrays, index))
 
     def __call__(self, slot: Slot, arrays: list[Any]) -> Sequence[Any]:
+        if self.guarded and slot.device._holds_numpy:
+            arrays = [array if isinstance(array, np.generic) else read_only(array) for array in arrays]
         result = self.evaluate(arrays, slot.index)
         if self.outputs is None:
             return (adopt(result, slot.device),)
@@ -172,3 +177,12 @@ def identity(array: Any) -> Any:
 def scalar_power(base: Any, exponent: Any) -> Any:
     """``**`` between scalars, which NumPy leaves to the C library and not to its vector loops."""
     return base**exponent
+
+
+def pick(position: int, candidates: Sequence[Any]) -> Any:
+    """One of several arrays. With a `PerDevice` position, each device takes its own."""
+    return candidates[position]
+
+
+def set_flat(array: Any, key: Any, value: Any) -> None:
+    array.flat[key] = value

@@ -72,6 +72,13 @@ READS_ON_HOST = _functions(np, "save savetxt savez savez_compressed array2string
 NEEDS_ONLY_METADATA = _functions(np, "result_type can_cast common_type iscomplexobj isrealobj")
 
 
+STRUCTURAL_PARAMETERS = frozenset(
+    "axis axes axis1 axis2 keepdims shape new_shape reps pad_width shift n s k offset ord decimals num ddof "
+    "full_matrices compute_uv indices_or_sections retstep return_index return_inverse return_counts returned".split()
+)
+"""They decide the shape or structure of a result, so arrays given for them are read on the host."""
+
+
 def is_numpy(function: Function) -> bool:
     """Whether the tables above can be trusted to know it."""
     owner = getattr(function, "__self__", function)

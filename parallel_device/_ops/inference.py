@@ -213,6 +213,24 @@ def _created(function: Function, args: Args, kwargs: Kwargs) -> list[Form] | Non
     return [Form(shape, example.dtype, dense_strides(shape, example.itemsize, order_of(example.strides)))]
 
 
+def written_by_ufunc(function: Function, args: Args, kwargs: Kwargs) -> list[Form]:
+    """Raises what NumPy would for a ufunc with ``out``. There are no new results."""
+    assert isinstance(function, np.ufunc)
+    outs = kwargs["out"] if type(kwargs["out"]) is tuple else (kwargs["out"],)
+    if function.signature is None:
+        call_on(lambda form: np.empty(0, form.dtype), function, args, kwargs)
+        shapes = [np.broadcast_shapes(*(form.shape for form in _forms_in(args, kwargs)))] * len(outs)
+    else:
+        results = _checked(function, args, {name: value for name, value in kwargs.items() if name != "out"}) or []
+        shapes = [np.broadcast_shapes(result.shape, out.shape) for result, out in zip(results, outs)]
+        for result, out in zip(results, outs):
+            np.copyto(np.empty(0, out.dtype), np.empty(0, result.dtype), kwargs.get("casting", "same_kind"))
+    for out, shape in zip(outs, shapes):
+        if out.shape != shape:
+            raise ValueError(f"The output of {function.__name__} has shape {out.shape}, but the result has {shape}.")
+    return []
+
+
 _RULES: dict[Function, Rule] = {
     **dict.fromkeys(catalog.LENGTH_PRESERVING | catalog.TRANSFORMS, _if_possible),
     **dict.fromkeys(catalog.REDUCTIONS | catalog.FLATTENING, _by_miniature),
@@ -241,7 +259,7 @@ def scalar_key(scalar: Any) -> Hashable:
     """What an elementwise result can depend on in a scalar operand: its type, and whether an int fits."""
     if type(scalar) is int:
         return scalar.bit_length() if scalar >= 0 else -1 - (~scalar).bit_length()
-    return scalar.dtype if isinstance(scalar, np.generic) else type(scalar)
+    return scalar.dtype.str if isinstance(scalar, np.generic) else type(scalar)
 
 
 def _frozen(template: Any) -> Hashable:
@@ -258,20 +276,20 @@ def _frozen(template: Any) -> Hashable:
 _cache: dict[Hashable, list[Spec] | None] = {}
 
 
-def infer(call: Call, specs: Sequence[Spec], count: int) -> list[Spec] | None:
+def infer(call: Call, specs: Sequence[Spec], count: int, rule: Rule | None = None) -> list[Spec] | None:
     """The specs of a call's results on `count` devices, if they can be told. Raises what NumPy would."""
     if call.kind is Kind.ELEMENTWISE:
         arguments: Hashable = tuple([arg.position if type(arg) is Operand else (scalar_key(arg),) for arg in call.args])
     else:
-        arguments = _frozen(call.args), call.kwargs and _frozen(call.kwargs) or None
-    key: Hashable = call.function, arguments, count, *specs
+        arguments = _frozen(call.args)
+    key: Hashable = call.function, arguments, _frozen(call.kwargs) if call.kwargs else None, count, rule, *specs
     try:
         return _cache[key]
     except KeyError:
         pass
     except TypeError:
         key = None
-    rule = _rule_for(call.function, call.args)
+    rule = rule or _rule_for(call.function, call.args)
     results = None if rule is None else infer_with(rule, call, specs, count)
     if key is not None:
         if len(_cache) >= _CACHE_SIZE:

@@ -80,9 +80,12 @@ def spec_of(forms: Sequence[Form]) -> Spec:
     return spec
 
 
-def describe(parts: Sequence[Any]) -> Spec:
-    """The spec of finished components."""
-    return spec_of([form_of(part) for part in parts])
+def describe(parts: Sequence[Any], expected: Spec | None = None) -> Spec:
+    """The spec of finished components. Not every back end has scalars, so `expected` says which are."""
+    forms = [form_of(part) for part in parts]
+    if expected is not None:
+        forms = [form._replace(scalar=known.scalar) for form, known in zip(forms, expected.forms)]
+    return spec_of(forms)
 
 
 def without_layout(spec: Spec) -> Spec:

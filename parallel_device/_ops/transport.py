@@ -75,6 +75,14 @@ class Exchange:
     def __call__(self, slot: Slot, arrays: list[Any]) -> Sequence[Any]:
         return run(self.collective, slot, arrays)
 
+    def at_once(self, columns: list[list[Any]]) -> list[list[Any]]:
+        """Every device's results for small NumPy inputs that are known to fit, with no rendezvous."""
+        collective = self.collective
+        return [
+            all_results(collective, [*map(collective.prepare, parts)], [part.shape for part in parts], parts[0].dtype)
+            for parts in columns
+        ]
+
 
 def run(collective: Collective, slot: Slot, arrays: list[Any], structure: str = "", private: bool = False) -> list[Any]:
     """This device's part in a collective on the leaves of a tree.

@@ -39,7 +39,7 @@ ALWAYS_VIEWS = frozenset(
     {
         *(np.transpose, np.matrix_transpose, np.linalg.matrix_transpose, np.swapaxes, np.moveaxis, np.rollaxis),
         *(np.squeeze, np.expand_dims, np.flip, np.fliplr, np.flipud, np.rot90, np.diagonal, np.linalg.diagonal),
-        *(np.broadcast_to, np.real, np.imag, np.lib.stride_tricks.sliding_window_view),
+        *(np.broadcast_to, np.real, np.imag, np.lib.stride_tricks.sliding_window_view, Method("getfield")),
     }
 )
 
@@ -72,7 +72,7 @@ def _copy_form(view: View, source: Array, index: int) -> Form | None:
         return None if fits else dense_form((source.size,), source.dtype)
     if function is np.reshape and named.get("copy") is not False:
         flat = hollow(source.shape, source.dtype, (0,) * source.ndim)
-        shape = np.reshape(flat, named["shape"], order, copy=False).shape  # type: ignore[call-overload]
+        shape = flat.reshape(named.get("shape", named.get("newshape")), order=order).shape  # type: ignore[call-overload]
         try:
             source.reshape(shape, order=order, copy=False)  # type: ignore[call-overload]
         except ValueError:

@@ -40,8 +40,30 @@ class Device(ABC):
     _holds_numpy = False
     """Its arrays are NumPy's own."""
 
+    _is_remote = False
+    """Its arrays are in another process."""
+
     _views_keep_base = False
     """A view refers to its owner as ``base``, so reference counts tell whether a buffer can be reused."""
+
+    def _private_copy(self, array: Any) -> Any:
+        """A copy of one of its arrays, handed over by a user who can still change the original."""
+        return array.copy()
+
+    def _lend(self, array: Any) -> Any:
+        """One of its arrays in a form that a user cannot change it through."""
+        return array.copy()
+
+    def _owns(self, array: Any) -> bool:
+        """Whether `array` is one of its own, which can be placed without a trip through the host."""
+        return False
+
+    def _run_fused(self, plan: Any, operands: Sequence[Any], shape: tuple[int, ...]) -> Sequence[Any] | None:
+        """The kept results of a plan of elementwise calls, or `None` to have them made one at a time."""
+        return None
+
+    _fuses = False
+    """It implements `_run_fused`."""
 
     def _can_pair_with(self, peer: "Device") -> bool:
         """Whether the two can be slots of one ParallelDevice."""

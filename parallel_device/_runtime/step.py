@@ -29,6 +29,13 @@ Site = tuple[str, int]
 """The file and line that dispatched a step."""
 
 
+class Unplaced:
+    """A component that is still in host memory. It moves to its device when a step first reads it."""
+
+    def __init__(self, host: Any) -> None:
+        self.host = host
+
+
 class Cell:
     """Storage for one result: a component per device, filled in by the workers."""
 
@@ -45,7 +52,7 @@ class Cell:
     moved_to: Any = None
     """Set once a write may reuse its buffers: the reference that holds the newer value."""
     snapshot_bytes = 0
-    """Host memory copied to make it, until that is charged to a step."""
+    """Host memory copied to make it."""
 
     def __init__(self, parts: list[Any]) -> None:
         self.parts = parts
@@ -69,17 +76,20 @@ class Step:
     """What is known in advance of each output."""
     claims: Sequence[Cell] = ()
     """The cells that it writes. Output `k` is claim `k` after the write."""
+    targets: Sequence[int] = ()
+    """The positions of the inputs through which it writes."""
     small = False
     """It is quick and pure, so it may run ahead of a fused group that it does not depend on."""
+    is_function = False
+    """It runs a user's code, which may use queues."""
     fused = False
     aborted = False
     cancelled_by_user = False
     done = False
-    failure: "Failure | None" = None
     rendezvous: Any = None
-    check: Callable[["Step"], None] | None = None
-    """Run when every device has succeeded; what it raises fails the step."""
-    on_retire: tuple[Callable[["Step"], None], ...] = ()
+    outlines: dict[int, Any] | None = None
+    """If its results are not known in advance: the structure and dtypes that each device found."""
+    on_retire: tuple[Callable[["Failure | None"], None], ...] = ()
     remaining = 0
     """How many devices have yet to report it."""
 
@@ -108,7 +118,10 @@ class Step:
 
     def is_doomed(self) -> bool:
         """Whether there is no point in running it."""
-        return self.aborted or any(cell.is_doomed() for cell, _ in self.inputs)
+        for cell, _ in self.inputs:
+            if cell.is_doomed():
+                return True
+        return self.aborted
 
     def check_cancelled(self) -> None:
         if self.aborted:
@@ -126,7 +139,10 @@ class Step:
 
     def release(self, index: int) -> None:
         """Drop the components of one device that nothing can read any more, without waiting for slower ones."""
-        for cell in (*(cell for cell, _ in self.inputs), *self.outputs):
+        for cell, _ in self.inputs:
+            if not cell.is_needed_after(self.id):
+                cell.parts[index] = None
+        for cell in self.outputs:
             if not cell.is_needed_after(self.id):
                 cell.parts[index] = None
 
@@ -162,9 +178,18 @@ class Slot:
     def fetch(self, cell: Cell, path: Path) -> Any:
         """This device's component of a cell, seen through some views."""
         array = cell.parts[self.index]
-        for view in path:
-            array = view(array, self.index)
-        return array
+        if type(array) is Unplaced:
+            array = self.device.to_device(array.host)
+            self.device.synchronize([array])
+            cell.parts[self.index] = array
+        return follow(array, path, self.index) if path else array
+
+
+def follow(array: Any, path: Path, index: int) -> Any:
+    """One device's component, seen through some views."""
+    for view in path:
+        array = view(array, index)
+    return array
 
 
 class _Current(threading.local):

@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
-from .step import Slot, Step, current
+from .step import Path, Slot, Step, current, follow
+from .waiting import locked
 
 IDLE_SECONDS = 1.0
 """A worker with nothing to do for this long gives its pooled buffers back."""
@@ -26,6 +27,9 @@ class Runner(Protocol):
     def run(self, steps: list[Step], finish: Callable[[list[Step]], None]) -> None:
         """Run the steps, recording failures on them, and pass each to `finish`, in order."""
 
+    def compute(self, step: Step) -> None:
+        """Run one step in the calling thread's context, and raise what it raises."""
+
     def rest(self) -> None:
         """Let go of cached memory."""
 
@@ -34,15 +38,14 @@ class Worker(Protocol):
     """What the dispatcher needs of a slot's executor, in this process or another."""
 
     inbox: SimpleQueue[Any]
-    execution_mutex: Any
 
     def start(self) -> None: ...
 
     def stop(self) -> None:
         """End the worker once it has reported every step, and wait for that."""
 
-    def read(self, parts: Sequence[Any]) -> list[Any]:
-        """The arrays behind finished components."""
+    def read(self, parts: Sequence[tuple[Any, Path]]) -> list[Any]:
+        """The arrays behind finished components, seen through their views."""
 
 
 class DeviceThread:
@@ -69,8 +72,12 @@ class DeviceThread:
         if self._thread.is_alive():
             self._thread.join()
 
-    def read(self, parts: Sequence[Any]) -> list[Any]:
-        return list(parts)
+    def read(self, parts: Sequence[tuple[Any, Path]]) -> list[Any]:
+        return [follow(part, path, self._slot.index) for part, path in parts]
+
+    def run_here(self, step: Step) -> None:
+        """Run a step on the calling thread. The devices must be idle."""
+        locked(self.execution_mutex, self._runner.compute, step)
 
     def _main(self) -> None:
         current.slot = self._slot

@@ -1,0 +1,1 @@
+"""Implementations of Device, their registry, and the workers that run them."""

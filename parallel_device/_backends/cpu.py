@@ -1,0 +1,95 @@
+"""CPU devices, and the share of the cores that BLAS may use beside them."""
+
+import math
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import threadpoolctl
+
+from .._ops.layout import read_only
+from .._runtime.device import Device
+from .._runtime.waiting import locked
+
+
+class CpuDevice(Device):
+    _holds_numpy = True
+    _views_keep_base = True
+
+    def __init__(self, number: int) -> None:
+        self.name = f"cpu:{number}"
+
+    def to_device(self, array: Any) -> Any:
+        return array
+
+    def to_host(self, array: Any) -> Any:
+        return array
+
+    def _lend(self, array: Any) -> Any:
+        return read_only(array)
+
+    def from_peer(self, array: Any, peer: Device) -> Any:
+        return np.asarray(peer.to_host(array))
+
+
+def quota_cores(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+    """The tightest CPU quota of this process's control groups, in cores."""
+
+    def words(path: Path) -> list[str]:
+        try:
+            return path.read_text().split()
+        except OSError:
+            return []
+
+    groups = [Path(line[3:].lstrip("/")) for line in words(membership) if line.startswith("0::")] or [Path()]
+    limits = [words(root / group / "cpu.max") for group in (groups[0], *groups[0].parents)]
+    limits.append(words(root / "cpu/cpu.cfs_quota_us") + words(root / "cpu/cpu.cfs_period_us"))  # Version 1.
+    return min((int(each[0]) / int(each[1]) for each in limits if len(each) == 2 and each[0].isdigit()), default=math.inf)
+
+
+def usable_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(allowed, quota_cores()))
+
+
+class BlasBudget:
+    """The process-wide limit on BLAS threads: the least that any open device asks for. Any thread may call it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._claims: dict[object, int] = {}
+        self._original: dict[str, int] = {}
+
+    def claim(self, owner: object, slots: int) -> None:
+        locked(self._lock, self._change, owner, max(usable_cores() // slots, 1))
+
+    def release(self, owner: object) -> None:
+        locked(self._lock, self._change, owner, None)
+
+    def _change(self, owner: object, threads: int | None) -> None:
+        if threads is not None:
+            self._claims[owner] = threads
+        elif self._claims.pop(owner, None) is None:
+            return
+        controller = threadpoolctl.ThreadpoolController().select(user_api="blas")
+        # The first thread to set OpenBLAS's limit owns it until it leaves a limiter's block. This one is empty.
+        with controller.select(user_api="none").limit():
+            for library in controller.lib_controllers:
+                original = self._original.setdefault(library.filepath, library.num_threads)
+                if (wanted := min([original, *self._claims.values()])) != library.num_threads:
+                    library.set_num_threads(wanted)
+        if not self._claims:
+            self._original.clear()
+
+    def forget_claims(self) -> None:
+        """In a forked child, whose inherited devices never close."""
+        self._lock = threading.RLock()
+        self._claims.clear()
+
+
+blas_budget = BlasBudget()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=blas_budget.forget_claims)

@@ -1,0 +1,95 @@
+"""From what a user calls a device to the object that serves a slot."""
+
+import itertools
+import numbers
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .._runtime.device import Device
+from .cpu import CpuDevice, usable_cores
+from .nested import NestedDevice
+
+MOST_DEVICES = 1024
+ENTRY_POINT = "parallel_device.backends"
+
+_KIND = r"[a-z][a-z0-9_-]*"
+
+
+def _cuda(number: int) -> Device:
+    from .cuda import CudaDevice
+
+    return CudaDevice(number)
+
+
+_BUILT_IN: dict[str, Callable[[int], Device]] = {"cpu": CpuDevice, "cuda": _cuda}
+_factories = dict(_BUILT_IN)
+
+
+def register_backend(kind: str, factory: Callable[[int], Device]) -> None:
+    """Make ``"<kind>:N"`` a device name: each slot with that name gets ``factory(N)``.
+
+    Registering a kind again replaces its factory. Packages can instead list the factory, under the
+    kind's name, in the entry point group ``parallel_device.backends``.
+    """
+    name = kind.strip().lower() if isinstance(kind, str) else ""
+    if not re.fullmatch(_KIND, name) or name in _BUILT_IN:
+        raise ValueError(
+            f"A kind of device is a letter followed by letters, digits, _ or -, and not {' or '.join(_BUILT_IN)}: "
+            f"got {kind!r}."
+        )
+    if not callable(factory):
+        raise TypeError(f"factory must take a device number and return a Device: got {factory!r}.")
+    _factories[name] = factory
+
+
+def _named(name: str) -> Device:
+    found = re.fullmatch(rf"({_KIND})(?::([0-9]{{1,9}}))?", name.strip().lower())
+    kind, number = found.groups() if found else ("", None)
+    factory = _factories.get(kind)
+    if factory is None:
+        from importlib.metadata import entry_points  # Slow to import, and rarely needed.
+
+        plugins = {point.name.lower(): point for point in entry_points(group=ENTRY_POINT)}
+        if kind not in plugins:
+            known = ", ".join(sorted({*_factories, *plugins}))
+            raise ValueError(f'Unknown device {name!r}. A name is a kind and a number, such as "cpu:0". Kinds: {known}.')
+        factory = plugins[kind].load()
+    device = factory(int(number or 0))
+    if not isinstance(device, Device):
+        raise TypeError(f"The factory for {kind!r} must return a parallel_device.extend.Device: got {device!r}.")
+    return device
+
+
+def resolve_devices(wanted: Any, parallel_type: type) -> list[Device]:
+    """One Device per slot, for the ``devices`` argument. Instances of `parallel_type` are nested."""
+    if wanted is None:
+        wanted = min(usable_cores(), MOST_DEVICES)
+    if isinstance(wanted, numbers.Integral) and not isinstance(wanted, bool):
+        count, entries = int(wanted), [f"cpu:{number}" for number in range(min(int(wanted), MOST_DEVICES + 1))]
+    elif isinstance(wanted, str | Device | parallel_type):
+        count, entries = 1, [wanted]  # type: ignore[list-item]
+    elif isinstance(wanted, Iterable):
+        entries = list(itertools.islice(wanted, MOST_DEVICES + 1))
+        count = len(wanted) if hasattr(wanted, "__len__") else len(entries)  # type: ignore[arg-type]
+    else:
+        raise TypeError(f"devices must be None, a count, a name, or a sequence of names and Devices: got {wanted!r}.")
+    if not 1 <= count <= MOST_DEVICES:
+        raise ValueError(f"A ParallelDevice has from 1 to {MOST_DEVICES} devices: got {count}.")
+
+    devices: list[Device] = []
+    for entry in entries:
+        if isinstance(entry, str):
+            devices.append(_named(entry))
+        elif isinstance(entry, Device | parallel_type):
+            devices.append(entry if isinstance(entry, Device) else NestedDevice(entry))
+        else:
+            raise TypeError(f'Each device is a name such as "cpu:0", a Device or a ParallelDevice: got {entry!r}.')
+    for device in devices:
+        for peer in devices if type(device) is not CpuDevice else ():
+            if not device._can_pair_with(peer):
+                raise ValueError(
+                    f"{device.name} and {peer.name} cannot be in one ParallelDevice. The workers of a cluster go "
+                    "only with others of the same client, and nested devices must all have the same length."
+                )
+    return devices

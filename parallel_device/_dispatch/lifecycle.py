@@ -1,0 +1,161 @@
+"""Opening and closing a dispatcher: its housekeeping thread, dropped devices, exit and fork.
+
+The housekeeping thread sends held-back steps after a moment of silence, and does the shutting down.
+Whoever closes only asks and waits, so a finaliser can ask from any thread, and Ctrl-C or a cancelled
+task cannot leave the job half done.
+"""
+
+import atexit
+import os
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable
+from queue import Empty
+
+from .._runtime.waiting import Waiters, locked, wait_for, wait_for_async, wake
+from .._status import OK, Status
+from .dispatcher import Dispatcher
+from .results import take_status
+
+SILENCE_SECONDS = 0.001
+GRACE_SECONDS = 1.0
+"""How long a close that cancels waits for functions that are still running. They finish in the background."""
+
+_CLOSED = "This ParallelDevice is closed. Its finished CPU tensors can still be read; for new ops, open another."
+_FORKED = "This ParallelDevice belongs to the parent of this forked process. Open a new one in the child."
+
+
+class Lifecycle:
+    def __init__(self, dispatcher: Dispatcher, release: Callable[[], None]) -> None:
+        """Start the threads. `release` gives back process-wide settings, and may be called twice."""
+        self._dispatcher = dispatcher
+        self._release = release
+        self._is_abandoned = False
+        self._has_stopped = False
+        self._stopped: Waiters = set()
+        self._thread = threading.Thread(target=self._keep_house, name="parallel_device housekeeping", daemon=True)
+        try:
+            for worker in dispatcher.workers:
+                worker.start()
+            self._thread.start()
+        except BaseException:
+            self._stop_workers()
+            release()
+            raise
+        _open.add(self)
+        _all.add(dispatcher)
+
+    def _keep_house(self) -> None:
+        dispatcher, seen = self._dispatcher, None
+        while True:
+            try:
+                if not dispatcher.keeper.get(timeout=None if seen is None else SILENCE_SECONDS):
+                    break
+                seen = dispatcher.last_id
+            except Empty:
+                seen = dispatcher.flush_if_silent(seen or 0)
+        self._refuse_ops()
+        wait_for(lambda: not dispatcher.in_flight, (dispatcher.changed,))
+        self._stop_workers()
+        if self._is_abandoned:
+            self._print_unreported()
+        self._release()
+        self._has_stopped = True
+        _open.discard(self)
+        wake(self._stopped)
+
+    def _stop_workers(self) -> None:
+        for worker in self._dispatcher.workers:
+            worker.inbox.put(None)
+        for worker in self._dispatcher.workers:
+            worker.stop()
+
+    def _refuse_ops(self) -> None:
+        dispatcher = self._dispatcher
+        locked(dispatcher.lock, setattr, dispatcher, "closed", _CLOSED)
+        dispatcher.queues.close_all()
+        dispatcher.flush()
+        wake(dispatcher.changed)
+
+    def _print_unreported(self) -> None:
+        if (error := self._status().error) is not None:
+            heading = "A ParallelDevice was dropped or left open with an error that nobody had seen:\n"
+            print(heading + "".join(traceback.format_exception(error)), end="", file=sys.stderr)
+
+    def _status(self) -> Status:
+        return take_status(self._dispatcher, self._dispatcher.last_id)
+
+    def abandon(self) -> None:
+        """Close in the background. Safe in a finaliser, on any thread."""
+        self._is_abandoned = True
+        self._dispatcher.keeper.put(False)
+
+    def _begin_closing(self, cancel: bool) -> None:
+        dispatcher = self._dispatcher
+        dispatcher.check_can_wait()
+        if cancel:  # Before the queues close, which would make cancelled functions fail in another way.
+            dispatcher.cancel()
+        dispatcher.keeper.put(False)
+        self._refuse_ops()
+
+    def _end_closing(self) -> Status:
+        if self._has_stopped:
+            self._thread.join()
+        self._release()
+        return self._status()
+
+    def close(self, *, cancel: bool = False) -> Status:
+        """Wait for the unfinished ops, or cancel them, and stop. Returns the preferred unreported error."""
+        if self._dispatcher.is_forked:
+            return OK
+        self._begin_closing(cancel)
+        self._dispatcher.block(lambda: self._has_stopped, self._stopped, GRACE_SECONDS if cancel else None)
+        return self._end_closing()
+
+    async def aclose(self, *, cancel: bool = False) -> Status:
+        """`close` as a trio checkpoint. If it is cancelled, so are the ops, and closing goes on in the background."""
+        import trio
+
+        if self._dispatcher.is_forked:
+            await trio.lowlevel.checkpoint()
+            return OK
+        self._begin_closing(cancel)
+        try:
+            with trio.move_on_after(GRACE_SECONDS if cancel else float("inf")):
+                await wait_for_async(lambda: self._has_stopped, self._stopped)
+        except BaseException:
+            self._dispatcher.cancel()
+            raise
+        return self._end_closing()
+
+    def _close_at_exit(self, is_crashing: bool) -> None:
+        self._is_abandoned = True
+        self._begin_closing(is_crashing)
+        self._dispatcher.block(lambda: self._has_stopped, self._stopped, GRACE_SECONDS if is_crashing else None)
+        self._print_unreported()
+
+
+_open: set[Lifecycle] = set()
+_all: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    is_crashing = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    # A device is newer than those nested in it, and needs them open while it finishes.
+    for lifecycle in sorted(_open.copy(), key=lambda each: each._dispatcher.serial, reverse=True):
+        lifecycle._close_at_exit(is_crashing)
+
+
+def _disown_in_child() -> None:
+    """The child has none of the threads, and perhaps locks that they held."""
+    for dispatcher in list(_all):
+        dispatcher.lock = threading.RLock()
+        dispatcher.closed, dispatcher.is_forked = _FORKED, True
+    _open.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_in_child)

@@ -1,0 +1,53 @@
+"""Counters and traces. Changed under the dispatch lock."""
+
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .._runtime.step import Site, Step
+
+
+class Span(NamedTuple):
+    """One op or fused group on one device."""
+
+    device: int
+    began: float
+    ended: float
+    steps: list[tuple[int, str, Site]]
+
+
+class Trace:
+    """The spans of the steps dispatched after step `after`."""
+
+    def __init__(self, after: int) -> None:
+        self.after = after
+        self.origin = time.perf_counter()
+        self.spans: list[Span] = []
+
+    def as_json(self, names: Sequence[str]) -> dict[str, Any]:
+        """The trace in Chrome's event format."""
+        events: list[dict[str, Any]] = [
+            {"ph": "M", "name": "thread_name", "pid": 1, "tid": index + 1, "args": {"name": name}}
+            for index, name in enumerate(names)
+        ]
+        for device, began, ended, steps in self.spans:
+            ids, ops, sites = zip(*steps)
+            details = {"step_ids": ids, "call_sites": list(dict.fromkeys(f"{file}:{line}" for file, line in sites))}
+            name = ops[0] if len(ops) == 1 else f"fused({', '.join(ops)})"
+            timing = {"ts": max(began - self.origin, 0) * 1e6, "dur": (ended - began) * 1e6}
+            events.append({"ph": "X", "name": name, "pid": 1, "tid": device + 1, **timing, "args": details})
+        return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+
+class Monitor:
+    def __init__(self, count: int) -> None:
+        self.ops_failed = 0
+        self.ops_fused = 0
+        self.busy_seconds = [0.0] * count
+        self.traces: list[Trace] = []
+
+    def add_span(self, index: int, steps: list[Step], began: float, ended: float) -> None:
+        self.busy_seconds[index] += ended - began
+        for trace in self.traces:
+            if described := [(step.id, step.name, step.site) for step in steps if step.id > trace.after]:
+                trace.spans.append(Span(index, began, ended, described))

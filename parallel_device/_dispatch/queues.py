@@ -1,0 +1,202 @@
+"""The state of named queues: one lane per device.
+
+The host moves whole rows, and a worker inside a function moves entries of its own lane. The dispatch
+lock guards the lanes, so that a failed function's entries are dropped before anyone hears of the failure.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import optree
+
+from .._runtime.failure import Failure
+from .._runtime.step import Step
+from .._runtime.waiting import Waiters, atomically, locked, wake
+from .._status import DeadlineExceededError, QueueClosedError
+from .dispatcher import Dispatcher
+from .results import wait_cells
+from .value import Value
+
+T = TypeVar("T")
+
+
+class Row(NamedTuple):
+    """An item from the host. The same row is in every lane."""
+
+    structure: optree.PyTreeSpec
+    values: list[Value]
+
+
+class Entry(NamedTuple):
+    """One device's item from a function."""
+
+    structure: optree.PyTreeSpec
+    parts: list[Any]
+    origin: tuple[int, int]
+    """The step that put it, and how many that step had put in this lane before."""
+
+
+class _Usage:
+    """What one function has done to one queue, per device."""
+
+    def __init__(self, count: int) -> None:
+        self.taken = [0] * count
+        self.put = [0] * count
+
+
+class Queues:
+    """The queues of one dispatcher, and what they need to know of its functions."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.dispatcher = dispatcher
+        self.by_name: dict[str, Lanes] = {}
+        self.readers: weakref.WeakSet[Any] = weakref.WeakSet()
+        """Prefetchers, which close with the queues."""
+        self.is_used_by: int | None = None
+        """The last step that touched any queue."""
+        self.failure: Failure | None = None
+        """That of the last function, if the host may have been counting on it to serve a queue."""
+
+    def named(self, name: str, capacity: int) -> "Lanes":
+        return self.by_name.setdefault(name, Lanes(self, name, capacity))
+
+    def lanes(self, name: str) -> "Lanes":
+        return self.by_name[name]
+
+    def close_all(self) -> None:
+        for stream in locked(self.dispatcher.lock, lambda: [*self.by_name.copy().values(), *self.readers]):
+            stream.close()
+
+    def function_ended(self, failure: Failure | None, *, is_joined: bool) -> None:
+        """A retire hook of every function."""
+        if self.by_name:
+            step = self.dispatcher.in_flight[0]
+            if self.is_used_by == step.id or (failure is not None and not is_joined):
+                self.failure = failure
+            for lanes in self.by_name.copy().values():
+                lanes.settle(step.id, failure)
+
+    def is_any_function_pending(self) -> bool:
+        return any(step.is_function for step in self.dispatcher.in_flight)
+
+
+class Lanes:
+    def __init__(self, queues: Queues, name: str, capacity: int) -> None:
+        self._queues = queues
+        self._dispatcher = queues.dispatcher
+        self.name = name
+        self.capacity = capacity
+        self.is_closed = False
+        self._lanes: list[deque[Row | Entry]] = [deque() for _ in range(self._dispatcher.count)]
+        self._usage: _Usage | None = None
+        self._changed: Waiters = set()
+
+    def close(self) -> None:
+        self.is_closed = True
+        wake(self._changed)
+
+    def settle(self, step_id: int, failure: Failure | None) -> None:
+        """After a function: if it failed, drop the items that only some devices took or put."""
+        usage, self._usage = self._usage, None
+        if usage is not None and failure is not None:
+            for lane, taken in zip(self._lanes, usage.taken):
+                for _ in range(min(max(usage.taken) - taken, len(lane))):
+                    lane.popleft()
+                first = step_id, min(usage.put)
+                whole = [item for item in lane if not (type(item) is Entry and item.origin >= first)]
+                lane.clear()
+                lane.extend(whole)
+        wake(self._changed)
+
+    def _refuse_if_closed(self) -> None:
+        if self.is_closed:
+            raise QueueClosedError(f"The queue {self.name!r} is closed.")
+
+    def _finish(self, result: T | None, verb: str, timeout: float | None) -> T:
+        if not result:
+            state = "full" if verb == "put" else "empty"
+            raise DeadlineExceededError(f"{verb} on the queue {self.name!r} timed out after {timeout} s: it is {state}.")
+        wake(self._changed)
+        return result
+
+    def _on_host(self, attempt: Callable[[], T | None], verb: str, timeout: float | None) -> T:
+        """Wait for `attempt`, unless the function that would have served the queue has failed."""
+        dispatcher, queues = self._dispatcher, self._queues
+        earlier = queues.failure
+
+        def attempt_or_give_up() -> T | None:
+            result, failure = attempt(), queues.failure
+            is_news = failure is not None and (failure is not earlier or not failure.reported)
+            if failure and is_news and not result and not queues.is_any_function_pending():
+                dispatcher.ledger.report(failure)
+                failure.throw()
+            return result
+
+        result = dispatcher.block(lambda: locked(dispatcher.lock, attempt_or_give_up), self._changed, timeout)
+        return self._finish(result, verb, timeout)
+
+    def put_row(self, row: Row, timeout: float | None) -> None:
+        def attempt() -> bool:
+            self._refuse_if_closed()
+            if has_room := all(len(lane) < self.capacity for lane in self._lanes):
+                deque(map(deque.append, self._lanes, [row] * len(self._lanes)), maxlen=0)  # Indivisibly.
+            return has_room
+
+        self._on_host(attempt, "put", timeout)
+
+    def get_row(self, timeout: float | None) -> list[Row | Entry]:
+        def attempt() -> list[Row | Entry] | None:
+            if not all(self._lanes):
+                self._refuse_if_closed()
+                return None
+            heads = [lane[0] for lane in self._lanes]
+            atomically(*[lane.popleft for lane in self._lanes])
+            return heads
+
+        return self._on_host(attempt, "get", timeout)
+
+    def _in_function(self, step: Step, attempt: Callable[[_Usage], T | None], verb: str, timeout: float | None) -> T:
+        dispatcher = self._dispatcher
+        # Until the ops before this one have retired, a failure among them could still change the lanes.
+        step.block(lambda: dispatcher.in_flight[0] is step, dispatcher.changed, None)
+
+        def unless_cancelled() -> T | None:
+            step.check_cancelled()
+            self._queues.is_used_by = step.id
+            self._usage = self._usage or _Usage(dispatcher.count)
+            return attempt(self._usage)
+
+        return self._finish(step.block(lambda: locked(dispatcher.lock, unless_cancelled), self._changed, timeout), verb, timeout)
+
+    def put_entry(self, step: Step, index: int, structure: Any, parts: list[Any], timeout: float | None) -> None:
+        def attempt(usage: _Usage) -> bool:
+            self._refuse_if_closed()
+            if has_room := len(self._lanes[index]) < self.capacity:
+                self._lanes[index].append(Entry(structure, parts, (step.id, usage.put[index])))
+                usage.put[index] += 1
+            return has_room
+
+        self._in_function(step, attempt, "put", timeout)
+
+    def get_entry(self, step: Step, index: int, timeout: float | None) -> Row | Entry:
+        """The next item of one lane. The values of a row are finished."""
+
+        def attempt(usage: _Usage) -> Row | Entry | None:
+            lane = self._lanes[index]
+            if not lane:
+                self._refuse_if_closed()
+                return None
+            if type(head := lane[0]) is Row and not all(value.is_ready() for value in head.values):
+                raise RuntimeError(
+                    f"The next item of the queue {self.name!r} is the result of an op that was dispatched after this "
+                    "function, and so waits behind it. Compute items before starting the function, or inside it."
+                )
+            usage.taken[index] += 1
+            return lane.popleft()
+
+        item = self._in_function(step, attempt, "get", timeout)
+        if type(item) is Row:
+            wait_cells(self._dispatcher, [value.cell for value in item.values])
+        return item

@@ -1,0 +1,65 @@
+"""The hook through which tapes see ops. A recorder hears only from the thread or task that opened it."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol
+
+from .value import Op, Value
+
+
+class Recorder(Protocol):
+    def wants(self, inputs: Sequence[Value]) -> bool:
+        """Whether an op on these values matters to it."""
+
+    def record(self, op: Op, outputs: Sequence[Value]) -> None:
+        """Told of an op that it wanted, once dispatched. The inputs and outputs are held."""
+
+
+open_recorders: dict[Recorder, object] = {}
+"""Each with its owner, outermost first. While this is empty, dispatch does nothing for tapes."""
+
+
+class _Paused(threading.local):
+    recorders: tuple[Recorder, ...] = ()
+
+
+_paused = _Paused()
+
+
+def _caller() -> object:
+    # trio tasks inherit context variables, so one of those could not tell a task from its children.
+    trio = sys.modules.get("trio")
+    return trio.lowlevel.current_task() if trio and trio.lowlevel.in_trio_task() else threading.current_thread()
+
+
+def start(recorder: Recorder) -> None:
+    if recorder in open_recorders:
+        raise RuntimeError(f"This {type(recorder).__name__} is already open. To nest, open a second one.")
+    open_recorders[recorder] = _caller()
+
+
+def stop(recorder: Recorder) -> None:
+    open_recorders.pop(recorder, None)
+
+
+def listening() -> list[Recorder]:
+    """The caller's recorders that are not paused, outermost first."""
+    caller, silent = _caller(), _paused.recorders
+    return [each for each, owner in open_recorders.copy().items() if owner is caller and each not in silent]
+
+
+def interested(inputs: Sequence[Value]) -> list[Recorder]:
+    return [recorder for recorder in listening() if recorder.wants(inputs)] if open_recorders else []
+
+
+@contextlib.contextmanager
+def paused(recorders: Iterable[Recorder] | None = None) -> Iterator[None]:
+    """Hide this thread's ops from some recorders, by default from all that are open now."""
+    before = _paused.recorders
+    try:
+        _paused.recorders = (*before, *(open_recorders.copy() if recorders is None else recorders))
+        yield
+    finally:
+        _paused.recorders = before

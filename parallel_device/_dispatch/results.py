@@ -1,0 +1,135 @@
+"""Waiting for values, and reading them. Any thread but the device's own workers may call these."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+from .._ops.spec import Spec, describe
+from .._ops.views import View, outcome_of
+from .._runtime.step import Cell, Step, Unplaced, follow, label
+from .._runtime.waiting import locked, wait_for_async
+from .._status import DeadlineExceededError, Status, rank, status_of
+from .dispatcher import Dispatcher
+from .value import Value
+
+
+def hold(dispatcher: Dispatcher, value: Value) -> Value:
+    """Keep later writes from reusing a value's buffers, for good. Returns the value to keep."""
+
+    def take() -> Value:
+        held = value.current()
+        held.cell.holds += 1
+        return held
+
+    return locked(dispatcher.lock, take)
+
+
+@contextlib.contextmanager
+def holding(dispatcher: Dispatcher, values: Sequence[Value]) -> Iterator[list[Value]]:
+    """`hold` for the length of a block. A hold that Ctrl-C leaves behind only costs one copy."""
+
+    def release() -> None:
+        for value in held:
+            value.cell.holds -= 1
+
+    held = [hold(dispatcher, value) for value in values]
+    try:
+        yield held
+    finally:
+        locked(dispatcher.lock, release)
+
+
+def _overdue(dispatcher: Dispatcher, step: Step, timeout: float | None) -> DeadlineExceededError:
+    busy = [label(dispatcher.devices, index) for index, done in enumerate(dispatcher.progress) if done < step.id]
+    return DeadlineExceededError(
+        f"{step.name} did not finish within {timeout} s: still busy: {', '.join(busy) or 'none'}. "
+        "Nothing was cancelled, so you can wait again."
+    )
+
+
+def wait_step(dispatcher: Dispatcher, step: Step | None, timeout: float | None = None) -> None:
+    """Wait until a step has retired."""
+    if step is not None and not dispatcher.block(lambda: step.done, step.waiters, timeout):
+        raise _overdue(dispatcher, step, timeout)
+
+
+async def wait_step_async(dispatcher: Dispatcher, step: Step | None) -> None:
+    dispatcher.check_can_wait()
+    dispatcher.flush()
+    await wait_for_async(lambda: step is None or step.done, set() if step is None else step.waiters)
+
+
+def wait_cells(dispatcher: Dispatcher, cells: Sequence[Cell], timeout: float | None = None) -> None:
+    """Wait for cells, and raise the preferred one of their errors."""
+    if steps := [step for cell in cells if (step := cell.step) is not None]:
+        wait_step(dispatcher, max(steps, key=lambda step: step.id), timeout)
+    if failed := [(rank(cell.failure.status), cell) for cell in cells if cell.failure is not None]:
+        dispatcher.raise_failure(min(failed, key=lambda entry: entry[0])[1])
+
+
+def last_step(dispatcher: Dispatcher) -> tuple[Step | None, int]:
+    """The last unfinished step, and the id of the last dispatched. Steps retire in order."""
+    return locked(dispatcher.lock, lambda: (dispatcher.in_flight[-1] if dispatcher.in_flight else None, dispatcher.last_id))
+
+
+def take_status(dispatcher: Dispatcher, through: int) -> Status:
+    return locked(dispatcher.lock, dispatcher.ledger.take, through)
+
+
+def wait_status(dispatcher: Dispatcher, timeout: float | None) -> Status:
+    """Wait for every op dispatched so far, and report the preferred error that nobody has seen."""
+    dispatcher.check_can_wait()
+    step, through = last_step(dispatcher)
+    try:
+        wait_step(dispatcher, step, timeout)
+    except DeadlineExceededError as error:
+        return status_of(error)
+    return take_status(dispatcher, through)
+
+
+def components(dispatcher: Dispatcher, values: Sequence[Value], indices: Sequence[int] | None = None) -> list[list[Any]]:
+    """For each of some devices, its component of each held and finished value. Some may be `Unplaced`."""
+    found = []
+    for index in range(dispatcher.count) if indices is None else indices:
+        parts = [(value.cell.parts[index], value.path) for value in values]
+        placed = iter(dispatcher.workers[index].read([each for each in parts if type(each[0]) is not Unplaced]))
+        found.append(
+            [Unplaced(follow(part.host, path, index)) if type(part) is Unplaced else next(placed) for part, path in parts]
+        )
+    return found
+
+
+def read(dispatcher: Dispatcher, values: Sequence[Value], indices: Sequence[int] | None = None) -> list[list[Any]]:
+    """Wait for values, and give their `components`. A later write sees the references to them, and copies."""
+    dispatcher.check_caller()
+    with holding(dispatcher, values) as held:
+        wait_cells(dispatcher, [value.cell for value in held])
+        return components(dispatcher, held, indices)
+
+
+def on_host(dispatcher: Dispatcher, part: Any, index: int) -> Any:
+    """A component as a NumPy array or scalar, which must not be written."""
+    return part.host if type(part) is Unplaced else dispatcher.devices[index].to_host(part)
+
+
+def spec_of_value(dispatcher: Dispatcher, value: Value) -> Spec:
+    """A value's spec with its layout, waiting if only computing it will tell."""
+    if value.spec is not None and value.spec.laid_out:
+        return value.spec
+    root, *views = value.ancestry()
+    if (spec := root.spec) is None or not spec.laid_out:
+        with holding(dispatcher, [root]) as (held,):
+            wait_cells(dispatcher, [held.cell])
+            parts = [part.host if type(part) is Unplaced else part for part in held.cell.parts]
+            spec = root.spec = describe(parts, spec)
+    for each in views:
+        spec = each.spec = outcome_of(cast(View, each.path[-1]), spec).spec
+    return spec
+
+
+def known_spec(dispatcher: Dispatcher, value: Value) -> Spec | None:
+    """What can be told of a value without waiting, or `None` if that is not every length."""
+    spec = value.spec
+    if (spec is None or not spec.laid_out) and value.is_ready() and value.cell.failure is None:
+        spec = spec_of_value(dispatcher, value)
+    return spec if spec is not None and spec.regular else None

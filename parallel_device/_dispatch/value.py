@@ -1,0 +1,98 @@
+"""Values, which never change, and the ops that make them."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from .._ops.spec import Spec
+from .._runtime.failure import Failure
+from .._runtime.step import Cell, Kernel, Path, Step
+
+
+class Lineage:
+    """Shared by the successive values of one tensor."""
+
+    def __init__(self, *, is_variable: bool = False) -> None:
+        self.is_variable = is_variable
+
+
+class Value:
+    """One array per device: a cell, seen through the views in `path`.
+
+    A write may reuse the cell's buffers. Whoever keeps a value beyond one call must therefore `hold` it.
+    """
+
+    __slots__ = ("__weakref__", "cell", "lineage", "parent", "path", "replicated", "spec")
+
+    def __init__(self, cell: Cell, spec: Spec | None, replicated: bool, parent: "Value | None" = None, path: Path = ()):
+        self.cell = cell
+        self.spec = spec
+        self.replicated = replicated
+        self.parent = parent
+        """What the last view in `path` was taken of."""
+        self.path = path
+        self.lineage: Lineage | None = None
+        if parent is None:
+            cell.owner = weakref.ref(self)
+
+    def seen_through(self, view: Any, spec: Spec | None) -> "Value":
+        return Value(self.cell, spec, self.replicated and not view.varies, self, (*self.path, view))
+
+    def ancestry(self) -> list["Value"]:
+        """The values from the one that owns the cell down to this one."""
+        chain = [self]
+        while (parent := chain[-1].parent) is not None:
+            chain.append(parent)
+        return chain[::-1]
+
+    def rebased(self, root: "Value") -> "Value":
+        """The same views of a later value."""
+        for value in self.ancestry()[1:]:
+            root = root.seen_through(value.path[-1], value.spec)
+        return root
+
+    def current(self) -> "Value":
+        """This value, or its successor if another thread's write has just taken its buffers."""
+        holder = self.cell.moved_to
+        return self if holder is None else self.rebased(holder.value)
+
+    def is_ready(self) -> bool:
+        return self.cell.step is None
+
+
+class Holder(Protocol):
+    """What a write rebinds."""
+
+    value: Value
+
+
+@dataclass(slots=True, eq=False)
+class Op:
+    """A request to run a kernel on every device."""
+
+    name: str
+    kernel: Kernel
+    inputs: list[Value]
+    specs: Sequence[Spec | None]
+    """One per output. A write has one output per holder, and takes their specs from the values it replaces."""
+    replicated: Sequence[bool] | None = None
+    """For each output. By default, an output is replicated if every input is."""
+    small: bool = False
+    """It is built in and quick, so it may run on the caller's thread while the devices are idle."""
+    fusible: bool = False
+    """It may be held back briefly, to be fused with the ops that follow."""
+    targets: Sequence[tuple[int, Holder]] = ()
+    """The position of each input that it writes through, and the holder of that input's cell."""
+    on_retire: tuple[Callable[[Failure | None], None], ...] = ()
+    """Called under the dispatch lock, with the failure if there was one."""
+    is_awaited: bool = True
+    """Whether a device that is not async waits for it."""
+    recorders: Sequence[Any] = ()
+    """The tapes that want it."""
+    wrapper: Any = None
+    """For a user's function: what `op` made of it, under which a gradient may be registered."""
+    is_builtin: bool = False
+    """It is one of NumPy's functions, run as a user's would be."""
+    step: Step = field(init=False)
+    """Set when it is published."""

@@ -1,0 +1,1 @@
+"""What users touch: ParallelDevice, ParallelTensor, dev.numpy, collectives, queues and the trio calls."""

@@ -1,0 +1,116 @@
+"""The operators of a tensor."""
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .apply import apply, elementwise
+from .handle import Handle
+from .ufuncs import call_ufunc, power
+
+if TYPE_CHECKING:
+    from .tensor import ParallelTensor
+
+Unary = Callable[[Any], "ParallelTensor"]
+Binary = Callable[[Any, Any], "ParallelTensor"]
+
+
+def _opts_out(other: Any) -> bool:
+    """Whether an operand has asked NumPy's arrays to leave operators to it."""
+    return getattr(other, "__array_ufunc__", True) is None
+
+
+def _unary(ufunc: np.ufunc) -> Unary:
+    return lambda self: elementwise(self._device, ufunc, (self,))
+
+
+def _forward(ufunc: np.ufunc) -> Binary:
+    def method(self: Handle, other: Any) -> Any:
+        return NotImplemented if _opts_out(other) else elementwise(self._device, ufunc, (self, other))
+
+    return method
+
+
+def _reflected(ufunc: np.ufunc) -> Binary:
+    return lambda self, other: elementwise(self._device, ufunc, (other, self))
+
+
+def _in_place(ufunc: np.ufunc) -> Binary:
+    def method(self: Handle, other: Any) -> Any:
+        if self._spec().scalar:
+            return NotImplemented  # Python then rebinds the name, as it does for NumPy's scalars.
+        return call_ufunc(self._device, ufunc, "__call__", (self, other), {"out": (self,)})
+
+    return method
+
+
+def _all_three(ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
+    return _forward(ufunc), _reflected(ufunc), _in_place(ufunc)
+
+
+def _equality(ufunc: np.ufunc, fallback: Any) -> Binary:
+    def method(self: Handle, other: Any) -> Any:
+        if _opts_out(other):
+            return NotImplemented
+        try:
+            return elementwise(self._device, ufunc, (self, other))
+        except TypeError:  # The operator also compares records, and things that the ufunc has no loop for.
+            return apply(self._device, fallback, (self, other))
+
+    return method
+
+
+class Operators(Handle):
+    __slots__ = ()
+
+    __neg__ = _unary(np.negative)
+    __pos__ = _unary(np.positive)
+    __abs__ = _unary(np.absolute)
+    __invert__ = _unary(np.invert)
+
+    __add__, __radd__, __iadd__ = _all_three(np.add)
+    __sub__, __rsub__, __isub__ = _all_three(np.subtract)
+    __mul__, __rmul__, __imul__ = _all_three(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _all_three(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _all_three(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _all_three(np.remainder)
+    __lshift__, __rlshift__, __ilshift__ = _all_three(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _all_three(np.right_shift)
+    __and__, __rand__, __iand__ = _all_three(np.bitwise_and)
+    __or__, __ror__, __ior__ = _all_three(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _all_three(np.bitwise_xor)
+
+    __lt__ = _forward(np.less)
+    __le__ = _forward(np.less_equal)
+    __gt__ = _forward(np.greater)
+    __ge__ = _forward(np.greater_equal)
+    __eq__ = _equality(np.equal, operator.eq)  # type: ignore[assignment]
+    __ne__ = _equality(np.not_equal, operator.ne)  # type: ignore[assignment]
+
+    __imatmul__ = _in_place(np.matmul)
+
+    def _general(self, ufunc: np.ufunc, first: Any, second: Any) -> Any:
+        return NotImplemented if _opts_out(second) else call_ufunc(self._device, ufunc, "__call__", (first, second), {})
+
+    def __matmul__(self, other: Any) -> "ParallelTensor":
+        return self._general(np.matmul, self, other)  # type: ignore[no-any-return]
+
+    def __rmatmul__(self, other: Any) -> "ParallelTensor":
+        return self._general(np.matmul, other, self)  # type: ignore[no-any-return]
+
+    def __divmod__(self, other: Any) -> tuple["ParallelTensor", "ParallelTensor"]:
+        return self._general(np.divmod, self, other)  # type: ignore[no-any-return]
+
+    def __rdivmod__(self, other: Any) -> tuple["ParallelTensor", "ParallelTensor"]:
+        return self._general(np.divmod, other, self)  # type: ignore[no-any-return]
+
+    def __pow__(self, other: Any) -> "ParallelTensor":
+        return NotImplemented if _opts_out(other) else power(self, self, other)  # type: ignore[no-any-return]
+
+    def __rpow__(self, other: Any) -> "ParallelTensor":
+        return power(self, other, self)  # type: ignore[no-any-return]
+
+    def __ipow__(self, other: Any) -> "ParallelTensor":
+        return NotImplemented if self._spec().scalar else power(self, self, other, self)  # type: ignore[no-any-return]

@@ -1,0 +1,115 @@
+"""The kernel that calls a user's function, and what it returns. Runs on the workers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+
+from .._runtime.step import Slot, Unplaced
+from .call import Operand, adopt, name_of
+from .layout import read_only
+from .ownership import is_exclusive
+from .spec import common_dtype, listing
+from .trees import flatten
+
+
+class Bundle(NamedTuple):
+    """One device's tree of results, whose structure was not known in advance."""
+
+    structure: optree.PyTreeSpec
+    leaves: list[Any]
+
+
+class HostOperand(Operand):
+    """An input that stays a NumPy array on every back end."""
+
+    __slots__ = ()
+
+
+def lend(array: Any, slot: Slot) -> Any:
+    """A component as a user's function gets it."""
+    if type(array) is Unplaced:
+        array = slot.device.to_device(array.host)
+    return slot.device._lend(array)
+
+
+def _owner(array: Any) -> Any:
+    return array.base if isinstance(array.base, np.ndarray) else array
+
+
+def keep(leaves: list[Any], slot: Slot, inputs: Sequence[Any] = ()) -> list[Any]:
+    """Turn arrays and numbers from a user's function into components that the user cannot change.
+
+    `leaves` must be the only reference to them that the caller holds.
+    """
+    device = slot.device
+    immutable = {id(_owner(array)) for array in inputs if isinstance(array, np.ndarray)}
+    kept = []
+    for position in range(len(leaves)):
+        if type(leaves[position]) is np.ndarray and is_exclusive(leaves, position, lambda base: False):
+            kept.append(adopt(leaves[position], device))
+        elif isinstance(leaf := leaves[position], np.ndarray):
+            is_input = not leaf.flags.writeable and leaf.flags.forc and id(_owner(leaf)) in immutable
+            kept.append(adopt(leaf if is_input else leaf.copy("K"), device))
+        else:
+            component = adopt(leaf, device)
+            is_foreign = component is leaf and not isinstance(leaf, np.generic)
+            kept.append(device._private_copy(leaf) if is_foreign else component)
+    return kept
+
+
+@dataclass(slots=True, eq=False)
+class Invoke:
+    """``function(*args, **kwargs)`` on each device, for a function that may do anything."""
+
+    function: Callable[..., Any]
+    structure: optree.PyTreeSpec
+    """That of ``(args, kwargs)``."""
+    leaves: list[Any]
+    outputs: int | None
+    """How many arrays it must return, or `None` for any tree, which becomes one `Bundle`."""
+
+    def arguments(self, arrays: Sequence[Any]) -> Any:
+        """``(args, kwargs)``, with these inputs."""
+        return self.structure.unflatten(
+            [arrays[leaf.position] if isinstance(leaf, Operand) else leaf for leaf in self.leaves]
+        )
+
+    def __call__(self, slot: Slot, arrays: list[Any]) -> Sequence[Any]:
+        on_host = {leaf.position for leaf in self.leaves if type(leaf) is HostOperand}
+        lent = [read_only(array) if place in on_host else lend(array, slot) for place, array in enumerate(arrays)]
+        args, kwargs = self.arguments(lent)
+        leaves, structure = flatten(self.function(*args, **kwargs))
+        slot.group.leave()
+        if self.outputs is None:
+            return (Bundle(structure, keep(leaves, slot, arrays)),)
+        is_flat = structure.is_leaf() if self.outputs == 1 else structure.num_children == len(leaves)
+        if len(leaves) != self.outputs or not is_flat:
+            raise ValueError(
+                f"{name_of(self.function)} was wrapped with outputs={self.outputs}, but returned {structure}. "
+                "Give op() the number of arrays that it returns, or use run() for any tree."
+            )
+        return keep(leaves, slot, arrays)
+
+
+class Outline(NamedTuple):
+    """What the devices must agree on in their results."""
+
+    structure: optree.PyTreeSpec | None
+    dtypes: list[Any]
+
+
+def outline_of(results: Sequence[Any]) -> Outline:
+    structure, leaves = results[0] if type(results[0]) is Bundle else (None, results)
+    return Outline(structure, [leaf.dtype for leaf in leaves])
+
+
+def check_outlines(name: str, outlines: Sequence[Outline], devices: Sequence[str]) -> None:
+    """Raise unless the devices' results can be packed together."""
+    structures = [outline.structure for outline in outlines]
+    if any(structure != structures[0] for structure in structures):
+        raise ValueError(f"{name} must return the same structure on every device: got {listing(devices, structures)}.")
+    for dtypes in zip(*(outline.dtypes for outline in outlines)):
+        common_dtype(dtypes, devices, f"A result of {name}")

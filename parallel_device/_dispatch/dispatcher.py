@@ -339,6 +339,7 @@ class Dispatcher:
                 if not step.done:
                     step.cancelled_by_user = True
                     step.abort()
+            self.ledger.reports += 1
             self._flush()
 
         locked(self.lock, cancel)

@@ -10,6 +10,9 @@ from .value import Op, Value
 
 
 class Recorder(Protocol):
+    dispatches: bool
+    """It dispatches ops of its own as it records, so the others must hear of an op first."""
+
     def wants(self, inputs: Sequence[Value]) -> bool:
         """Whether an op on these values matters to it."""
 
@@ -51,7 +54,7 @@ def listening() -> list[Recorder]:
 
 
 def interested(inputs: Sequence[Value]) -> list[Recorder]:
-    return [recorder for recorder in listening() if recorder.wants(inputs)] if open_recorders else []
+    return sorted((each for each in listening() if each.wants(inputs)), key=lambda each: each.dispatches)
 
 
 @contextlib.contextmanager

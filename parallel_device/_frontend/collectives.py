@@ -24,7 +24,7 @@ Tree = TypeVar("Tree")
 _MOST_AXES = 64
 
 
-def _collect(collective: Collective, tree: Any) -> Any:
+def collect(collective: Collective, tree: Any) -> Any:
     leaves, structure = flatten(tree)
     slot = current.slot
     tensor = next((leaf for leaf in leaves if isinstance(leaf, Handle)), None)
@@ -102,33 +102,33 @@ def all_reduce(x: Tree, op: str = "sum") -> Tree:
 
     `op` is sum, prod, min, max, mean, any or all.
     """
-    return _collect(AllReduce(op), x)  # type: ignore[no-any-return]
+    return collect(AllReduce(op), x)  # type: ignore[no-any-return]
 
 
 def all_gather(x: Tree, axis: int = 0) -> Tree:
     """Give every device ``np.concatenate(components, axis)``. Components that are 0-d are stacked."""
-    return _collect(AllGather(operator.index(axis)), x)  # type: ignore[no-any-return]
+    return collect(AllGather(operator.index(axis)), x)  # type: ignore[no-any-return]
 
 
 def broadcast(x: Tree, root: int = 0) -> Tree:
     """Give every device ``components[root]``."""
-    return _collect(Broadcast(operator.index(root)), x)  # type: ignore[no-any-return]
+    return collect(Broadcast(operator.index(root)), x)  # type: ignore[no-any-return]
 
 
 def reduce_scatter(x: Tree, op: str = "sum", axis: int = 0) -> Tree:
     """Give device `i` ``np.array_split(all_reduce(x, op), n, axis)[i]``."""
-    return _collect(ReduceScatter(op, operator.index(axis)), x)  # type: ignore[no-any-return]
+    return collect(ReduceScatter(op, operator.index(axis)), x)  # type: ignore[no-any-return]
 
 
 def all_to_all(x: Tree, split_axis: int, concat_axis: int) -> Tree:
     """Give device `i` ``np.concatenate([np.array_split(c, n, split_axis)[i] for c in components], concat_axis)``."""
-    return _collect(AllToAll(operator.index(split_axis), operator.index(concat_axis)), x)  # type: ignore[no-any-return]
+    return collect(AllToAll(operator.index(split_axis), operator.index(concat_axis)), x)  # type: ignore[no-any-return]
 
 
 def collective_permute(x: Tree, pairs: Iterable[tuple[int, int]]) -> Tree:
     """For each ``(source, target)`` pair, give the target the source's component. Other devices get zeros."""
     routes = sorted((operator.index(source), operator.index(target)) for source, target in pairs)
-    return _collect(Permute(tuple(routes)), x)  # type: ignore[no-any-return]
+    return collect(Permute(tuple(routes)), x)  # type: ignore[no-any-return]
 
 
 def halo(x: Tree, width: int, axis: int = 0, mode: str = "constant", constant_values: Any = 0) -> Tree:
@@ -140,7 +140,7 @@ def halo(x: Tree, width: int, axis: int = 0, mode: str = "constant", constant_va
     ends = np.ravel(constant_values).tolist()
     if len(ends) not in (1, 2):
         raise ValueError(f"constant_values must be one value, or a pair for the two ends: got {constant_values!r}.")
-    return _collect(Halo(operator.index(width), operator.index(axis), mode, (ends[0], ends[-1])), x)  # type: ignore[no-any-return]
+    return collect(Halo(operator.index(width), operator.index(axis), mode, (ends[0], ends[-1])), x)  # type: ignore[no-any-return]
 
 
 def global_reduce(
@@ -158,8 +158,8 @@ def global_reduce(
     # What gather gives for a replicated tensor is its one value, which each device can reduce by itself.
     is_whole = [current.slot is None and isinstance(leaf, Handle) and leaf._ref.get().replicated for leaf in leaves]
     if not any(is_whole):
-        return _collect(collective, x)  # type: ignore[no-any-return]
-    reduced = iter(_collect(collective, [leaf for leaf, whole in zip(leaves, is_whole) if not whole]))
+        return collect(collective, x)  # type: ignore[no-any-return]
+    reduced = iter(collect(collective, [leaf for leaf, whole in zip(leaves, is_whole) if not whole]))
     results = [
         getattr(np, op)(leaf, axis, keepdims=keepdims) if whole else next(reduced) for leaf, whole in zip(leaves, is_whole)
     ]

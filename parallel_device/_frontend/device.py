@@ -5,6 +5,7 @@ import json
 import math
 import numbers
 import os
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
@@ -96,6 +97,7 @@ class ParallelDevice:
         self._names = tuple(slot.name for slot in slots)
         self._memo: dict[Hashable, Spec] = {}
         self._turns: Any = None
+        self._assigning = threading.RLock()
         # These refer to the device, which must be freed, and so closed, as soon as it is dropped.
         self._namespace: Callable[[], Namespace | None] = lambda: None
         self._queues: weakref.WeakValueDictionary[str, Queue] = weakref.WeakValueDictionary()

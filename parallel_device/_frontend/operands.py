@@ -46,7 +46,7 @@ def snapshot(dispatcher: Dispatcher, array: Array, copy: bool = True) -> Array:
     """A dense copy that nobody else can change, or a borrowed view that the library will not write."""
     if not dispatcher.holds_numpy:  # What every back end can take, and lay out alike.
         array = np.array(array, array.dtype.newbyteorder("="), order="C", copy=copy or None)
-    elif copy:
+    elif copy or not (dispatcher.is_local or array.flags.forc):
         array = array.copy("K")
     return array if copy else read_only(array)
 

@@ -87,6 +87,8 @@ class Ledger:
         self._entries: dict[int | None, tuple[weakref.ref[Failure], Status]] = {}
         self._dropped = 0
         self._compact_at = _LISTED
+        self.reports = 0
+        """Grows whenever a failure is reported."""
 
     def add(self, failure: Failure) -> None:
         if not failure.reported:
@@ -100,6 +102,7 @@ class Ledger:
 
     def report(self, failure: Failure) -> None:
         failure.reported = True
+        self.reports += 1
         self._entries.pop(failure.status.step_id, None)
 
     def take(self, through: int) -> Status:
@@ -112,6 +115,7 @@ class Ledger:
             assert best.error is not None
             add_note(best.error, f"{others} other {'op' if others == 1 else 'ops'} also failed")
         self._dropped = 0
+        self.reports += 1
         for ref, status in due:
             del self._entries[status.step_id]
             if (failure := ref()) is not None:

@@ -60,6 +60,7 @@ class Dispatcher:
         self.is_local = self.holds_numpy and not any(device._is_remote for device in devices)
         """Components are NumPy arrays in this process."""
         self.workers: Sequence[Any] = ()
+        """One `Worker` per slot."""
         self.lock: Any = threading.RLock()  # A finaliser may dispatch from inside a dispatch.
         self.in_flight: deque[Step] = deque()
         self.last_id = 0

@@ -84,7 +84,15 @@ def wait_status(dispatcher: Dispatcher, timeout: float | None) -> Status:
         wait_step(dispatcher, step, timeout)
     except DeadlineExceededError as error:
         return status_of(error)
-    return take_status(dispatcher, through)
+    return status_after_waiting(dispatcher, through)
+
+
+def status_after_waiting(dispatcher: Dispatcher, through: int) -> Status:
+    status = take_status(dispatcher, through)
+    for index, worker in enumerate(dispatcher.workers if status.ok and dispatcher.closed is None else ()):
+        if (error := worker.unreported_loss()) is not None:
+            return status_of(error, device=dispatcher.devices[index].name, device_index=index)
+    return status
 
 
 def components(dispatcher: Dispatcher, values: Sequence[Value], indices: Sequence[int] | None = None) -> list[list[Any]]:

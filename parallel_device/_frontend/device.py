@@ -232,7 +232,7 @@ class ParallelDevice:
         """`wait` as a trio checkpoint. Cancelling ends the wait and leaves the ops running."""
         step, through = results.last_step(self._dispatcher)
         await results.wait_step_async(self._dispatcher, step)
-        _raise(results.take_status(self._dispatcher, through))
+        _raise(results.status_after_waiting(self._dispatcher, through))
 
     def close(self) -> None:
         """Close the queues, wait, raise as `wait` does, and stop the workers. Closing twice is fine."""

@@ -67,6 +67,9 @@ class Spec:
         self.total = sum(map(math.prod, self.shapes)) if self.regular else 0
         """Elements on all devices together."""
 
+    def __reduce__(self) -> Any:
+        return spec_of, (self.forms,)
+
 
 _interned: weakref.WeakValueDictionary[tuple[Form, ...], Spec] = weakref.WeakValueDictionary()
 

@@ -90,6 +90,8 @@ class Step:
     outlines: dict[int, Any] | None = None
     """If its results are not known in advance: the structure and dtypes that each device found."""
     on_retire: tuple[Callable[["Failure | None"], None], ...] = ()
+    on_abort: Callable[["Step"], None] | None = None
+    """Tells devices in other processes."""
     remaining = 0
     """How many devices have yet to report it."""
 
@@ -108,7 +110,9 @@ class Step:
 
     def abort(self) -> None:
         """Cancel the components that have not started, and release those that are blocked."""
-        self.aborted = True
+        was_aborted, self.aborted = self.aborted, True
+        if self.on_abort is not None and not was_aborted:
+            self.on_abort(self)
         wake(self.waiters)
 
     def fail(self, index: int, error: BaseException) -> None:

@@ -47,6 +47,9 @@ class Worker(Protocol):
     def read(self, parts: Sequence[tuple[Any, Path]]) -> list[Any]:
         """The arrays behind finished components, seen through their views."""
 
+    def unreported_loss(self) -> Exception | None:
+        """The error, once, if the device was lost while it had nothing to do."""
+
 
 class DeviceThread:
     """Runs one slot's steps, in order, under its execution mutex."""
@@ -74,6 +77,9 @@ class DeviceThread:
 
     def read(self, parts: Sequence[tuple[Any, Path]]) -> list[Any]:
         return [follow(part, path, self._slot.index) for part, path in parts]
+
+    def unreported_loss(self) -> None:
+        """A thread cannot be lost."""
 
     def run_here(self, step: Step) -> None:
         """Run a step on the calling thread. The devices must be idle."""

@@ -1,0 +1,240 @@
+"""The worker's side of a Dask device: an actor that feeds an ordinary device thread.
+
+The worker's event loop receives messages, and owns the table of cells. The device thread runs steps,
+and appends to the outbox, which the client polls. Neither ever blocks the other.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import itertools
+import time
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import distributed
+import numpy as np
+
+from .._dispatch.queues import Entry
+from .._ops.functions import Bundle
+from .._ops.spec import form_of
+from .._runtime.step import Cell, Slot, Step, follow
+from .._runtime.waiting import Waiters, wait_for, wake
+from .cpu import CpuDevice
+from .dask_group import Post, RemoteGroup
+from .dask_wire import Laid, Parcel, Remark, WireStep, pack_error, unpack_error, unpack_kernel
+from .local import compiler_for, device_thread
+
+ERRSTATE_KEYS = ("divide", "over", "under", "invalid")
+_POLL_SECONDS = 5.0
+_FAILED: Any = "failed"
+"""Marks a cell as failed. Only the client knows, or needs, the failure itself."""
+
+
+def _nobody() -> None:
+    """The owner of a cell that the client has let go."""
+
+
+def _raising(error: BaseException, slot: Slot, arrays: Any) -> Any:
+    raise error
+
+
+class _Station:
+    def __init__(self, index: int, addresses: Sequence[str], keys: Sequence[str], fusion: str, timeout: float | None):
+        worker = distributed.get_worker()
+        self._index = index
+        self._loop = worker.loop.asyncio_loop
+        self._cells: dict[int, Cell] = {}
+        self._own_keys = itertools.count(-1, -1)
+        self._steps: dict[int, Step] = {}
+        self._described: set[int] = set()
+        self._contexts: dict[tuple[str, ...], contextvars.Context] = {}
+        self._outbox: deque[Any] = deque()
+        self._has_news = asyncio.Event()
+        self._is_signalled = False
+        self._answers: deque[Any] = deque()
+        self._answered: Waiters = set()
+        self._compiler = compiler_for(fusion)
+        self.post = Post(worker, addresses, keys)
+        self.queues = self
+        devices = [CpuDevice(0) for _ in addresses]
+        for device, address in zip(devices, addresses):
+            device.name = f"dask:{address}"
+        group = partial(RemoteGroup, self.post, timeout)
+        self._thread = device_thread(
+            index, devices, group=group, home=self, report=self._report, fusion=fusion, compiler=self._compiler
+        )
+        self._thread.start()
+
+    def receive(self, messages: list[Any]) -> list[Any]:
+        """Act on the client's messages, in order. Returns the results of its reads."""
+        batch: list[Step] = []
+        passing: dict[int, Cell] = {}
+        results = []
+        for kind, *content in messages:
+            if kind == "steps":
+                batch += [self._step(WireStep(*wire), passing) for wire in content[0]]
+            elif kind == "put":
+                self._cells[content[0]] = self._cell(content[1])
+            elif kind == "free" and (cell := self._cells.pop(content[0], None)) is not None:
+                cell.owner = _nobody
+            elif kind == "cancel" and (step := self._steps.get(content[0])) is not None:
+                step.abort()
+            elif kind == "left":
+                self.post.note_return(*content)
+            elif kind == "answer":
+                self._answers.append(self._resolved(*content))
+                wake(self._answered)
+            elif kind == "read":
+                results.append([self._fetch(key, path) for key, path in content[0]])
+        if batch:
+            self._thread.inbox.put(batch)
+        return results
+
+    def _cell(self, part: Any = None) -> Cell:
+        parts: Any = {self._index: part}  # Only this device's entry is ever used.
+        return Cell(parts)
+
+    def _fetch(self, key: int, path: Any) -> Any:
+        return follow(self._cells[key].parts[self._index], path, self._index)
+
+    def _step(self, wire: WireStep, passing: dict[int, Cell]) -> Step:
+        try:
+            kernel = unpack_kernel(wire.kernel)
+        except Exception as error:
+            error.add_note("The function could not be unpickled on the worker. Are its modules installed there?")
+            kernel = partial(_raising, error)
+        inputs = [(passing.get(key) or self._cells[key], path) for key, path in wire.inputs]
+        step = self._steps[wire.id] = Step(wire.name, kernel, inputs, [], ("", 0))
+        step.id, step.specs, step.small, step.targets = wire.id, wire.specs, wire.small, wire.targets
+        step.aborted = kernel is None
+        if (context := self._contexts.get(wire.errstate)) is None:
+            context = self._contexts[wire.errstate] = contextvars.Context()
+            context.run(np.seterr, **dict(zip(ERRSTATE_KEYS, wire.errstate)))  # type: ignore[arg-type]
+        step.context = context
+        for cell, _ in inputs:
+            cell.last_use = wire.id
+        if wire.claims:
+            step.claims = [passing.get(key) or self._cells[key] for key, _ in wire.claims]
+            for cell, (_, is_spent) in zip(step.claims, wire.claims):
+                cell.moved_to = is_spent or None
+        for key, is_kept in wire.outputs:
+            step.outputs.append(cell := self._cell())
+            cell.step = step
+            (self._cells if is_kept else passing)[key] = cell
+            if not is_kept:
+                cell.owner = _nobody
+        if wire.is_described:
+            self._described.add(wire.id)
+            step.outlines = {}
+        return step
+
+    def _report(self, index: int, steps: list[Step], began: float) -> None:
+        """On the device thread."""
+        remarks = {}
+        for step in steps:
+            rounds = self.post.finish(step.id)
+            if step.aborted or step.id in self._described:
+                error = step.errors.get(index)
+                results = None if step.aborted else [self._describe(cell.parts[index]) for cell in step.outputs]
+                outline = (step.outlines or {}).get(index)
+                remarks[step.id] = Remark(results is None, error and pack_error(error), outline, results, rounds)
+                self._described.discard(step.id)
+            for cell in step.outputs:
+                cell.failure = _FAILED if step.id in remarks and remarks[step.id].is_aborted else None
+                cell.step = None
+            del self._steps[step.id]
+            step.inputs, step.outputs, step.claims, step.errors = [], [], (), {}
+            step.kernel = None  # type: ignore[assignment]
+        self._tell("finished", len(steps), time.perf_counter() - began, any(step.fused for step in steps), remarks)
+
+    def _describe(self, part: Any) -> Any:
+        if type(part) is not Bundle:
+            return None if part is None else form_of(part)
+        keys = [next(self._own_keys) for _ in part.leaves]
+        self._cells.update({key: self._cell(leaf) for key, leaf in zip(keys, part.leaves)})
+        return Bundle(part.structure, [(key, form_of(leaf)) for key, leaf in zip(keys, part.leaves)])
+
+    def _tell(self, *news: Any) -> None:
+        self._outbox.append(news)
+        if not self._is_signalled:
+            self._is_signalled = True
+            with contextlib.suppress(RuntimeError):  # The worker is shutting down.
+                self._loop.call_soon_threadsafe(self._has_news.set)
+
+    async def news(self) -> tuple[list[Any], int]:
+        if not self._outbox:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._has_news.wait(), _POLL_SECONDS)
+        self._has_news.clear()
+        self._is_signalled = False
+        compiled = 0 if self._compiler is None else self._compiler.count
+        return [self._outbox.popleft() for _ in range(len(self._outbox))], compiled
+
+    def lanes(self, name: str) -> "_RemoteLanes":
+        return _RemoteLanes(self, name)
+
+    def ask(self, *request: Any) -> Any:
+        """On the device thread: have the client use a queue for this device. It always answers, even if cancelled."""
+        self._tell("request", *request)
+        wait_for(lambda: self._answers, (self._answered,))
+        error, result = self._answers.popleft()
+        if error is not None:
+            raise unpack_error(error)
+        return result
+
+    def _resolved(self, error: Any, item: Any) -> tuple[Any, Any]:
+        """An answer, with its keys looked up before the client can free them."""
+        if item is None:
+            return error, None
+        structure, parts = item
+        return None, Entry(structure, [self._fetch(key, path) for key, path in parts], (0, 0))
+
+    def stop(self) -> None:
+        for step in list(self._steps.values()):
+            step.abort()
+        self._answers.append((pack_error(ConnectionError("The client has gone.")), None))
+        wake(self._answered)
+        self._thread.inbox.put(None)
+        self._cells.clear()
+        self._tell("stopped")
+
+
+class _RemoteLanes:
+    """A queue as a function on a worker sees it. The lanes themselves are on the client."""
+
+    def __init__(self, station: _Station, name: str) -> None:
+        self._ask = partial(station.ask, name)
+
+    def put_entry(self, step: Step, index: int, structure: Any, parts: list[Any], timeout: float | None) -> None:
+        self._ask("put", step.id, timeout, structure, [Laid(np.asarray(part)) for part in parts])
+
+    def get_entry(self, step: Step, index: int, timeout: float | None) -> Any:
+        return self._ask("get", step.id, timeout)
+
+    def close(self) -> None:
+        self._ask("close", None, None)
+
+
+class Agent:
+    """The actor. Its methods are async, so they run on the worker's event loop and take no task thread."""
+
+    def __init__(self, *args: Any) -> None:
+        self._station = _Station(*args)
+        self._stop = weakref.finalize(self, self._station.stop)  # Dask drops the actor if its client goes away.
+        self._stop.atexit = False
+
+    async def receive(self, parcel: Parcel) -> Parcel:
+        return Parcel(self._station.receive(parcel.content))
+
+    async def poll(self, parcel: Parcel) -> Parcel:
+        return Parcel(await self._station.news())
+
+    async def deliver(self, parcel: Parcel) -> Parcel:
+        return Parcel(self._station.post.deliver(*parcel.content))
+
+    async def stop(self, parcel: Parcel) -> Parcel:
+        return Parcel(self._stop())

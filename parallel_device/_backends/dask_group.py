@@ -1,0 +1,128 @@
+"""Collectives between Dask workers. Messages go straight from one to another.
+
+The device thread sends and waits. The worker's event loop delivers. A lock guards the mailboxes.
+"""
+
+import asyncio
+import copy
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from .._runtime.rendezvous import mismatch, overdue
+from .._runtime.step import Slot
+from .._runtime.waiting import Waiters, wake
+from .._status import DeviceLostError
+from .dask_wire import call_agent
+
+T = TypeVar("T")
+
+_VERDICT_SECONDS = 8.0
+"""After a send fails, how long to wait for the client to find that the peer is lost, and cancel the step."""
+
+
+class _Mailbox:
+    """What has arrived for one step."""
+
+    def __init__(self) -> None:
+        self.rounds = 0
+        """How many this device has entered."""
+        self.arrived: dict[int, dict[int, tuple[str, Any]]] = {}
+        self.returned: dict[int, int] = {}
+        """Peers whose function has returned, and how many rounds each had entered."""
+        self.broken: Exception | None = None
+
+
+class Post:
+    def __init__(self, worker: Any, addresses: Sequence[str], keys: Sequence[str]) -> None:
+        self._worker = worker
+        self._peers = list(zip(addresses, keys))
+        self.lock = threading.Lock()
+        self.changed: Waiters = set()
+        self._boxes: dict[int, _Mailbox] = {}
+        self._finished = 0
+
+    def box(self, step_id: int) -> _Mailbox:
+        """Called under the lock. Mail for a finished step goes into a box that nothing keeps."""
+        return self._boxes.setdefault(step_id, _Mailbox()) if step_id > self._finished else _Mailbox()
+
+    def deliver(self, step_id: int, number: int, source: int, tag: str, payload: Any) -> None:
+        with self.lock:
+            self.box(step_id).arrived.setdefault(number, {})[source] = tag, payload
+        wake(self.changed)
+
+    def note_return(self, step_id: int, source: int, rounds: int) -> None:
+        with self.lock:
+            self.box(step_id).returned[source] = rounds
+        wake(self.changed)
+
+    def finish(self, step_id: int) -> int:
+        """Drop a step's mail. Returns how many rounds it entered."""
+        with self.lock:
+            self._finished = step_id
+            box = self._boxes.pop(step_id, None)
+        return 0 if box is None else box.rounds
+
+    def send(self, target: int, *message: Any) -> "Future[Any]":
+        address, key = self._peers[target]
+
+        async def send() -> None:
+            await call_agent(self._worker.rpc(address), key, "deliver", message)
+
+        future = asyncio.run_coroutine_threadsafe(send(), self._worker.loop.asyncio_loop)
+        future.add_done_callback(lambda _: wake(self.changed))
+        return future
+
+
+class RemoteGroup:
+    """The `Group` of a device on a Dask worker."""
+
+    def __init__(self, post: Post, timeout: float | None, slot: Slot) -> None:
+        self._post = post
+        self._timeout = timeout
+        self._slot = slot
+
+    def share(self, tag: str, payload: Any, combine: Callable[[list[Any]], T]) -> T:
+        return combine(self.exchange(tag, [payload] * len(self._slot.devices)))
+
+    def leave(self) -> None:
+        """The client tells the peers, when it hears that the step has finished here."""
+
+    def exchange(self, tag: str, outgoing: Sequence[Any]) -> list[Any]:
+        post, slot = self._post, self._slot
+        step, everyone = slot.step, range(len(slot.devices))
+        step.check_cancelled()
+        with post.lock:
+            box = post.box(step.id)
+            if box.broken is not None:
+                raise copy.copy(box.broken)
+            number, box.rounds = box.rounds, box.rounds + 1
+            arrived = box.arrived.setdefault(number, {})
+            arrived[slot.index] = tag, outgoing[slot.index]
+        sends = {to: post.send(to, step.id, number, slot.index, tag, outgoing[to]) for to in everyone if to != slot.index}
+
+        def unreachable() -> list[int]:
+            return [to for to, sent in sends.items() if sent.done() and (sent.cancelled() or sent.exception())]
+
+        def is_over() -> bool:
+            with post.lock:
+                tags: dict[int, str | None] = {source: each for source, (each, _) in arrived.items()}
+                tags |= {source: None for source, rounds in box.returned.items() if rounds <= number}
+            if len(set(tags.values())) > 1:
+                box.broken = mismatch(slot.devices, tags)
+            # The caller may change what it sent, so the sends must have finished too.
+            is_complete = len(tags) == len(everyone) and all(sent.done() for sent in sends.values())
+            return box.broken is not None or is_complete or bool(unreachable())
+
+        if not step.block(is_over, post.changed, self._timeout):
+            missing = [peer for peer in sends if peer not in arrived] or [to for to in sends if not sends[to].done()]
+            box.broken = overdue(slot.devices, tag, missing, self._timeout)
+        elif box.broken is None and (lost := unreachable()):
+            step.block(bool, post.changed, _VERDICT_SECONDS)
+            box.broken = DeviceLostError(f"{slot.device.name} cannot reach {slot.devices[lost[0]].name} for {tag}.")
+        if box.broken is not None:
+            raise copy.copy(box.broken)
+        with post.lock:
+            del box.arrived[number]
+        return [arrived[source][1] for source in everyone]

@@ -14,6 +14,7 @@ import numpy as np
 
 from .._fusion.plan import Plan
 from .._runtime.device import Device
+from .cuda_calls import call_on_cupy
 from .cuda_source import KernelSource, source_of
 
 
@@ -99,6 +100,9 @@ class CudaDevice(Device):
 
     # CuPy arrays cannot be marked read-only, so users get copies.
     _private_copy = _lend = _copied
+
+    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return call_on_cupy(self._cupy, function, args, kwargs)
 
     def _owns(self, array: Any) -> bool:
         return isinstance(array, self._cupy.ndarray) and array.device.id == self._number

@@ -134,10 +134,11 @@ def _where(device: "ParallelDevice", *args: Any) -> Any:
 
 def _clip(device: "ParallelDevice", *args: Any, **kwargs: Any) -> Any:
     named = {name: as_array(value) for name, value in catalog.by_name(np.clip, args, kwargs).items() if name != "out"}
-    operands = [named.get("a"), named.get("a_min", named.get("min")), named.get("a_max", named.get("max"))]
-    if len(named) == 3 and all(operand is not None for operand in operands):
+    bounds = ("a_min", "a_max") if "a_min" in named and "a_max" in named else ("min", "max")
+    operands = [named.pop(name, None) for name in ("a", *bounds)]
+    if not named and all(operand is not None for operand in operands):
         return elementwise(device, np.clip, operands)
-    return apply(device, np.clip, (named.pop("a"),), named)
+    return apply(device, np.clip, operands, named)
 
 
 def _einsum(device: "ParallelDevice", *operands: Any, **kwargs: Any) -> Any:

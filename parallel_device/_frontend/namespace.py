@@ -10,6 +10,7 @@ import optree
 
 from .._ops.call import PerDevice, leaves_of
 from .._ops.inference import as_shape
+from .._ops.views import contiguous
 from .apply import apply
 from .functions import astype, call_function, check_placement
 from .handle import Handle
@@ -76,8 +77,8 @@ def _asarray(device: "ParallelDevice", a: Any, dtype: Any = None, order: Any = N
     return _array(device, a, dtype, copy=copy, order=order)
 
 
-def _contiguous(function: Any) -> Any:
-    return lambda device, a, dtype=None: take_view(_array(device, a, dtype, copy=None, ndmin=1), function)
+def _contiguous(order: str) -> Any:
+    return lambda device, a, dtype=None: take_view(_array(device, a, dtype, copy=None, ndmin=1), contiguous, order)
 
 
 def _filled(function: Any) -> Any:
@@ -101,8 +102,8 @@ def _shape(shape: Any) -> Any:
 
 
 def _full(device: "ParallelDevice", shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C") -> Any:
-    if isinstance(fill_value := as_array(fill_value), Handle):
-        spread = take_view(fill_value, np.broadcast_to, _shape(shape))
+    if not np.isscalar(fill_value):
+        spread = take_view(_asarray(device, fill_value), np.broadcast_to, _shape(shape))
         return astype(spread, spread.dtype if dtype is None else dtype, order)
     return apply(device, np.full, (_shape(shape), fill_value, dtype, order))
 
@@ -112,8 +113,8 @@ _OWN: dict[Callable[..., Any], Callable[..., Any]] = {
     np.asarray: _asarray,
     np.asanyarray: _asarray,
     np.from_dlpack: lambda device, x, /, *, copy=None: _array(device, x, copy=copy),
-    np.ascontiguousarray: _contiguous(np.ascontiguousarray),
-    np.asfortranarray: _contiguous(np.asfortranarray),
+    np.ascontiguousarray: _contiguous("C"),
+    np.asfortranarray: _contiguous("F"),
     np.zeros: _filled(np.zeros),
     np.empty: _filled(np.zeros),
     np.ones: _filled(np.ones),

@@ -123,15 +123,11 @@ class Call:
     guarded: bool = False
     """Nothing is known of the function, so it gets arrays that it cannot change."""
 
-    def evaluate(self, arrays: Sequence[Any], index: int) -> Any:
-        if self.kwargs:
-            return self.function(*fill(self.args, arrays, index), **fill(self.kwargs, arrays, index))
-        return self.function(*fill(self.args, arrays, index))
-
     def __call__(self, slot: Slot, arrays: list[Any]) -> Sequence[Any]:
         if self.guarded and slot.device._holds_numpy:
             arrays = [array if isinstance(array, np.generic) else read_only(array) for array in arrays]
-        result = self.evaluate(arrays, slot.index)
+        kwargs = fill(self.kwargs, arrays, slot.index) if self.kwargs else self.kwargs
+        result = slot.device._call(self.function, fill(self.args, arrays, slot.index), kwargs)
         if self.outputs is None:
             return (adopt(result, slot.device),)
         return [adopt(part, slot.device) for part in optree.tree_leaves(result)] if self.outputs else ()

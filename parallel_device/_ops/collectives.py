@@ -69,6 +69,8 @@ def fold(op: str, arrays: Sequence[Any], out: Any = None) -> Any:
     if out is not None and (accumulator != result or len(arrays) == 1):
         out[...] = fold(op, arrays)
         return out
+    if op in ("any", "all") and arrays[0].dtype.kind == "c":  # CuPy has no logical loops for these.
+        arrays = [array != 0 for array in arrays]
     options = {} if out is None else {"out": out}
     total = arrays[0].astype(accumulator) if len(arrays) == 1 else arrays[0]
     for array in arrays[1:]:

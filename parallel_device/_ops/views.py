@@ -35,6 +35,11 @@ def einsum_view(array: Any, subscripts: str) -> Any:
     return np.einsum(subscripts, array)
 
 
+def contiguous(array: Any, order: str) -> Any:
+    """``ascontiguousarray`` or ``asfortranarray``, which NumPy does not hand over to other arrays."""
+    return array if (array.flags.c_contiguous if order == "C" else array.flags.f_contiguous) else array.copy(order)
+
+
 ALWAYS_VIEWS = frozenset(
     {
         *(np.transpose, np.matrix_transpose, np.linalg.matrix_transpose, np.swapaxes, np.moveaxis, np.rollaxis),
@@ -44,7 +49,7 @@ ALWAYS_VIEWS = frozenset(
 )
 
 # Whether these give a view, or work at all, depends on the layout.
-SOMETIMES_VIEWS = frozenset({np.reshape, np.ravel, np.ascontiguousarray, np.asfortranarray, Method("view")})
+SOMETIMES_VIEWS = frozenset({np.reshape, np.ravel, contiguous, Method("view")})
 
 
 class Outcome(NamedTuple):
@@ -59,8 +64,8 @@ class Outcome(NamedTuple):
 def _copy_form(view: View, source: Array, index: int) -> Form | None:
     """The result's form if the op would copy `source`, found without copying. `None` for a view."""
     function, flags = view.function, source.flags
-    if function is np.ascontiguousarray or function is np.asfortranarray:
-        in_c_order = function is np.ascontiguousarray
+    if function is contiguous:
+        in_c_order = view.args[0] == "C"
         if flags.c_contiguous if in_c_order else flags.f_contiguous:
             return None
         return dense_form(source.shape, source.dtype, row_major=in_c_order)

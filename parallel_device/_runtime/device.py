@@ -46,6 +46,14 @@ class Device(ABC):
     _views_keep_base = False
     """A view refers to its owner as ``base``, so reference counts tell whether a buffer can be reused."""
 
+    def _selected(self) -> contextlib.AbstractContextManager[object]:
+        """A context in which a thread other than the worker may take views of its arrays."""
+        return contextlib.nullcontext()
+
+    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make a built-in NumPy call on its arrays."""
+        return function(*args, **kwargs)
+
     def _private_copy(self, array: Any) -> Any:
         """A copy of one of its arrays, handed over by a user who can still change the original."""
         return array.copy()

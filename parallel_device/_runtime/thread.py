@@ -76,7 +76,8 @@ class DeviceThread:
             self._thread.join()
 
     def read(self, parts: Sequence[tuple[Any, Path]]) -> list[Any]:
-        return [follow(part, path, self._slot.index) for part, path in parts]
+        with self._slot.device._selected():
+            return [follow(part, path, self._slot.index) for part, path in parts]
 
     def unreported_loss(self) -> None:
         """A thread cannot be lost."""

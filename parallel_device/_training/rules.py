@@ -16,7 +16,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from .._frontend.handle import Handle
 from .._frontend.views import sliced, take_view
 from .._ops.call import Cast, Method, PerDevice, identity, leaves_of, per_device, pick, scalar_power, set_flat, substitute
-from .._ops.views import einsum_view
+from .._ops.views import contiguous, einsum_view
 from . import shaping
 from .elementwise_rules import ELEMENTWISE, Partial
 from .shaping import each_device, numbered, reshaped, spread, traced_back
@@ -241,7 +241,7 @@ _MOVES = (
     *(np.hstack, np.vstack, np.dstack, np.column_stack, np.block, np.lib.stride_tricks.sliding_window_view, einsum_view),
 )
 _RESHAPES = (np.reshape, np.ravel, Method("flatten"), np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d, np.atleast_3d)
-_COPIES = (identity, np.copy, Method("copy"), Method("astype"), Cast, np.broadcast_to, np.real, np.ascontiguousarray, np.asfortranarray)
+_COPIES = (identity, np.copy, Method("copy"), Method("astype"), Cast, np.broadcast_to, np.real, contiguous)
 REDUCTIONS: dict[Any, Any] = {
     **{np.sum: _sum, np.mean: _mean, np.prod: _prod, np.var: _var, np.std: _std},
     **dict.fromkeys([np.min, np.max, np.amin, np.amax, np.nanmin, np.nanmax], _extremum),

@@ -65,10 +65,13 @@ def unreplicated(x: Any) -> Any:
 def scattered(g: Any, shape: tuple[int, ...], key: Any, accumulate: bool) -> Any:
     """The transpose of indexing, on one component."""
     total = np.zeros_like(g, shape=shape, order="C")
-    if accumulate:
-        np.add.at(total, key, g)
-    else:
+    if not accumulate:
         total[key] = g
+    elif isinstance(total, np.ndarray):
+        np.add.at(total, key, g)
+    else:  # CuPy's protocol takes one index array, and no tuple.
+        positions = np.cumsum(np.ones_like(total, np.intp)).reshape(shape) - 1
+        np.add.at(total.reshape(-1), positions[key], g)
     return total
 
 

@@ -1,0 +1,164 @@
+"""Work that crosses devices: all-reduce, k-means, a heat step and a training step."""
+
+from functools import partial
+
+import numpy as np
+
+from . import programs
+from .peers import DEVICES, OURS, Case, Entry, jax_mesh, our_device
+
+RATE = 1e-5
+
+
+def _rows():
+    return np.random.default_rng(0).random((DEVICES, 2**21))
+
+
+def all_reduce_ours():
+    pdev, dev = our_device()
+    x = dev.pack(list(_rows()))
+    return Entry(lambda: pdev.all_reduce(x).wait())
+
+
+def all_reduce_jax():
+    jax, mesh, place = jax_mesh()
+    x = place(_rows().ravel())
+    psum = jax.jit(jax.shard_map(partial(jax.lax.psum, axis_name="d"), mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P()))
+    return Entry(lambda: psum(x).block_until_ready())
+
+
+def all_reduce_mpi():
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    mine = _rows()[world.rank]
+    total = np.empty_like(mine)
+
+    def run():
+        world.Allreduce(mine, total)
+        return total
+
+    return Entry(run)
+
+
+def _flat(totals):
+    return np.concatenate([np.ravel(np.asarray(each)) for each in totals])
+
+
+def kmeans_ours():
+    pdev, dev = our_device()
+    points, centres = programs.kmeans_data()
+    points, centres = dev.shard(points), dev.replicate(centres)
+    return Entry(lambda: dev.gather(pdev.all_reduce(programs.kmeans_totals(np, points, centres))), _flat)
+
+
+def kmeans_numpy():
+    return Entry(partial(programs.kmeans_totals, np, *programs.kmeans_data()), _flat)
+
+
+def kmeans_jax():
+    jax, _, place = jax_mesh(x64=False)
+    points, centres = programs.kmeans_data()
+    points, centres, step = place(points), place(centres, False), jax.jit(partial(programs.kmeans_totals, jax.numpy))
+    return Entry(lambda: jax.block_until_ready(step(points, centres)), _flat)
+
+
+def heat_ours():
+    pdev, dev = our_device()
+    u = dev.shard(programs.heat_data())
+
+    def run():
+        u[:, 1:-1] = programs.heat_interior(pdev.halo(u, 1))
+        return u.wait()
+
+    return Entry(run, dev.gather)
+
+
+def heat_numpy():
+    """Serial NumPy needs no halo: it keeps the two rows of zeros in its array."""
+    padded = np.pad(programs.heat_data(), [(1, 1), (0, 0)])
+
+    def run():
+        padded[1:-1, 1:-1] = programs.heat_interior(padded)
+        return padded[1:-1]
+
+    return Entry(run)
+
+
+def _change(params):
+    """The first step's update to the last two layers, over the learning rate."""
+    return (_flat(programs.mlp_data()[0][2:]) - _flat(params[2:])) / RATE
+
+
+def sgd_expected():
+    (w1, b1, w2, b2), x, onehot = programs.mlp_data()
+    hidden = np.tanh(x @ w1 + b1)
+    weights = np.exp(hidden @ w2 + b2)
+    slope = weights / weights.sum(axis=1, keepdims=True) - onehot
+    return _flat([hidden.T @ slope, slope.sum(axis=0)])
+
+
+def sgd_ours():
+    pdev, dev = our_device()
+    params, x, onehot = programs.mlp_data()
+    params, x, onehot = [pdev.Variable(dev.replicate(each)) for each in params], dev.shard(x), dev.shard(onehot)
+
+    def run():
+        with pdev.GradientTape() as tape:
+            loss = pdev.all_reduce(programs.mlp_loss_sum(np, params, x, onehot))
+        pdev.assign(params, [each - RATE * grad for each, grad in zip(params, tape.gradient(loss, params))])
+        dev.wait()
+        return params
+
+    return Entry(run, _change)
+
+
+def sgd_torch():
+    import torch
+
+    torch.set_num_threads(DEVICES)
+    params, x, onehot = programs.mlp_data()
+    params, x, onehot = [torch.tensor(each, requires_grad=True) for each in params], torch.tensor(x), torch.tensor(onehot)
+
+    def run():
+        grads = torch.autograd.grad(programs.mlp_loss_sum(torch, params, x, onehot), params)
+        with torch.no_grad():
+            for each, grad in zip(params, grads):
+                each.sub_(grad, alpha=RATE)
+        return params
+
+    return Entry(run, lambda params: _change([each.detach().numpy() for each in params]))
+
+
+def sgd_jax():
+    jax, _, place = jax_mesh(x64=False)
+    params, x, onehot = programs.mlp_data()
+    params, x, onehot = [place(each, False) for each in params], place(x), place(onehot)
+
+    @partial(jax.jit, donate_argnums=0)
+    def step(params, x, onehot):
+        grads = jax.grad(partial(programs.mlp_loss_sum, jax.numpy))(params, x, onehot)
+        return [each - RATE * grad for each, grad in zip(params, grads)]
+
+    def run():
+        params[:] = jax.block_until_ready(step(params, x, onehot))
+        return params
+
+    return Entry(run, _change)
+
+
+CASES = {
+    "all-reduce": Case(
+        "all_reduce, 16 MB a device",
+        {OURS: all_reduce_ours, "JAX psum": all_reduce_jax, "mpi4py": all_reduce_mpi},
+        lambda: _rows().sum(axis=0),
+    ),
+    "kmeans": Case(
+        "kmeans_totals, all-reduced",
+        {OURS: kmeans_ours, "NumPy": kmeans_numpy, "jax.jit": kmeans_jax},
+        lambda: _flat(kmeans_numpy().run()),
+        1e-3,
+    ),
+    "heat": Case("heat step, 2048 x 2048", {OURS: heat_ours, "NumPy": heat_numpy}, lambda: heat_numpy().run()),
+    "sgd": Case("SGD step on an MLP", {OURS: sgd_ours, "PyTorch": sgd_torch, "jax.jit": sgd_jax}, sgd_expected, 1e-3),
+}

@@ -1,0 +1,101 @@
+"""Reduce a photograph to a few colours with k-means, on all cores, and compare with plain NumPy."""
+
+import argparse
+import sys
+import time
+
+import numpy as np
+from PIL import Image, ImageOps
+from tqdm import trange
+
+import parallel_device as pdev
+
+ROUNDS = 12
+
+
+def nearest(pixels, palette):
+    """The number of the palette colour that is closest to each pixel."""
+    return ((palette * palette).sum(axis=1) - 2.0 * (pixels @ palette.T)).argmin(axis=1)
+
+
+def kmeans(pixels, palette, total, label):
+    """Lloyd's algorithm. The same code runs on arrays and on tensors; `total` adds up the devices' sums."""
+    for _ in trange(ROUNDS, desc=label, leave=False):
+        member = (nearest(pixels, palette)[:, None] == np.arange(len(palette))).astype(pixels.dtype)
+        sums, counts = total((member.T @ pixels, member.sum(axis=0)[:, None]))
+        palette = np.asarray(np.where(counts > 0, sums / np.maximum(counts, 1), palette))
+    return palette, nearest(pixels, palette)
+
+
+def first_palette(pixels, colors):
+    """k-means++ on a sample: each colour is likely to be far from those chosen before it."""
+    rng = np.random.default_rng(0)
+    sample = pixels[rng.integers(len(pixels), size=4096)]
+    chosen, distance = [], np.full(len(sample), np.inf)
+    for _ in range(colors):
+        is_spread = chosen and distance.any()
+        chosen.append(sample[rng.choice(len(sample), p=distance / distance.sum() if is_spread else None)])
+        distance = np.minimum(distance, ((sample - chosen[-1]) ** 2).sum(axis=1))
+    return np.array(chosen)
+
+
+def read_picture(path):
+    if path is None:
+        from skimage import data
+
+        return Image.fromarray(data.retina())
+    try:
+        picture = ImageOps.exif_transpose(Image.open(path))
+    except (OSError, Image.DecompressionBombError) as error:
+        sys.exit(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}")
+    if picture.mode.startswith("I;16"):  # Pillow would clip 16-bit greys to 255, not scale them.
+        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    return picture.convert("RGBA" if picture.has_transparency_data else "RGB")
+
+
+def count(text):
+    if not 1 <= int(text) <= 256:
+        raise argparse.ArgumentTypeError(f"must be from 1 to 256: got {text}")
+    return int(text)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("image", nargs="?", help="by default, scikit-image's picture of a retina")
+    parser.add_argument("--colors", type=count, default=16)
+    parser.add_argument("--devices", type=count, help="by default, one per core")
+    parser.add_argument("--out", default="quantized.png", help="where to write the before-and-after PNG")
+    args = parser.parse_args()
+
+    before = np.asarray(read_picture(args.image))
+    # Whole numbers in float64 add up exactly, so the result does not depend on how the pixels are divided.
+    pixels = before[..., :3].reshape(-1, 3).astype(np.float64)
+    start = first_palette(pixels, args.colors)
+    print(f"{before.shape[1]} x {before.shape[0]} pixels, {args.colors} colours, {ROUNDS} rounds")
+
+    began = time.perf_counter()
+    with pdev.ParallelDevice(args.devices) as dev:
+        palette, labels = kmeans(dev.shard(pixels), start, pdev.all_reduce, "parallel_device")
+        labels = dev.gather(labels)
+    ours = time.perf_counter() - began
+
+    began = time.perf_counter()
+    plain_palette, _ = kmeans(pixels, start, lambda sums: sums, "NumPy")
+    plain = time.perf_counter() - began
+
+    difference = np.abs(palette - plain_palette).max()
+    print(f"NumPy {plain:.2f} s, parallel_device on {len(dev)} devices {ours:.2f} s: {plain / ours:.1f}x")
+    print(f"The palettes {'agree' if difference < 0.5 else 'DIFFER'}: at most {difference:.2g} of 255 apart.")
+
+    after = before.copy()
+    after[..., :3] = np.rint(palette).astype(np.uint8)[labels].reshape(*before.shape[:2], 3)
+    try:
+        Image.fromarray(np.hstack([before, after])).save(args.out, format="PNG")
+    except OSError as error:
+        sys.exit(f"Cannot write {args.out}: {error.strerror or error}")
+    print(f"Wrote {args.out}")
+    return 0 if difference < 0.5 else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

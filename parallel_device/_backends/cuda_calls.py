@@ -1,0 +1,37 @@
+"""NumPy calls in the forms that CuPy accepts, where its protocols are stricter than NumPy's."""
+
+from typing import Any
+
+import numpy as np
+
+from .._ops import catalog
+from .._ops.call import set_flat
+
+_ARRAYS_ONLY = {np.where: 1, np.dot: 2}
+"""How many of its first arguments CuPy wants as arrays, even if they are scalars."""
+
+
+def call_on_cupy(cupy: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, np.ufunc) and function.__name__ == "at":  # The protocol refuses a tuple as an index.
+        return getattr(cupy, owner.__name__).at(*args)
+    if isinstance(function, np.ufunc) and ("where" in kwargs or type(kwargs.get("out")) is tuple):
+        return _masked_or_multiple(cupy, function, args, **kwargs)
+    if function is set_flat and not isinstance(args[1], int | slice):
+        return cupy.put(args[0], cupy.asarray(args[1]), cupy.asarray(args[2]))
+    if function is np.clip and not isinstance(args[0], cupy.ndarray):
+        args = (cupy.asarray(args[0], np.result_type(*(getattr(arg, "dtype", arg) for arg in args if arg is not None))), *args[1:])
+    elif function is np.choose and isinstance(args[1], list | tuple):
+        args = (args[0], cupy.stack(cupy.broadcast_arrays(*map(cupy.asarray, args[1]))), *args[2:])
+    elif function in catalog.JOINS and function not in (np.block, np.append) and isinstance(args[0], list | tuple):
+        args = ([cupy.asarray(item) for item in args[0]], *args[1:])
+    elif count := _ARRAYS_ONLY.get(function):
+        args = (*map(cupy.asarray, args[:count]), *args[count:])
+    return function(*args, **kwargs)
+
+
+def _masked_or_multiple(cupy: Any, ufunc: np.ufunc, args: Any, *, out: Any, where: Any = None, **options: Any) -> Any:
+    results = ufunc(*args, **options)
+    for target, result in zip(out, results) if ufunc.nout > 1 else [(out, results)]:
+        cupy.copyto(target, result, options.get("casting", "same_kind"), None if where is None else cupy.asarray(where))
+    return out

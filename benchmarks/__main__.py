@@ -30,12 +30,26 @@ def _command(case, name):
     if name != "mpi4py":
         return command
     # MPI's launcher listens on every interface, so it gets a network namespace with only the loopback one.
-    launcher, isolate = shutil.which("mpiexec", path=Path(sys.executable).parent), ["unshare", "--map-root-user", "--net"]
+    launcher, isolate = (
+        shutil.which("mpiexec", path=Path(sys.executable).parent),
+        ["unshare", "--map-root-user", "--net"],
+    )
     if launcher is None:
         raise Skipped("mpiexec is not installed")
     if not shutil.which("unshare") or subprocess.run([*isolate, "true"], capture_output=True).returncode:
         raise Skipped("no private network namespace is available")
-    return [*isolate, sys.executable, "-m", "benchmarks.isolated", launcher, "-host", "127.0.0.1", "-n", str(DEVICES), *command]
+    return [
+        *isolate,
+        sys.executable,
+        "-m",
+        "benchmarks.isolated",
+        launcher,
+        "-host",
+        "127.0.0.1",
+        "-n",
+        str(DEVICES),
+        *command,
+    ]
 
 
 def _answer(process, name):
@@ -52,7 +66,9 @@ def measure(case, names, rounds):
         for name in names:
             try:
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-                process = stack.enter_context(subprocess.Popen(_command(case, name), cwd=Path(__file__).parents[1], **pipes))
+                process = stack.enter_context(
+                    subprocess.Popen(_command(case, name), cwd=Path(__file__).parents[1], **pipes)
+                )
                 if reason := _answer(process, name).get("skipped"):
                     raise Skipped(reason)
                 results[name], running[name] = [], process

@@ -23,7 +23,9 @@ def all_reduce_ours():
 def all_reduce_jax():
     jax, mesh, place = jax_mesh()
     x = place(_rows().ravel())
-    psum = jax.jit(jax.shard_map(partial(jax.lax.psum, axis_name="d"), mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P()))
+    psum = jax.jit(
+        jax.shard_map(partial(jax.lax.psum, axis_name="d"), mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P())
+    )
     return Entry(lambda: psum(x).block_until_ready())
 
 
@@ -118,7 +120,11 @@ def sgd_torch():
 
     torch.set_num_threads(DEVICES)
     params, x, onehot = programs.mlp_data()
-    params, x, onehot = [torch.tensor(each, requires_grad=True) for each in params], torch.tensor(x), torch.tensor(onehot)
+    params, x, onehot = (
+        [torch.tensor(each, requires_grad=True) for each in params],
+        torch.tensor(x),
+        torch.tensor(onehot),
+    )
 
     def run():
         grads = torch.autograd.grad(programs.mlp_loss_sum(torch, params, x, onehot), params)

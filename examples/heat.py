@@ -46,7 +46,9 @@ def main():
 
     with open_device(args) as dev:
         began = time.perf_counter()
-        u, outcome = solve(dev.shard(source), lambda u: pdev.halo(u, 1), lambda x: pdev.global_reduce(x, "max"), *limits)
+        u, outcome = solve(
+            dev.shard(source), lambda u: pdev.halo(u, 1), lambda x: pdev.global_reduce(x, "max"), *limits
+        )
         u, ours = dev.gather(u), time.perf_counter() - began
     began = time.perf_counter()
     serial, _ = solve(source, lambda u: np.pad(u, [(1, 1), (0, 0)]), np.max, *limits)

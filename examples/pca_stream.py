@@ -20,7 +20,9 @@ def make_file(path, rows, columns=32):
     data = np.lib.format.open_memmap(path, "w+", np.float32, (rows, columns))
     for start in range(0, rows, BATCH):
         count = min(BATCH, rows - start)
-        data[start : start + count] = 100 + rng.standard_normal((count, 3)) @ directions + rng.standard_normal((count, columns))
+        data[start : start + count] = (
+            100 + rng.standard_normal((count, 3)) @ directions + rng.standard_normal((count, columns))
+        )
     data.flush()
 
 

@@ -70,7 +70,9 @@ def main():
     args = parser.parse_args()
 
     images, labels = load_digits(return_X_y=True)
-    x, test_x, labels, test_labels = train_test_split(images / 16, labels, test_size=0.2, random_state=0, stratify=labels)
+    x, test_x, labels, test_labels = train_test_split(
+        images / 16, labels, test_size=0.2, random_state=0, stratify=labels
+    )
     with open_device(args) as dev:
         try:
             state = pdev.load(args.checkpoint, dev) if args.resume else first_state(dev)

@@ -46,7 +46,9 @@ def quota_cores(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/p
     groups = [Path(line[3:].lstrip("/")) for line in words(membership) if line.startswith("0::")] or [Path()]
     limits = [words(root / group / "cpu.max") for group in (groups[0], *groups[0].parents)]
     limits.append(words(root / "cpu/cpu.cfs_quota_us") + words(root / "cpu/cpu.cfs_period_us"))  # Version 1.
-    return min((int(each[0]) / int(each[1]) for each in limits if len(each) == 2 and each[0].isdigit()), default=math.inf)
+    return min(
+        (int(each[0]) / int(each[1]) for each in limits if len(each) == 2 and each[0].isdigit()), default=math.inf
+    )
 
 
 def usable_cores() -> int:

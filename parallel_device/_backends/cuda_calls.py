@@ -20,7 +20,10 @@ def call_on_cupy(cupy: Any, function: Any, args: tuple[Any, ...], kwargs: dict[s
     if function is set_flat and not isinstance(args[1], int | slice):
         return cupy.put(args[0], cupy.asarray(args[1]), cupy.asarray(args[2]))
     if function is np.clip and not isinstance(args[0], cupy.ndarray):
-        args = (cupy.asarray(args[0], np.result_type(*(getattr(arg, "dtype", arg) for arg in args if arg is not None))), *args[1:])
+        args = (
+            cupy.asarray(args[0], np.result_type(*(getattr(arg, "dtype", arg) for arg in args if arg is not None))),
+            *args[1:],
+        )
     elif function is np.choose and isinstance(args[1], list | tuple):
         args = (args[0], cupy.stack(cupy.broadcast_arrays(*map(cupy.asarray, args[1]))), *args[2:])
     elif function in catalog.JOINS and function not in (np.block, np.append) and isinstance(args[0], list | tuple):

@@ -68,7 +68,9 @@ def source_of(plan: Plan) -> KernelSource | None:
             name = f"t{arg}"
             if arg < 0:  # A Python number has no dtype until it meets one.
                 kind = plan.type_of(arg)
-                name = f"a{parameters.setdefault((arg, kind if isinstance(kind, np.dtype) else wanted), len(parameters))}"
+                name = (
+                    f"a{parameters.setdefault((arg, kind if isinstance(kind, np.dtype) else wanted), len(parameters))}"
+                )
             args.append(f"(({_c_type(wanted)}){name})")
         lines.append(f"const {_c_type(node.dtype)} t{position} = ({_c_type(node.dtype)})({found[0].format(*args)});")
     lines += [f"r{node} = t{node};" for node in plan.kept]

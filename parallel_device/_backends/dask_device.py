@@ -164,7 +164,9 @@ class RemoteWorker:
         self.inbox.put(("read", [(part.key, path) for part, path in parts], reply))
         if not wait_for(lambda: reply or self._loss or self._has_stopped, (self._replied,)) or not reply:
             if self._has_stopped:
-                raise DeviceClosedError("This tensor was on a cluster, and its device is closed. Gather before closing.")
+                raise DeviceClosedError(
+                    "This tensor was on a cluster, and its device is closed. Gather before closing."
+                )
             self._is_loss_known = True
             raise DeviceLostError(self._loss)
         return reply[0]  # type: ignore[no-any-return]
@@ -202,7 +204,9 @@ class RemoteWorker:
                 messages.append(("steps", [self._encode_step(step, last_id, passing, messages) for step in item]))
             elif item is not None and item[0] == "answer" and item[2] is not None:
                 structure, parts = item[2]
-                messages.append(("answer", None, (structure, [(self._key(cell, {}, messages), path) for cell, path in parts])))
+                messages.append(
+                    ("answer", None, (structure, [(self._key(cell, {}, messages), path) for cell, path in parts]))
+                )
             elif item is not None:
                 messages.append(item[:2] if item[0] == "read" else item)
         return messages
@@ -241,10 +245,24 @@ class RemoteWorker:
         settings: Any = step.context.copy().run(np.geterr)
         modes = tuple(settings.values())
         if modes not in self._errstates:  # A callback cannot travel, so the modes that use one warn instead.
-            self._errstates[modes] = tuple("warn" if settings[k] in ("call", "log") else settings[k] for k in ERRSTATE_KEYS)
+            self._errstates[modes] = tuple(
+                "warn" if settings[k] in ("call", "log") else settings[k] for k in ERRSTATE_KEYS
+            )
         is_described = any(spec is None or not spec.laid_out for spec in step.specs) or bool(step.claims)
         errstate = self._errstates[modes]
-        return step.id, step.name, kernel, inputs, outputs, step.specs, claims, step.targets, step.small, errstate, is_described
+        return (
+            step.id,
+            step.name,
+            kernel,
+            inputs,
+            outputs,
+            step.specs,
+            claims,
+            step.targets,
+            step.small,
+            errstate,
+            is_described,
+        )
 
     def _cancel_everywhere(self, step: Step) -> None:
         for worker in self._dispatcher.workers:
@@ -282,7 +300,9 @@ class RemoteWorker:
 
     def _note(self, step: Step, remark: Remark) -> None:
         dispatcher, index = self._dispatcher, self._index
-        behind = [each for each in dispatcher.workers if each is not self and dispatcher.progress[each._index] < step.id]
+        behind = [
+            each for each in dispatcher.workers if each is not self and dispatcher.progress[each._index] < step.id
+        ]
         if remark.error is not None:
             step.fail(index, error := unpack_error(remark.error))
             for worker in behind if isinstance(error, DeadlineExceededError) else ():
@@ -294,7 +314,9 @@ class RemoteWorker:
                 step.outlines[index] = remark.outline
             for cell, result in zip(step.outputs, remark.results):
                 if type(result) is Bundle:
-                    cell.parts[index] = result._replace(leaves=[RemotePart(self.inbox, *leaf) for leaf in result.leaves])
+                    cell.parts[index] = result._replace(
+                        leaves=[RemotePart(self.inbox, *leaf) for leaf in result.leaves]
+                    )
                 elif result is not None and cell.parts[index] is not None:
                     cell.parts[index].describe(result)
             for worker in behind if step.is_function else ():

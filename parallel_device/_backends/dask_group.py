@@ -100,7 +100,9 @@ class RemoteGroup:
             number, box.rounds = box.rounds, box.rounds + 1
             arrived = box.arrived.setdefault(number, {})
             arrived[slot.index] = tag, outgoing[slot.index]
-        sends = {to: post.send(to, step.id, number, slot.index, tag, outgoing[to]) for to in everyone if to != slot.index}
+        sends = {
+            to: post.send(to, step.id, number, slot.index, tag, outgoing[to]) for to in everyone if to != slot.index
+        }
 
         def unreachable() -> list[int]:
             return [to for to, sent in sends.items() if sent.done() and (sent.cancelled() or sent.exception())]

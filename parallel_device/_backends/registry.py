@@ -53,7 +53,9 @@ def _named(name: str) -> Device:
         plugins = {point.name.lower(): point for point in entry_points(group=ENTRY_POINT)}
         if kind not in plugins:
             known = ", ".join(sorted({*_factories, *plugins}))
-            raise ValueError(f'Unknown device {name!r}. A name is a kind and a number, such as "cpu:0". Kinds: {known}.')
+            raise ValueError(
+                f'Unknown device {name!r}. A name is a kind and a number, such as "cpu:0". Kinds: {known}.'
+            )
         factory = plugins[kind].load()
     device = factory(int(number or 0))
     if not isinstance(device, Device):

@@ -117,7 +117,9 @@ class Lanes:
     def _finish(self, result: T | None, verb: str, timeout: float | None) -> T:
         if not result:
             state = "full" if verb == "put" else "empty"
-            raise DeadlineExceededError(f"{verb} on the queue {self.name!r} timed out after {timeout} s: it is {state}.")
+            raise DeadlineExceededError(
+                f"{verb} on the queue {self.name!r} timed out after {timeout} s: it is {state}."
+            )
         wake(self._changed)
         return result
 
@@ -168,7 +170,9 @@ class Lanes:
             self._usage = self._usage or _Usage(dispatcher.count)
             return attempt(self._usage)
 
-        return self._finish(step.block(lambda: locked(dispatcher.lock, unless_cancelled), self._changed, timeout), verb, timeout)
+        return self._finish(
+            step.block(lambda: locked(dispatcher.lock, unless_cancelled), self._changed, timeout), verb, timeout
+        )
 
     def put_entry(self, step: Step, index: int, structure: Any, parts: list[Any], timeout: float | None) -> None:
         def attempt(usage: _Usage) -> bool:

@@ -69,7 +69,9 @@ def wait_cells(dispatcher: Dispatcher, cells: Sequence[Cell], timeout: float | N
 
 def last_step(dispatcher: Dispatcher) -> tuple[Step | None, int]:
     """The last unfinished step, and the id of the last dispatched. Steps retire in order."""
-    return locked(dispatcher.lock, lambda: (dispatcher.in_flight[-1] if dispatcher.in_flight else None, dispatcher.last_id))
+    return locked(
+        dispatcher.lock, lambda: (dispatcher.in_flight[-1] if dispatcher.in_flight else None, dispatcher.last_id)
+    )
 
 
 def take_status(dispatcher: Dispatcher, through: int) -> Status:
@@ -95,14 +97,19 @@ def status_after_waiting(dispatcher: Dispatcher, through: int) -> Status:
     return status
 
 
-def components(dispatcher: Dispatcher, values: Sequence[Value], indices: Sequence[int] | None = None) -> list[list[Any]]:
+def components(
+    dispatcher: Dispatcher, values: Sequence[Value], indices: Sequence[int] | None = None
+) -> list[list[Any]]:
     """For each of some devices, its component of each held and finished value. Some may be `Unplaced`."""
     found = []
     for index in range(dispatcher.count) if indices is None else indices:
         parts = [(value.cell.parts[index], value.path) for value in values]
         placed = iter(dispatcher.workers[index].read([each for each in parts if type(each[0]) is not Unplaced]))
         found.append(
-            [Unplaced(follow(part.host, path, index)) if type(part) is Unplaced else next(placed) for part, path in parts]
+            [
+                Unplaced(follow(part.host, path, index)) if type(part) is Unplaced else next(placed)
+                for part, path in parts
+            ]
         )
     return found
 

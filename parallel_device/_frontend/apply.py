@@ -28,7 +28,9 @@ SMALL = 2**16
 TINY = 2**13
 """The same for any other built-in call."""
 
-_NUMBERS = frozenset({int, float, bool, complex, *(np.dtype(code).type for code in np.typecodes["AllFloat"] + "?bhilqBHILQ")})
+_NUMBERS = frozenset(
+    {int, float, bool, complex, *(np.dtype(code).type for code in np.typecodes["AllFloat"] + "?bhilqBHILQ")}
+)
 _OPERANDS = [Operand(position) for position in range(64)]
 
 

@@ -161,7 +161,8 @@ def global_reduce(
         return collect(collective, x)  # type: ignore[no-any-return]
     reduced = iter(collect(collective, [leaf for leaf, whole in zip(leaves, is_whole) if not whole]))
     results = [
-        getattr(np, op)(leaf, axis, keepdims=keepdims) if whole else next(reduced) for leaf, whole in zip(leaves, is_whole)
+        getattr(np, op)(leaf, axis, keepdims=keepdims) if whole else next(reduced)
+        for leaf, whole in zip(leaves, is_whole)
     ]
     return structure.unflatten(results)  # type: ignore[return-value]
 

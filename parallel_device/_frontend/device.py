@@ -269,7 +269,9 @@ class ParallelDevice:
         def named() -> Queue:
             if name not in self._dispatcher.queues.by_name:
                 self._dispatcher.check_open()
-            return self._queues.setdefault(name, Queue(self, name, self._dispatcher.queues.named(name, capacity or math.inf)))
+            return self._queues.setdefault(
+                name, Queue(self, name, self._dispatcher.queues.named(name, capacity or math.inf))
+            )
 
         return locked(self._dispatcher.lock, named)
 
@@ -292,7 +294,9 @@ class ParallelDevice:
                 "ops_fused": dispatcher.monitor.ops_fused,
                 "kernels_compiled": sum(compiler.count for compiler in self._compilers),
                 "busy_seconds": list(dispatcher.monitor.busy_seconds),
-                "queue_depth": [min(dispatcher.last_id - done, len(dispatcher.in_flight)) for done in dispatcher.progress],
+                "queue_depth": [
+                    min(dispatcher.last_id - done, len(dispatcher.in_flight)) for done in dispatcher.progress
+                ],
             },
         )
 

@@ -180,7 +180,9 @@ def _diag(device: "ParallelDevice", v: Any, k: Any = 0) -> Any:
 
 
 def _size(device: "ParallelDevice", a: Any, axis: Any = None) -> int | None:
-    lengths = a.shape if axis is None else [a.shape[each] for each in np.lib.array_utils.normalize_axis_tuple(axis, a.ndim)]
+    lengths = (
+        a.shape if axis is None else [a.shape[each] for each in np.lib.array_utils.normalize_axis_tuple(axis, a.ndim)]
+    )
     return None if None in lengths else math.prod(lengths)
 
 
@@ -191,7 +193,9 @@ def _memory_question(function: Function) -> Function:
         a._ref.settle(a._device._dispatcher), b._ref.settle(b._device._dispatcher)
         if a._ref.top() is not b._ref.top():
             return False
-        return a._ref.holder() is not b._ref.holder() or any(device.unpack(apply(device, function, (a, b, *args), kwargs)))
+        return a._ref.holder() is not b._ref.holder() or any(
+            device.unpack(apply(device, function, (a, b, *args), kwargs))
+        )
 
     return shares
 

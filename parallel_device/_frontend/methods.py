@@ -84,7 +84,11 @@ class Methods(Handle):
     def view(self, *args: Any, **kwargs: Any) -> "ParallelTensor":
         """``ndarray.view`` on each component, for a dtype. There are no subclasses to view it as."""
         options = [*args, *kwargs.values()]
-        if [each for each in options if isinstance(each, type) and issubclass(each, np.ndarray) and each is not np.ndarray]:
+        if [
+            each
+            for each in options
+            if isinstance(each, type) and issubclass(each, np.ndarray) and each is not np.ndarray
+        ]:
             raise TypeError("A tensor cannot be viewed as a subclass of ndarray. Take dev.gather(x) first.")
         return take_view(self, Method("view"), *args, **kwargs)
 
@@ -141,7 +145,9 @@ class Methods(Handle):
 
     def partition(self, kth: Any, axis: int = -1, *args: Any, **kwargs: Any) -> None:
         """Partition each component in place."""
-        mutate(self, "partition", kth, check=_valid_partition, axis=axis, **dict(zip(("kind", "order"), args)), **kwargs)
+        mutate(
+            self, "partition", kth, check=_valid_partition, axis=axis, **dict(zip(("kind", "order"), args)), **kwargs
+        )
 
     def put(self, indices: Any, values: Any, mode: str = "raise") -> None:
         """``np.put`` on each component."""

@@ -73,7 +73,9 @@ def _array(
     return tensor[(None,) * (ndmin - tensor.ndim)] if ndmin and ndmin > tensor.ndim else tensor
 
 
-def _asarray(device: "ParallelDevice", a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None = None) -> Any:
+def _asarray(
+    device: "ParallelDevice", a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None = None
+) -> Any:
     return _array(device, a, dtype, copy=copy, order=order)
 
 
@@ -119,7 +121,9 @@ _OWN: dict[Callable[..., Any], Callable[..., Any]] = {
     np.empty: _filled(np.zeros),
     np.ones: _filled(np.ones),
     np.full: _full,
-    np.empty_like: lambda device, prototype, *args, **kwargs: np.empty_like(_asarray(device, prototype), *args, **kwargs),
+    np.empty_like: lambda device, prototype, *args, **kwargs: np.empty_like(
+        _asarray(device, prototype), *args, **kwargs
+    ),
     np.isscalar: lambda device, element: element._is_scalar if isinstance(element, Handle) else np.isscalar(element),
 }
 

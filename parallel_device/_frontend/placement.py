@@ -138,7 +138,9 @@ def gather(device: "ParallelDevice", tree: Any, axis: int) -> Any:
     indices = [0] if all(value.replicated for value in values) else None
     results = []
     for value, parts in zip(values, zip(*read(dispatcher, values, indices))):
-        arrays = [on_host(dispatcher, part, index) for index, part in enumerate(parts[:1] if value.replicated else parts)]
+        arrays = [
+            on_host(dispatcher, part, index) for index, part in enumerate(parts[:1] if value.replicated else parts)
+        ]
         if value.replicated:
             results.append(np.array(arrays[0]))
             continue

@@ -51,7 +51,9 @@ class Queue:
         assert self._device is not None and self._lanes is not None
         dispatcher = self._device._dispatcher
         values = [
-            hold(dispatcher, leaf._value_on(self._device)) if isinstance(leaf, Handle) else replicated_snapshot(dispatcher, leaf)
+            hold(dispatcher, leaf._value_on(self._device))
+            if isinstance(leaf, Handle)
+            else replicated_snapshot(dispatcher, leaf)
             for leaf in leaves
         ]
         return self._lanes.put_row(Row(structure, values), timeout)
@@ -102,7 +104,9 @@ def _packed(device: "ParallelDevice", items: list[Row | Entry], name: str) -> An
     """One item from the head of each lane, as tensors."""
     structures = [item.structure for item in items]
     if any(structure != structures[0] for structure in structures):
-        raise ValueError(f"The devices put different trees in the queue {name!r}: {listing(device.devices, structures)}.")
+        raise ValueError(
+            f"The devices put different trees in the queue {name!r}: {listing(device.devices, structures)}."
+        )
     columns = []
     for index, item in enumerate(items):
         if isinstance(item, Row):

@@ -66,7 +66,11 @@ class Generator:
                 size = PerDevice(model.shapes) if isinstance(model, Handle) else np.shape(model)  # type: ignore[attr-defined]
 
             def sized(size: Any) -> tuple[list[Any], dict[str, Any]]:
-                return ([*args[:position], size, *args[position + 1 :]], kwargs) if is_positional else (args, kwargs | {"size": size})
+                return (
+                    ([*args[:position], size, *args[position + 1 :]], kwargs)
+                    if is_positional
+                    else (args, kwargs | {"size": size})
+                )
 
             spec = self._spec_of(method, sized(None if size is None else 0), size)
             args, kwargs = sized(size)
@@ -92,7 +96,9 @@ class Generator:
         shapes = [() if size is None else as_shape(fill(size, (), index)) for index in range(len(self._device))]
         if min(leaves_of(shapes), default=0) < 0:
             raise ValueError("negative dimensions are not allowed")
-        return trusted(self._device._dispatcher, [spec_of([dense_form(each, dtype, scalar=size is None) for each in shapes])])[0]
+        return trusted(
+            self._device._dispatcher, [spec_of([dense_form(each, dtype, scalar=size is None) for each in shapes])]
+        )[0]
 
     def _states(self) -> list[Any]:
         """Each device's state after the draws dispatched so far. Waits."""

@@ -155,6 +155,8 @@ class Reference:
             indices = PerDevice(tuple(range(len(mixed.shares))))
             call = Call(_write_through, (PerDevice(mixed.shares), indices, ref.view, Operand(0), Operand(1)), {})
             call.outputs = 0
-            mixed.dispatcher.dispatch(Op("view", call, [ref.parent.get(), ref.value], (), [False], targets=[(0, holder)]))
+            mixed.dispatcher.dispatch(
+                Op("view", call, [ref.parent.get(), ref.value], (), [False], targets=[(0, holder)])
+            )
             mixed.seen = ref.parent.get()
             ref = holder

@@ -52,7 +52,9 @@ def derive(tensor: Handle, view: View, frozen_key: Hashable = None) -> "Parallel
     if all(outcome.shares):
         result = device._wrap(base)
     else:
-        result = device._wrap(materialize(device, name_of(view.function), base.seen_through(view, result_spec), result_spec))
+        result = device._wrap(
+            materialize(device, name_of(view.function), base.seen_through(view, result_spec), result_spec)
+        )
     result._ref.attach(dispatcher, parent, base, view, outcome)
     return result
 
@@ -95,7 +97,9 @@ def common_ndim(tensor: Handle) -> int:
 def array_split(ary: Handle, indices_or_sections: Any, axis: int = 0, *, equally: bool = False) -> list[Any]:
     axis = normalize_axis_index(axis, common_ndim(ary))
     lengths = [shape[axis] for shape in ary._spec().shapes]
-    columns = indices_or_sections.values if type(indices_or_sections) is PerDevice else [indices_or_sections] * len(lengths)
+    columns = (
+        indices_or_sections.values if type(indices_or_sections) is PerDevice else [indices_or_sections] * len(lengths)
+    )
     cuts = []
     for length, wanted in zip(lengths, columns):
         if np.iterable(wanted):
@@ -145,5 +149,6 @@ def at_least(function: Any, least: int) -> Any:
 def broadcast_arrays(*args: Handle, subok: bool = False) -> tuple[Any, ...]:
     shapes = [np.broadcast_shapes(*column) for column in zip(*(arg._spec().shapes for arg in args))]
     return tuple(
-        arg if list(arg._spec().shapes) == shapes else take_view(arg, np.broadcast_to, per_device(shapes)) for arg in args
+        arg if list(arg._spec().shapes) == shapes else take_view(arg, np.broadcast_to, per_device(shapes))
+        for arg in args
     )

@@ -146,9 +146,7 @@ class Group:
         """The plan, keeping only the results that something can still read."""
         last = (self.reduction or self.steps[-1]).id
         kept = [
-            position
-            for position, step in enumerate(self.steps)
-            if step.claims or step.outputs[0].is_needed_after(last)
+            position for position, step in enumerate(self.steps) if step.claims or step.outputs[0].is_needed_after(last)
         ]
         reduced = None if self.reduction is None else self.reduced_by(self.reduction)
         return Plan(tuple(self.nodes), tuple(self._operand_types), tuple(kept), reduced)

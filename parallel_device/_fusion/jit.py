@@ -53,7 +53,9 @@ def _measure_flag_bits() -> dict[str, int]:
     kernel = Kernel(Segment(1, (Input(double, DENSE),) * 2, (division,), ((0, DENSE),)))
     cases = {"divide": (1.0, 0.0), "invalid": (0.0, 0.0), "over": (1e300, 1e-300), "under": (1e-300, 1e300)}
     inexact = kernel.function(np.array([1.0]), np.array([3.0]), np.empty(1))
-    return {name: kernel.function(np.array([a]), np.array([b]), np.empty(1)) & ~inexact for name, (a, b) in cases.items()}
+    return {
+        name: kernel.function(np.array([a]), np.array([b]), np.empty(1)) & ~inexact for name, (a, b) in cases.items()
+    }
 
 
 _FLAG_BITS = _measure_flag_bits()

@@ -85,7 +85,15 @@ def is_numpy(function: Function) -> bool:
     return isinstance(owner, np.ufunc) or getattr(function, "__module__", None) in _KNOWN_MODULES
 
 
-_KNOWN_MODULES = {"numpy", "numpy.linalg", "numpy.fft", "numpy.lib.scimath", "numpy.random", "_operator", Cast.__module__}
+_KNOWN_MODULES = {
+    "numpy",
+    "numpy.linalg",
+    "numpy.fft",
+    "numpy.lib.scimath",
+    "numpy.random",
+    "_operator",
+    Cast.__module__,
+}
 
 # Before NumPy 2.4, functions written in C have no signature.
 _C_PARAMETERS: dict[Function, tuple[str, ...]] = {

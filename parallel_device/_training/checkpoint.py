@@ -164,7 +164,9 @@ class _Loader:
         """Devices that the checkpoint did not have get streams far ahead of those that it did."""
         self._check_count("A generator", len(saved))
         sources: list[Any] = [each.bit_generator for each in saved]
-        extra = [sources[index % len(saved)].jumped(index // len(saved)) for index in range(len(saved), len(self._device))]
+        extra = [
+            sources[index % len(saved)].jumped(index // len(saved)) for index in range(len(saved), len(self._device))
+        ]
         return Generator(self._device, [*saved, *map(np.random.Generator, extra)][: len(self._device)])
 
 
@@ -180,5 +182,7 @@ def load(path: PathLike, dev: ParallelDevice, *, reshard_axis: int | None = None
         entries, description = read_header(file, path)
         with damage_in(path):
             # Each entry is used once, so a file cannot ask for more memory than its length.
-            build = _Loader(lambda name: read_array(file, path, name, entries.pop(name)), dev, reshard_axis).parse(description)
+            build = _Loader(lambda name: read_array(file, path, name, entries.pop(name)), dev, reshard_axis).parse(
+                description
+            )
     return build()

@@ -102,7 +102,7 @@ def open_file(path: str) -> Any:
     if _is_url(path):
         filesystem, location = import_extra("fsspec", "io").url_to_fs(path)
         return filesystem.open(location, "rb", cache_type="none")
-    return open(os.path.expanduser(path.removeprefix("file://")), "rb")  # noqa: SIM115
+    return open(os.path.expanduser(path.removeprefix("file://")), "rb")
 
 
 @contextlib.contextmanager

@@ -38,20 +38,29 @@ class Cotangent(NamedTuple):
         return Cotangent(*(a if b is None else b if a is None else a + b for a, b in zip(self, other)))
 
     def as_shares(self) -> Any:
-        return self.shares if self.whole is None else self.shares + np.where(self.whole.device.device_ids == 0, self.whole, 0)
+        return (
+            self.shares
+            if self.whole is None
+            else self.shares + np.where(self.whole.device.device_ids == 0, self.whole, 0)
+        )
 
 
 def totals(cotangents: Sequence[Cotangent | None]) -> list[Any]:
     """Finish the sums over devices, all in one rendezvous."""
     summed = all_reduce([None if each is None else each.shares for each in cotangents])
-    return [None if each is None else Cotangent(each.whole).plus(Cotangent(total)).whole for each, total in zip(cotangents, summed)]
+    return [
+        None if each is None else Cotangent(each.whole).plus(Cotangent(total)).whole
+        for each, total in zip(cotangents, summed)
+    ]
 
 
 def kind_of(device: Any, value: Value) -> str:
     return str((value.spec or device._wrap(value)).dtype.kind)
 
 
-def pull_back(device: Any, record: Record, cotangents: Sequence[Cotangent | None], wanted: list[bool]) -> list[Cotangent | None]:
+def pull_back(
+    device: Any, record: Record, cotangents: Sequence[Cotangent | None], wanted: list[bool]
+) -> list[Cotangent | None]:
     """The cotangents of a record's inputs, from those of its outputs."""
     involved = [*record.outputs, *(value for value, want in zip(record.inputs, wanted) if want)]
     if any(kind_of(device, value) == "c" for value in involved):
@@ -60,7 +69,9 @@ def pull_back(device: Any, record: Record, cotangents: Sequence[Cotangent | None
     if record.needs_totals:
         upstream = totals(cotangents)
     elif are_shares:
-        upstream = [each and Cotangent(each.whole, 0 if each.shares is None else each.shares).as_shares() for each in cotangents]
+        upstream = [
+            each and Cotangent(each.whole, 0 if each.shares is None else each.shares).as_shares() for each in cotangents
+        ]
     else:
         upstream = [each and each.whole for each in cotangents]
     is_one_value = not (are_shares or record.crosses_devices) and all(value.replicated for value in record.outputs)

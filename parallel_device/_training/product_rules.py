@@ -164,7 +164,8 @@ RESTATED: dict[Any, Callable[..., Any]] = {
     np.vdot: lambda a, b: np.sum(np.ravel(a) * np.ravel(b)),
     **dict.fromkeys([np.outer, np.linalg.outer], lambda a, b: np.ravel(a)[:, None] * np.ravel(b)),
     **dict.fromkeys(
-        [np.vecdot, np.linalg.vecdot], lambda a, b, axis=-1: np.sum(np.moveaxis(a, axis, -1) * np.moveaxis(b, axis, -1), -1)
+        [np.vecdot, np.linalg.vecdot],
+        lambda a, b, axis=-1: np.sum(np.moveaxis(a, axis, -1) * np.moveaxis(b, axis, -1), -1),
     ),
     np.matvec: lambda a, b: (a @ b[..., None])[..., 0],
     np.vecmat: lambda a, b: (a[..., None, :] @ b)[..., 0, :],
@@ -174,7 +175,9 @@ RESTATED: dict[Any, Callable[..., Any]] = {
     np.clip: _clip,
     np.diff: _diff,
     np.average: _average,
-    np.ptp: lambda a, axis=None, *, keepdims=False: np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims),
+    np.ptp: lambda a, axis=None, *, keepdims=False: (
+        np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
+    ),
     np.nansum: _without_nan(np.sum),
     np.nanmean: _without_nan(np.mean),
 }

@@ -43,9 +43,9 @@ def filled_in(device: Any, outputs: Sequence[Value], upstream: list[Any]) -> tup
 
 def from_user(device: Any, name: str, returned: Any, args: Sequence[Any], count: int) -> list[Any]:
     """A user's gradient per argument, as one per input. In `args`, each input is an `Operand`."""
-    if len(args) == 1 and not (isinstance(returned, tuple) and len(returned) == 1 and not isinstance(args[0], tuple)):
-        returned = (returned,)
-    elif not isinstance(returned, tuple | list):
+    if (
+        len(args) == 1 and not (isinstance(returned, tuple) and len(returned) == 1 and not isinstance(args[0], tuple))
+    ) or not isinstance(returned, tuple | list):
         returned = (returned,)
     has_inputs = [any(isinstance(leaf, Operand) for leaf in flatten(arg)[0]) for arg in args]
     if len(returned) > len(args) or any(has_inputs[len(returned) :]):
@@ -81,7 +81,9 @@ class _CallBackward:
             self._args, self._kwargs = kernel.args, kernel.kwargs
 
     def users_rule(self) -> Any:
-        return next((rule for key, rule in registered.items() if any(key is each or key == each for each in self._keys)), None)
+        return next(
+            (rule for key, rule in registered.items() if any(key is each or key == each for each in self._keys)), None
+        )
 
     def _tensor(self, device: Any, leaf: Any) -> Any:
         if not isinstance(leaf, Operand):
@@ -102,7 +104,9 @@ class _CallBackward:
                 raise no_gradient(self._name, "with respect to a keyword argument")
             return from_user(device, self._name, rule(g, y, *args, **kwargs), self._args, len(wanted))
         try:
-            return [self._gradient(places.get(at), g, y, args, kwargs) if want else None for at, want in enumerate(wanted)]
+            return [
+                self._gradient(places.get(at), g, y, args, kwargs) if want else None for at, want in enumerate(wanted)
+            ]
         except Unsupported as detail:
             raise no_gradient(self._name, str(detail)) from None
 
@@ -128,7 +132,11 @@ class _CallBackward:
             names = catalog.parameters(function)
             if names[len(args) : len(args) + 1] != (at,):
                 raise Unsupported(f"with respect to {at}")
-            at, args, kwargs = len(args), (*args, kwargs[at]), {name: each for name, each in kwargs.items() if name != at}
+            at, args, kwargs = (
+                len(args),
+                (*args, kwargs[at]),
+                {name: each for name, each in kwargs.items() if name != at},
+            )
         if function in catalog.REDUCTIONS:
             args, kwargs = catalog.rest_by_name(function, args, kwargs, 1)
         return BUILT_IN[function](at, g, y, *args, **kwargs)

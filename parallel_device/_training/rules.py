@@ -15,7 +15,18 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from .._frontend.handle import Handle
 from .._frontend.views import sliced, take_view
-from .._ops.call import Cast, Method, PerDevice, identity, leaves_of, per_device, pick, scalar_power, set_flat, substitute
+from .._ops.call import (
+    Cast,
+    Method,
+    PerDevice,
+    identity,
+    leaves_of,
+    per_device,
+    pick,
+    scalar_power,
+    set_flat,
+    substitute,
+)
 from .._ops.views import contiguous, einsum_view
 from . import shaping
 from .elementwise_rules import ELEMENTWISE, Partial
@@ -189,7 +200,8 @@ def rearrangement(function: Any, data: tuple[int, ...] = (0,), *, writes: bool =
         if position not in data:
             raise Unsupported("with respect to that argument")
         tagged = [
-            _tagged(arg, number if place == position else None) if place in data else arg for place, arg in enumerate(args)
+            _tagged(arg, number if place == position else None) if place in data else arg
+            for place, arg in enumerate(args)
         ]
         options = {name: value for name, value in kwargs.items() if name not in ("dtype", "casting", "constant_values")}
         origins = function(*tagged, **options)
@@ -238,9 +250,26 @@ def _indexed(g: Any, key: Any) -> Any:
 _MOVES = (
     *(np.take, np.take_along_axis, np.tile, np.repeat, np.resize, np.delete, np.tril, np.triu, np.diag, np.diagflat),
     *(np.diagonal, np.linalg.diagonal, np.rot90, np.rollaxis, np.roll, np.fft.fftshift, np.fft.ifftshift),
-    *(np.hstack, np.vstack, np.dstack, np.column_stack, np.block, np.lib.stride_tricks.sliding_window_view, einsum_view),
+    *(
+        np.hstack,
+        np.vstack,
+        np.dstack,
+        np.column_stack,
+        np.block,
+        np.lib.stride_tricks.sliding_window_view,
+        einsum_view,
+    ),
 )
-_RESHAPES = (np.reshape, np.ravel, Method("flatten"), np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d, np.atleast_3d)
+_RESHAPES = (
+    np.reshape,
+    np.ravel,
+    Method("flatten"),
+    np.squeeze,
+    np.expand_dims,
+    np.atleast_1d,
+    np.atleast_2d,
+    np.atleast_3d,
+)
 _COPIES = (identity, np.copy, Method("copy"), Method("astype"), Cast, np.broadcast_to, np.real, contiguous)
 REDUCTIONS: dict[Any, Any] = {
     **{np.sum: _sum, np.mean: _mean, np.prod: _prod, np.var: _var, np.std: _std},

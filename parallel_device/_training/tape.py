@@ -25,7 +25,9 @@ def tensors_in(tree: Any, role: str) -> tuple[list[Any], Any]:
             raise TypeError(f"{role} must be tensors: got {type(leaf).__name__}. Place host data with dev.replicate().")
         spec = leaf._ref.get().spec
         if spec is not None and spec.dtype.kind != "f":
-            raise TypeError(f"{role} must be real floating-point tensors: got {spec.dtype}. Convert with astype(float).")
+            raise TypeError(
+                f"{role} must be real floating-point tensors: got {spec.dtype}. Convert with astype(float)."
+            )
     return leaves, structure
 
 
@@ -36,7 +38,9 @@ def matching(tree: Any, structure: Any, likes: Sequence[Any], role: str) -> list
         tensor = given if isinstance(given, Handle) else like.device.replicate(np.asarray(given))
         tensor._value_on(like.device)
         if like.is_replicated and not tensor.is_replicated:  # type: ignore[union-attr]
-            raise NotReplicatedError(f"A replicated tensor is one value, so its entry in {role} must be replicated too.")
+            raise NotReplicatedError(
+                f"A replicated tensor is one value, so its entry in {role} must be replicated too."
+            )
         found.append(spread(tensor.astype(like.dtype), like))  # type: ignore[union-attr]
     return found
 
@@ -183,7 +187,11 @@ class GradientTape(Tracker):
         if any(each.dtype.kind == "c" for each in targets):
             raise LookupError("There is no gradient for a target of complex values.")
         starts = [self._values_of(leaf) for leaf in leaves if leaf._value_on(device)]
-        if output_gradients is None and any(each[0].replicated for each in starts) and not all(end.replicated for end in ends):
+        if (
+            output_gradients is None
+            and any(each[0].replicated for each in starts)
+            and not all(end.replicated for end in ends)
+        ):
             raise NotReplicatedError(
                 "A source is replicated, so it is one value, but the target is one value per device. Reduce the loss, "
                 "with all_reduce(loss), and not the gradient. For a gradient per device, use dev.pack([w] * len(dev))."
@@ -198,7 +206,9 @@ class GradientTape(Tracker):
             for end, seed in zip(ends, seeds):
                 cotangents[end] = Cotangent(seed).plus(cotangents.get(end, Cotangent()))
             del ends, likes, targets, target
-            found = backpropagate(device, self._take_records(), cotangents, {value for each in starts for value in each})
+            found = backpropagate(
+                device, self._take_records(), cotangents, {value for each in starts for value in each}
+            )
             return structure.unflatten(_finished(device, starts, found, unconnected == "zero"))
 
     def _take_records(self) -> list[Record]:

@@ -76,7 +76,9 @@ class _Conform:
             if slot.device._holds_numpy and array.shape == shape:
                 results.append(np.asarray(array, spec.dtype, "C"))
             else:
-                results.append((array if array.shape == shape else np.broadcast_to(array, shape)).astype(spec.dtype, order="C"))
+                results.append(
+                    (array if array.shape == shape else np.broadcast_to(array, shape)).astype(spec.dtype, order="C")
+                )
         return results
 
 
@@ -93,7 +95,9 @@ def _dense(device: Any, spec: Spec) -> Spec:
         return spec
     result: Spec | None = device._memo.get((_dense, spec))
     if result is None:
-        (result,) = trusted(device._dispatcher, [spec_of([dense_form(each, spec.dtype, scalar=False) for each in spec.shapes])])
+        (result,) = trusted(
+            device._dispatcher, [spec_of([dense_form(each, spec.dtype, scalar=False) for each in spec.shapes])]
+        )
         device._remember((_dense, spec), result)
     return result
 
@@ -131,7 +135,9 @@ class Variable(ParallelTensor):
 
     def __init__(self, tensor: ParallelTensor) -> None:
         if not isinstance(tensor, Handle):
-            raise TypeError(f"Variable takes a tensor: got {type(tensor).__name__}. Use Variable(dev.replicate(array)).")
+            raise TypeError(
+                f"Variable takes a tensor: got {type(tensor).__name__}. Use Variable(dev.replicate(array))."
+            )
         self._device = tensor._device
         tensor._spec()
         self._ref = _History(self._device._dispatcher, _conformed(self._device, [tensor], [tensor._ref.get()])[0])

@@ -1,0 +1,48 @@
+"""What the tests share."""
+
+import contextlib
+import subprocess
+import sys
+import textwrap
+import threading
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parents[1]
+PATIENCE = 30
+"""Seconds after which something that should happen at once counts as a hang."""
+
+
+def assert_components(tensor, *expected):
+    """Each device holds exactly its entry of `expected`. Dtypes count where that is a NumPy value."""
+    for component, wanted in zip(tensor.device.unpack(tensor), expected, strict=True):
+        assert component.shape == np.shape(wanted)
+        np.testing.assert_array_equal(component, wanted, strict=hasattr(wanted, "dtype"))
+
+
+@contextlib.contextmanager
+def occupied(dev):
+    """Every worker is inside a function for the length of the block, so ops queue up behind it."""
+    entered, done = threading.Semaphore(0), threading.Event()
+
+    def stay():
+        entered.release()
+        done.wait(PATIENCE)
+
+    pending = dev.start(stay)
+    try:
+        for _ in range(len(dev)):
+            assert entered.acquire(timeout=PATIENCE)
+        yield pending
+    finally:
+        done.set()
+
+
+def run_python(*args, cwd=None):
+    return subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, timeout=110, cwd=cwd)
+
+
+def run_script(source):
+    """Run a program in a new interpreter, with `np` and `pdev` imported."""
+    return run_python("-c", "import numpy as np\nimport parallel_device as pdev\n" + textwrap.dedent(source))

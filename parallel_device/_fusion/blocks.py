@@ -1,5 +1,6 @@
 """Cutting arrays of one shape into blocks that fit in cache, and reducing them block by block."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -65,12 +66,12 @@ def _half(length: int) -> int:
     return length // 2 - length // 2 % 8
 
 
-def _pairwise_blocks(start: int, length: int, size: int) -> Iterator[Block]:
-    if length <= size:
-        yield Block(slice(start, start + length), (length,))
-    else:
-        yield from _pairwise_blocks(start, _half(length), size)
-        yield from _pairwise_blocks(start + _half(length), length - _half(length), size)
+@functools.lru_cache(maxsize=32)
+def _pairwise_blocks(length: int, size: int) -> list[Block]:
+    lengths = [length]
+    while max(lengths) > size:
+        lengths = [part for run in lengths for part in ((_half(run), run - _half(run)) if run > size else (run,))]
+    return [Block(slice(end - run, end), (run,)) for run, end in zip(lengths, itertools.accumulate(lengths))]
 
 
 def _pairwise_total(partials: Iterator[Any], length: int, size: int) -> Any:
@@ -87,6 +88,8 @@ class Reducer(NamedTuple):
     combine: Callable[[list[Any]], Any]
     keeps_axes: bool = False
     """The blocks are of the original shape, not of the coalesced one."""
+    from_sum: Callable[[Any], Any] | None = None
+    """If it is a pairwise sum of everything, which a kernel can do: the result, given that sum."""
 
 
 _ORDER_FREE = {np.min, np.max, np.amin, np.amax, np.any, np.all}
@@ -111,8 +114,10 @@ def reducer_for(
         return None
     length = coalesced[0]
 
-    def combine(partials: list[Any]) -> Any:
-        total = _pairwise_total(iter(partials), length, size)
+    def from_sum(total: Any) -> Any:
         return total if function is np.sum else dtype.type(total / np.intp(length))
 
-    return Reducer(list(_pairwise_blocks(0, length, size)), np.add.reduce, combine)
+    def combine(partials: list[Any]) -> Any:
+        return from_sum(_pairwise_total(iter(partials), length, size))
+
+    return Reducer(_pairwise_blocks(length, size), np.add.reduce, combine, from_sum=from_sum)

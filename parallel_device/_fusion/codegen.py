@@ -17,6 +17,8 @@ from .plan import DType, Node
 
 # How an array moves along the innermost loop.
 DENSE, STRIDED, CONSTANT, SCALAR = "dense", "strided", "constant", "scalar"
+SUMMED = "summed"
+"""The last output of a flat kernel may be an array of one element, which gets the sum of the results."""
 
 
 class Input(NamedTuple):
@@ -198,7 +200,7 @@ class _Writer:
         return result
 
     def address(self, array: int, dtype: DType, motion: str) -> str:
-        if motion == DENSE:
+        if motion in (DENSE, SUMMED):
             return self.emit(f"getelementptr {_stored_type(dtype)}, ptr %p{array}, i64 %i")
         if motion == STRIDED:
             return self.emit(f"getelementptr i8, ptr %p{array}, i64 {self.emit(f'mul i64 %i, %s{array}')}")
@@ -264,6 +266,45 @@ def _row(segment: Segment, out: _Writer, arrays: int, count: int) -> None:
     out.lines += ["done:", "ret i32 %digested", "}"]
 
 
+def _pairwise(segment: Segment, out: _Writer, arrays: int, count: int) -> None:
+    """The sum of a run of over 64 results, added in NumPy's order: halves, down to eight lanes over 128 at most."""
+    kind = _type(segment.instructions[segment.outputs[-1][0]].dtype)
+    lanes = f"<8 x {kind}>"
+
+    def arguments(skip: str, buffer: str) -> str:
+        pointers = [
+            out.emit(f"getelementptr i8, ptr %p{array}, i64 {out.emit(f'mul i64 {skip}, %s{array}')}")
+            for array in range(count)
+        ]
+        pointers[arrays - 1] = buffer
+        return "".join(f", ptr {pointer}, i64 %s{array}" for array, pointer in enumerate(pointers))
+
+    signature = "".join(f", ptr %p{array}, i64 %s{array}" for array in range(count))
+    out.lines += [f"define internal {kind} @pairwise(i64 %n{signature}) {{", "start:"]
+    out.lines += [f"%buffer = alloca [128 x {kind}], align 64", "%sink = alloca i32"]
+    out.lines += [f"br i1 {out.emit('icmp sgt i64 %n, 128')}, label %split, label %leaf", "split:"]
+    half = out.emit(f"and i64 {out.emit('lshr i64 %n, 1')}, -8")
+    first = out.emit(f"call {kind} @pairwise(i64 {half}{arguments('0', 'null')})")
+    second = out.emit(f"call {kind} @pairwise(i64 {out.emit(f'sub i64 %n, {half}')}{arguments(half, 'null')})")
+    out.lines += [f"ret {kind} {out.emit(f'fadd {kind} {first}, {second}')}", "leaf:"]
+    digest = out.emit(f"call i32 @row(i64 %n{arguments('0', '%buffer')})")
+    out.lines += [f"store volatile i32 {digest}, ptr %sink", "%whole = and i64 %n, -8"]
+    out.lines += [f"%head = load {lanes}, ptr %buffer", "br label %wide", "wide:"]
+    out.lines += ["%i = phi i64 [8, %leaf], [%next, %wide]", f"%sums = phi {lanes} [%head, %leaf], [%more, %wide]"]
+    loaded = out.emit(f"load {lanes}, ptr {out.emit(f'getelementptr {kind}, ptr %buffer, i64 %i')}")
+    out.lines += [f"%more = fadd {lanes} %sums, {loaded}", "%next = add i64 %i, 8"]
+    out.lines += [f"br i1 {out.emit('icmp slt i64 %next, %whole')}, label %wide, label %fold", "fold:"]
+    terms = [out.emit(f"extractelement {lanes} %more, i32 {lane}") for lane in range(8)]
+    while len(terms) > 1:
+        terms = [out.emit(f"fadd {kind} {left}, {right}") for left, right in zip(terms[::2], terms[1::2])]
+    out.lines += ["br label %check", "check:", "%j = phi i64 [%whole, %fold], [%k, %tail]"]
+    out.lines.append(f"%total = phi {kind} [{terms[0]}, %fold], [%grown, %tail]")
+    out.lines += [f"br i1 {out.emit('icmp slt i64 %j, %n')}, label %tail, label %done", "tail:"]
+    loaded = out.emit(f"load {kind}, ptr {out.emit(f'getelementptr {kind}, ptr %buffer, i64 %j')}")
+    out.lines += [f"%grown = fadd {kind} %total, {loaded}", "%k = add i64 %j, 1", "br label %check"]
+    out.lines += ["done:", f"ret {kind} %total", "}"]
+
+
 def parameter_count(segment: Segment) -> int:
     return len(segment.inputs) + len(segment.outputs)
 
@@ -273,6 +314,8 @@ def source_of(segment: Segment) -> str:
     out, count = _Writer(), parameter_count(segment)
     arrays = count - sum(each.motion == SCALAR for each in segment.inputs)
     _row(segment, out, arrays, count)
+    if is_summed := any(motion == SUMMED for _, motion in segment.outputs):
+        _pairwise(segment, out, arrays, count)
 
     out.lines += [f"define i32 @kernel({', '.join(f'ptr %a{array}' for array in range(count))}) {{", "start:"]
     sink = out.emit("alloca i32")
@@ -288,7 +331,12 @@ def source_of(segment: Segment) -> str:
             offset = out.emit(f"mul i64 %j{axis}, {strides[array][axis]}")
             pointers[array] = out.emit(f"getelementptr i8, ptr {pointers[array]}, i64 {offset}")
     passed = "".join(f", ptr {pointers[a]}, i64 {strides[a][-1] if a < arrays else 0}" for a in range(count))
-    out.lines.append(f"store volatile i32 {out.emit(f'call i32 @row(i64 {lengths[-1]}{passed})')}, ptr {sink}")
+    if is_summed:
+        kind = _type(segment.instructions[segment.outputs[-1][0]].dtype)
+        total = out.emit(f"call {kind} @pairwise(i64 {lengths[0]}{passed})")
+        out.lines.append(f"store {kind} {total}, ptr {pointers[arrays - 1]}")
+    else:
+        out.lines.append(f"store volatile i32 {out.emit(f'call i32 @row(i64 {lengths[-1]}{passed})')}, ptr {sink}")
     for axis in reversed(outer):
         out.lines += [f"br label %after{axis}", f"after{axis}:", f"%k{axis} = add i64 %j{axis}, 1"]
         more = out.emit(f"icmp slt i64 %k{axis}, {lengths[axis]}")

@@ -24,8 +24,8 @@ HUGE = 2**29
 
 _MOST_PLANS = 128
 
-Layout = tuple[int, tuple[tuple[int, str], ...]]
-"""The number of axes, and how each array in a register moves along the last."""
+Layout = tuple[int, tuple[tuple[int, str], ...], bool]
+"""The number of axes, how each array in a register moves along the last, and whether all is summed at the end."""
 
 
 def is_installed() -> bool:
@@ -46,10 +46,12 @@ class Compiler:
         self._schedules: dict[tuple[Plan, Layout], Schedule | None] = {}
         self._work: dict[tuple[int, int], int] = {}
 
-    def schedule_for(self, plan: Plan, arrays: dict[int, Array], work: int, index: int) -> Schedule | None:
+    def schedule_for(
+        self, plan: Plan, arrays: dict[int, Array], is_sum: bool, work: int, index: int
+    ) -> Schedule | None:
         """A compiled schedule, if the plan has one or has earned one on slot `index`."""
         ndim = next(iter(arrays.values())).ndim
-        key = plan, (ndim, tuple([(register, _motion(array)) for register, array in arrays.items()]))
+        key = plan, (ndim, tuple([(register, _motion(array)) for register, array in arrays.items()]), is_sum)
         try:
             return self._schedules[key]
         except KeyError:
@@ -71,30 +73,36 @@ class Compiler:
         loops = [codegen.loop_dtypes(node, [plan.type_of(arg) for arg in node.args]) for node in plan.nodes]
         phases = _phases(plan, [loop is not None for loop in loops])
         # On one flat call, NumPy's own loop is as good as ours, except for that of `where`.
+        sums = layout[2] and len(phases) == 1
         worthwhile = [
-            loops[first] is not None and bool(rest or layout[0] > 1 or plan.nodes[first].function is np.where)
+            loops[first] is not None and bool(rest or sums or layout[0] > 1 or plan.nodes[first].function is np.where)
             for first, *rest in phases
         ]
         if not any(worthwhile):
             return None
         from . import jit  # It imports llvmlite.
 
-        written, makers = [], []
-        for phase, visible, compiles in zip(phases, visible_results(plan, phases), worthwhile):
+        written: list[list[int]] = []
+        makers: list[_NumpyStage | _CompiledStage] = []
+        for phase, visible, compiles in zip(
+            phases, [list(plan.kept)] if sums else visible_results(plan, phases), worthwhile
+        ):
             written.append(visible if compiles else phase)
             if not compiles:
                 makers.append(_NumpyStage(numpy_stage(plan.nodes[phase[0]], phase[0])))
                 continue
             segment, sources = _segment(plan, phase, visible, loops, layout)
+            if sums:
+                segment = segment._replace(outputs=(*segment.outputs, (phase.index(plan.reduced or 0), codegen.SUMMED)))
             kernel = jit.kernel_for(segment)
             self.count += kernel not in self._seen
             self._seen.add(kernel)
-            makers.append(_CompiledStage(kernel, segment, sources, visible))  # type: ignore[arg-type]
+            makers.append(_CompiledStage(kernel, segment, sources, visible))
 
         def bind(registers: list[Any], flags: set[str]) -> list[Stage]:
             return [maker.bind(registers, flags) for maker in makers]
 
-        return Schedule(bind, *assign_scratch(plan, phases, written, in_place=False), len(phases) == 1)
+        return Schedule(bind, *assign_scratch(plan, phases, written, in_place=False), len(phases) == 1, sums)
 
 
 def _phases(plan: Plan, compilable: Sequence[bool]) -> list[list[int]]:
@@ -156,14 +164,17 @@ class _CompiledStage:
         described = list(zip(sources, segment.inputs))
         self._scalars = [(register, dtype) for register, (dtype, motion) in described if motion == codegen.SCALAR]
         self._arrays = [register for register, (_, motion) in described if motion != codegen.SCALAR] + results
+        self._sums = [segment.instructions[at].dtype for at, motion in segment.outputs if motion == codegen.SUMMED]
 
     def bind(self, registers: list[Any], flags: set[str]) -> Stage:
         kernel, arrays = self._kernel, self._arrays
         function = kernel.function
-        scalars = [np.array(registers[register], dtype) for register, dtype in self._scalars]
+        totals = [np.empty(1, dtype) for dtype in self._sums]
+        rest = totals + [np.array(registers[register], dtype) for register, dtype in self._scalars]
 
-        def stage(registers: list[Any]) -> None:
-            if raised := function(*[registers[register] for register in arrays], *scalars):
+        def stage(registers: list[Any]) -> Any:
+            if raised := function(*[registers[register] for register in arrays], *rest):
                 flags.update(kernel.flag_names(raised))
+            return totals[0] if totals else None
 
         return stage

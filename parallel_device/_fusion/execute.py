@@ -9,12 +9,12 @@ import numpy as np
 from .._ops.call import Call
 from .._ops.layout import Array, dense_strides, order_of
 from .._ops.spec import Form
-from .blocks import Block, Reducer, any_blocks, coalesce, reducer_for
+from .blocks import Reducer, any_blocks, coalesce, reducer_for
 from .compiled import Compiler
 from .group import Group
 from .plan import Plan, Schedule, blocked_schedule
 
-BLOCK = 2**15
+BLOCK = 2**17
 """Elements in a block. Smaller ones lose to contention for the GIL, and larger ones fall out of cache."""
 
 _FLAG_NAMES = {"divide by zero": "divide", "overflow": "over", "underflow": "under", "invalid value": "invalid"}
@@ -73,9 +73,13 @@ class Execution:
     def run(self, compiler: Compiler | None, index: int) -> bool:
         """Compute the results. False if a step has to hear of a floating-point flag, so the group must be replayed."""
         work = math.prod(self._group.shape) * len(self.plan.nodes)
-        schedule = compiler and compiler.schedule_for(self.plan, self._arrays, work, index)
+        is_sum = self._reducer is not None and self._reducer.from_sum is not None
+        schedule = compiler and compiler.schedule_for(self.plan, self._arrays, is_sum, work, index)
         if schedule:
-            flags = self._heeded(self._attempt(schedule))
+            try:
+                flags = self._heeded(self._attempt(schedule))
+            except OverflowError:  # NumPy can compare with an integer that does not fit the kernel's type.
+                flags = {"invalid"}
             # A compiled comparison with NaN raises "invalid" where NumPy's does not.
             if flags != {"invalid"}:
                 return not flags
@@ -97,15 +101,17 @@ class Execution:
         return flags
 
     def _run_blocks(self, schedule: Schedule, plan: Plan, flags: set[str]) -> None:
-        registers = [None] * len(plan.nodes) + self._group.operands[::-1]
+        registers: list[Any] = [None] * len(plan.nodes) + self._group.operands[::-1]
         arrays, reducer = self._arrays.items(), self._reducer
-        shape = next(iter(self._arrays.values())).shape
-        if reducer is not None:
-            blocks = reducer.blocks
-        elif schedule.is_single_pass or (len(plan.nodes) == 1 and plan.kept and plan.nodes[0].function is not np.where):
-            blocks = [Block(..., shape)]
-        else:
-            blocks = any_blocks(shape, BLOCK)
+        is_one_call = len(plan.nodes) == 1 and plan.kept and plan.nodes[0].function is not np.where
+        if schedule.sums or (reducer is None and (schedule.is_single_pass or is_one_call)):
+            for register, array in arrays:
+                registers[register] = array
+            total: Any = schedule.bind(registers, flags)[0](registers)
+            if reducer is not None and reducer.from_sum is not None:
+                self.reduction = reducer.from_sum(np.add.reduce(total))
+            return
+        blocks = any_blocks(next(iter(self._arrays.values())).shape, BLOCK) if reducer is None else reducer.blocks
         largest = max(math.prod(shape) for shape in {block.shape for block in blocks})
         scratch = [self._allocate((largest,), dtype) for dtype in schedule.scratch]
         stages = schedule.bind(registers, flags)

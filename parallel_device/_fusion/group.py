@@ -17,7 +17,7 @@ SMALLEST = 2**14
 """Below this many elements a device, planning costs more than it saves."""
 
 _MOST_NODES = 128
-_PYTHON_SCALARS = {int: int, float: float, complex: complex, bool: np.dtype(bool)}
+_PYTHON_SCALARS: dict[type, np.dtype[Any] | type] = {int: int, float: float, complex: complex, bool: np.dtype(bool)}
 
 
 def is_elementwise(step: Step) -> bool:
@@ -110,7 +110,9 @@ class Group:
             form = spec.forms[slot.index]
         else:
             inputs = [spec_of([self._form(self._register(cell, path))]) for cell, path in step.inputs]
-            form = (infer(call, inputs, 1) or ())[0].forms[0]
+            if (inferred := infer(call, inputs, 1)) is None:
+                return None
+            form = inferred[0].forms[0]
 
         if form.shape != self.shape and (self.nodes or math.prod(form.shape) < SMALLEST):
             return None

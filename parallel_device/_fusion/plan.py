@@ -59,6 +59,8 @@ class Schedule(NamedTuple):
     """Each register that lives in one of them, and which."""
     is_single_pass: bool = False
     """It has no use for blocks."""
+    sums: bool = False
+    """Its one stage does the trailing sum too, and returns that as an array of one element."""
 
 
 def _where(condition: Any, chosen: Any, other: Any, out: Any) -> None:
@@ -67,7 +69,8 @@ def _where(condition: Any, chosen: Any, other: Any, out: Any) -> None:
 
 def numpy_stage(node: Node, target: int) -> Stage:
     """A stage that makes one NumPy call."""
-    function, args = _where if node.function is np.where else node.function, node.args
+    function: Any = _where if node.function is np.where else node.function
+    args = node.args
     if len(args) == 2:
         first, second = args
         return lambda registers: function(registers[first], registers[second], out=registers[target])

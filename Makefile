@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench soak
+
+demo: .venv/with-demo
+	$(BIN)/python examples/quantize_colors.py
+
+test: .venv/with-test
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/with-bench
+	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.scaling
+
+soak: .venv/with-test
+	SOAK_OPS=1000000 $(BIN)/python -m pytest tests/test_stress.py --timeout=0
+
+EXTRAS_demo := jit,examples
+EXTRAS_test := test
+EXTRAS_lint := lint,jit,io,dask
+EXTRAS_bench := bench
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/with-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS_$*)]"
+	touch $@

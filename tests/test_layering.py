@@ -1,0 +1,56 @@
+"""Imports point down only, and the optional ones happen on use."""
+
+import ast
+
+import pytest
+from support import ROOT, run_script
+
+PACKAGE = ROOT / "parallel_device"
+LAYERS = ["_status", "_runtime", "_ops", "_fusion", "_dispatch", "_backends", "_frontend", "_training"]
+
+
+def imports_of(path):
+    """The dotted name of everything that a module imports."""
+    parents = path.relative_to(ROOT).parts[:-1]
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            prefix = [*(parents[: len(parents) - node.level + 1] if node.level else ()), *filter(None, [node.module])]
+            yield from (".".join([*prefix, alias.name]) for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_only_itself_and_those_below(layer):
+    files = [*(PACKAGE / layer).rglob("*.py"), *PACKAGE.glob(f"{layer}.py")]
+    used = {name.split(".")[1] for path in files for name in imports_of(path) if name.startswith("parallel_device.")}
+    assert files
+    assert used <= set(LAYERS[: LAYERS.index(layer) + 1])
+
+
+def test_every_private_module_is_in_a_layer():
+    assert {path.stem for path in PACKAGE.glob("_[a-z]*")} == set(LAYERS)
+
+
+def test_the_runtime_knows_nothing_of_numpy():
+    assert not [name for path in (PACKAGE / "_runtime").glob("*.py") for name in imports_of(path) if "numpy" in name]
+
+
+def test_importing_and_computing_load_no_extra():
+    result = run_script("""
+        import sys
+        import parallel_device.dask, parallel_device.extend
+        with pdev.ParallelDevice(2) as dev:
+            (dev.shard(np.ones(2**18)) * 2 + 1).wait()
+        print(sorted({"llvmlite", "distributed", "safetensors", "fsspec", "cupy", "trio"} & set(sys.modules)))
+    """)
+    assert result.stdout == "[]\n", result.stderr
+
+
+@pytest.mark.parametrize(
+    ("module", "call", "extra"),
+    [("distributed", "parallel_device.dask.devices(None)", "dask"), ("safetensors", "pdev.save('unused', {})", "io")],
+)
+def test_a_missing_extra_is_named(module, call, extra):
+    result = run_script(f"import sys, parallel_device.dask; sys.modules[{module!r}] = None; {call}")
+    assert f"parallel-device[{extra}]" in result.stderr

@@ -37,18 +37,23 @@ class CpuDevice(Device):
 def quota_cores(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
     """The tightest CPU quota of this process's control groups, in cores."""
 
-    def words(path: Path) -> list[str]:
+    def text(path: Path) -> str:
         try:
-            return path.read_text().split()
+            return os.fsdecode(path.read_bytes())
         except OSError:
-            return []
+            return ""
 
-    groups = [Path(line[3:].lstrip("/")) for line in words(membership) if line.startswith("0::")] or [Path()]
-    limits = [words(root / group / "cpu.max") for group in (groups[0], *groups[0].parents)]
-    limits.append(words(root / "cpu/cpu.cfs_quota_us") + words(root / "cpu/cpu.cfs_period_us"))  # Version 1.
-    return min(
-        (int(each[0]) / int(each[1]) for each in limits if len(each) == 2 and each[0].isdigit()), default=math.inf
-    )
+    groups = {Path()}
+    for line in text(membership).splitlines():
+        controllers, _, name = line.partition(":")[2].partition(":")
+        if not controllers or "cpu" in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            groups |= {group, *group.parents}
+    limits = [text(root / group / "cpu.max").split() for group in groups]
+    for folder in (root / "cpu" / group for group in groups):  # Version 1.
+        limits.append(text(folder / "cpu.cfs_quota_us").split() + text(folder / "cpu.cfs_period_us").split())
+    quotas = [each for each in limits if len(each) == 2 and all(word.isdigit() and int(word) for word in each)]
+    return min((int(quota) / int(period) for quota, period in quotas), default=math.inf)
 
 
 def usable_cores() -> int:

@@ -5,14 +5,13 @@ Workers take it to report. Ctrl-C can land between any two lines on the host, so
 not be seen half made is one `atomically` call.
 """
 
-import contextvars
 import itertools
 import os
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -23,7 +22,7 @@ from .._ops.call import Call
 from .._ops.functions import Invoke, check_outlines
 from .._ops.spec import Spec
 from .._runtime.device import Device
-from .._runtime.failure import Failure, Ledger, resolve
+from .._runtime.failure import Failure, Ledger, detach, resolve
 from .._runtime.step import Cell, Site, Step, current, follow, label
 from .._runtime.waiting import Waiters, atomically, locked, wait_for, wake
 from .._status import CancelledError, DeviceClosedError, status_of
@@ -37,7 +36,6 @@ WINDOW = 128
 """The most steps that are held back for fusion."""
 
 _LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
-_NO_CONTEXT = contextvars.Context()
 _serials = itertools.count()
 
 
@@ -61,7 +59,7 @@ class Dispatcher:
         """Components are NumPy arrays in this process."""
         self.workers: Sequence[Any] = ()
         """One `Worker` per slot."""
-        self.lock: Any = threading.RLock()  # A finaliser may dispatch from inside a dispatch.
+        self.lock: Any = threading.RLock()  # A finaliser may run, and read, inside a dispatch.
         self.in_flight: deque[Step] = deque()
         self.last_id = 0
         self.progress = [0] * self.count
@@ -115,7 +113,7 @@ class Dispatcher:
 
     def try_dispatch(self, op: Op, site: Site) -> list[Value] | None:
         """The op's outputs, or `None` if it has to wait its turn."""
-        self.check_caller()
+        self.check_can_wait()
         if recording.open_recorders:
             op.recorders = recording.interested(op.inputs)
         return locked(self.lock, self._publish, op, site)
@@ -214,8 +212,8 @@ class Dispatcher:
             atomically(*self._sends(self._window.copy()))
 
     def flush(self) -> None:
-        """Send the steps that are held back."""
-        if self._window:
+        """Send the steps that are held back. Inside a dispatch, that is left to the housekeeping thread."""
+        if self._window and not self.lock._is_owned():
             locked(self.lock, self._flush)
 
     def flush_if_silent(self, seen: int) -> int | None:
@@ -232,7 +230,19 @@ class Dispatcher:
             for cell in step.outputs:
                 cell.failure = interrupted
         atomically(*changes)
-        failure = None
+        failure = self._conclude(step) if next(self._compute_here(step), False) else None
+        for cell in step.outputs:
+            cell.failure = failure
+        for hook in step.on_retire:
+            hook(failure)
+        step.forget_arguments()
+
+    def _compute_here(self, step: Step) -> Iterator[bool]:
+        """Yields True if the step failed.
+
+        A traceback leads to every caller's frame, and the ledger would then keep the user's variables alive,
+        the device among them. A suspended generator has no caller, so the chain ends here.
+        """
         at_once = getattr(step.kernel, "at_once", None)
         index = 0
         try:
@@ -243,15 +253,11 @@ class Dispatcher:
             else:
                 for index, worker in enumerate(self.workers):  # noqa: B007
                     worker.run_here(step)
+            return
         except Exception as error:
             step.fail(index, error)
-            failure = self._conclude(step)
-        for cell in step.outputs:
-            cell.failure = failure
-        for hook in step.on_retire:
-            hook(failure)
-        step.inputs = step.outputs = []
-        step.claims = ()
+        detach(step.errors[index], sys.exception())
+        yield True
 
     def apply_now(self, function: Callable[..., Any], operands: Sequence[Any], spec: Spec) -> Value | None:
         """A small elementwise call on idle devices, with no step at all. `None` if it needs the full path.
@@ -296,11 +302,13 @@ class Dispatcher:
     def _conclude(self, step: Step) -> Failure | None:
         """Collect the status of every device, and enter the preferred error in the ledger."""
         outlines = step.outlines
-        if outlines and not step.aborted and any(each != outlines[min(outlines)] for each in outlines.values()):
+        if outlines and not step.aborted:
             try:
-                names = [label(self.devices, index) for index in sorted(outlines)]
-                check_outlines(step.name, [outlines[index] for index in sorted(outlines)], names)
-            except (TypeError, ValueError) as error:
+                first = next(iter(outlines.values()))
+                if any(each != first for each in outlines.values()):
+                    names = [label(self.devices, index) for index in sorted(outlines)]
+                    check_outlines(step.name, [outlines[index] for index in sorted(outlines)], names)
+            except Exception as error:  # Comparing trees can run a user's code.
                 step.fail(-1, error.with_traceback(None))
         failure = resolve(step, self.devices)
         if failure is not None:
@@ -323,12 +331,11 @@ class Dispatcher:
                     self._snapshot_bytes -= cell.snapshot_bytes
         for hook in step.on_retire:
             hook(failure)
-        # A finished op holds none of its arguments.
-        step.inputs = step.outputs = []
-        step.claims = step.on_retire = ()
-        step.kernel = step.rendezvous = step.outlines = None  # type: ignore[assignment]
-        step.context = _NO_CONTEXT
+        step.forget_arguments()
         self.in_flight.popleft()
+        if self._snapshots and not self.in_flight:  # Those of a dispatch that Ctrl-C cut short.
+            self._snapshots.clear()
+            self._snapshot_bytes = 0
         step.done = True
         wake(step.waiters)
 
@@ -341,9 +348,9 @@ class Dispatcher:
                     step.cancelled_by_user = True
                     step.abort()
             self.ledger.reports += 1
-            self._flush()
 
         locked(self.lock, cancel)
+        self.flush()
 
     def abort_doomed(self) -> None:
         """Mark every unfinished step that depends on a failure, without waiting for the workers to get to it."""
@@ -362,11 +369,15 @@ class Dispatcher:
             failure.throw()
 
     def check_can_wait(self) -> None:
+        """Refuse a caller that cannot wait, and so cannot dispatch either."""
         self.check_caller()
         if self.is_forked:
             self.check_open()
         if self.lock._is_owned():
-            raise RuntimeError("A finaliser or callback that runs inside a dispatch cannot wait for the same device.")
+            raise RuntimeError(
+                "A finaliser, signal handler or callback that runs inside a dispatch cannot dispatch to the same "
+                "device or wait for it. Set a flag there, and use the device afterwards."
+            )
 
     def block(self, attempt: Callable[[], T], source: Waiters, timeout: float | None = None) -> T:
         """`wait_for` on the host. Ctrl-C cancels every unfinished op."""

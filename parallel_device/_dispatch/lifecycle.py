@@ -33,6 +33,7 @@ class Lifecycle:
         self._dispatcher = dispatcher
         self._release = release
         self._is_abandoned = False
+        self._has_drained = False
         self._has_stopped = False
         self._stopped: Waiters = set()
         self._thread = threading.Thread(target=self._keep_house, name="parallel_device housekeeping", daemon=True)
@@ -44,8 +45,7 @@ class Lifecycle:
             self._stop_workers()
             release()
             raise
-        _open.add(self)
-        _all.add(dispatcher)
+        _lifecycles.add(weakref.ref(self, _lifecycles.discard))
 
     def _keep_house(self) -> None:
         dispatcher, seen = self._dispatcher, None
@@ -58,13 +58,15 @@ class Lifecycle:
                 seen = dispatcher.flush_if_silent(seen or 0)
         self._refuse_ops()
         wait_for(lambda: not dispatcher.in_flight, (dispatcher.changed,))
-        self._stop_workers()
-        if self._is_abandoned:
-            self._print_unreported()
-        self._release()
-        self._has_stopped = True
-        _open.discard(self)
-        wake(self._stopped)
+        self._has_drained = True
+        try:
+            self._stop_workers()
+            self._release()
+            if self._is_abandoned:
+                self._print_unreported()
+        finally:
+            self._has_stopped = True
+            wake(self._stopped)
 
     def _stop_workers(self) -> None:
         for worker in self._dispatcher.workers:
@@ -89,8 +91,11 @@ class Lifecycle:
 
     def abandon(self) -> None:
         """Close in the background. Safe in a finaliser, on any thread."""
-        self._is_abandoned = True
-        self._dispatcher.keeper.put(False)
+        if not self._dispatcher.is_forked:
+            self._is_abandoned = True
+            self._dispatcher.keeper.put(False)
+            if self._has_drained:  # A close that was cut short may have left an error behind.
+                self._print_unreported()
 
     def _begin_closing(self, cancel: bool) -> None:
         dispatcher = self._dispatcher
@@ -111,6 +116,8 @@ class Lifecycle:
         if self._dispatcher.is_forked:
             return OK
         self._begin_closing(cancel)
+        if threading.get_ident() == self._thread.ident and not self._has_stopped:
+            return OK  # A finaliser on the housekeeping thread, which closes once that has returned.
         self._dispatcher.block(lambda: self._has_stopped, self._stopped, GRACE_SECONDS if cancel else None)
         return self._end_closing()
 
@@ -137,24 +144,28 @@ class Lifecycle:
         self._print_unreported()
 
 
-_open: set[Lifecycle] = set()
-_all: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+_lifecycles: set[weakref.ref[Lifecycle]] = set()
+"""Each is kept alive by its device, and by its housekeeping thread."""
+
+
+def _alive() -> list[Lifecycle]:
+    return [lifecycle for ref in _lifecycles.copy() if (lifecycle := ref()) is not None]
 
 
 @atexit.register
 def _close_all() -> None:
     is_crashing = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     # A device is newer than those nested in it, and needs them open while it finishes.
-    for lifecycle in sorted(_open.copy(), key=lambda each: each._dispatcher.serial, reverse=True):
+    for lifecycle in sorted(_alive(), key=lambda each: each._dispatcher.serial, reverse=True):
         lifecycle._close_at_exit(is_crashing)
 
 
 def _disown_in_child() -> None:
     """The child has none of the threads, and perhaps locks that they held."""
-    for dispatcher in list(_all):
+    for dispatcher in (lifecycle._dispatcher for lifecycle in _alive()):
         dispatcher.lock = threading.RLock()
         dispatcher.closed, dispatcher.is_forked = _FORKED, True
-    _open.clear()
+    _lifecycles.clear()
 
 
 if hasattr(os, "register_at_fork"):

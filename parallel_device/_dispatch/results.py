@@ -1,7 +1,6 @@
 """Waiting for values, and reading them. Any thread but the device's own workers may call these."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 from .._ops.spec import Spec, describe
@@ -24,19 +23,25 @@ def hold(dispatcher: Dispatcher, value: Value) -> Value:
     return locked(dispatcher.lock, take)
 
 
-@contextlib.contextmanager
-def holding(dispatcher: Dispatcher, values: Sequence[Value]) -> Iterator[list[Value]]:
+class holding:
     """`hold` for the length of a block. A hold that Ctrl-C leaves behind only costs one copy."""
 
-    def release() -> None:
-        for value in held:
-            value.cell.holds -= 1
+    # Not a contextlib.contextmanager, which assigns to the exceptions that pass through it: some are frozen.
 
-    held = [hold(dispatcher, value) for value in values]
-    try:
-        yield held
-    finally:
-        locked(dispatcher.lock, release)
+    def __init__(self, dispatcher: Dispatcher, values: Sequence[Value]) -> None:
+        self._dispatcher = dispatcher
+        self._values = values
+
+    def __enter__(self) -> list[Value]:
+        self._values = [hold(self._dispatcher, value) for value in self._values]
+        return self._values
+
+    def __exit__(self, *exception: object) -> None:
+        locked(self._dispatcher.lock, self._release)
+
+    def _release(self) -> None:
+        for value in self._values:
+            value.cell.holds -= 1
 
 
 def _overdue(dispatcher: Dispatcher, step: Step, timeout: float | None) -> DeadlineExceededError:
@@ -56,7 +61,11 @@ def wait_step(dispatcher: Dispatcher, step: Step | None, timeout: float | None =
 async def wait_step_async(dispatcher: Dispatcher, step: Step | None) -> None:
     dispatcher.check_can_wait()
     dispatcher.flush()
-    await wait_for_async(lambda: step is None or step.done, set() if step is None else step.waiters)
+    try:
+        await wait_for_async(lambda: step is None or step.done, set() if step is None else step.waiters)
+    except KeyboardInterrupt:
+        dispatcher.cancel()
+        raise
 
 
 def wait_cells(dispatcher: Dispatcher, cells: Sequence[Cell], timeout: float | None = None) -> None:

@@ -205,7 +205,7 @@ class ParallelDevice:
         return pending.start(self, fn, args, kwargs, is_joined=False)
 
     @overload
-    def run(self, fn: Callable[..., None], /, *args: Any, **kwargs: Any) -> None: ...  # type: ignore[overload-overlap]
+    def run(self, fn: Callable[..., None], /, *args: Any, **kwargs: Any) -> None: ...
     @overload
     def run(self, fn: Callable[..., Data], /, *args: Any, **kwargs: Any) -> ParallelTensor: ...
     @overload

@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
+import numpy as np
+
 from .._dispatch.dispatcher import call_site
 from .._dispatch.results import wait_cells, wait_step_async
 from .._dispatch.value import Op, Value
@@ -32,6 +34,8 @@ def _function_op(
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, Handle):
             leaves[position] = capture(leaf)
+        elif isinstance(leaf, np.void):  # Unlike other scalars, it is a view.
+            leaves[position] = leaf.copy()
         elif is_array_like(leaf) and not callable(leaf):
             array = host_array(leaf).copy("K")
             cell = Cell([array] * dispatcher.count)
@@ -71,6 +75,7 @@ class PendingOp:
     def join(self, timeout: float | None = None) -> Any:
         """Wait, and return the tree that the function returned, with its arrays and numbers packed into tensors."""
         dispatcher = self._device._dispatcher
+        dispatcher.check_caller()
         if (value := self._value) is not None:
             wait_cells(dispatcher, [value.cell], timeout)
             outputs = self._unbundle(value.cell.parts)
@@ -117,7 +122,8 @@ def start(
 async def _start_in_turn(device: "ParallelDevice", op: Op, site: Site) -> PendingOp:
     import trio
 
-    dispatcher, outputs = device._dispatcher, []
+    dispatcher = device._dispatcher
+    outputs: list[Value] = []
 
     def attempt() -> list[Value]:
         outputs.extend(dispatcher.try_dispatch(op, site) or ())

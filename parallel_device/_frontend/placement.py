@@ -1,7 +1,8 @@
 """Moving trees of arrays between the host and the devices."""
 
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -73,9 +74,12 @@ def pack(device: "ParallelDevice", components: Any, copy: bool) -> Any:
     dispatcher.check_open()
     if isinstance(components, dict | str) or not np.iterable(components):
         raise TypeError(f"pack takes a sequence of one component per device: got {type(components).__name__}.")
-    if len(components := list(components)) != dispatcher.count:
+    given = len(components) if isinstance(components, Sized) else None
+    components = list(itertools.islice(components, dispatcher.count + 1))  # An iterator may never end.
+    if len(components) != dispatcher.count:
+        got = given or ("more" if len(components) > dispatcher.count else len(components))
         raise ValueError(
-            f"pack needs one component per device: got {len(components)} for {dispatcher.count} devices. "
+            f"pack needs one component per device: got {got} for {dispatcher.count} devices. "
             "To split one array over the devices, use shard()."
         )
     columns, structures = zip(*map(_leaves, components))

@@ -60,6 +60,10 @@ def keep(leaves: list[Any], slot: Slot, inputs: Sequence[Any] = ()) -> list[Any]
     return kept
 
 
+def _is_flat_sequence(structure: optree.PyTreeSpec) -> bool:
+    return structure.is_one_level() and issubclass(structure.type or object, tuple | list)
+
+
 @dataclass(slots=True, eq=False)
 class Invoke:
     """``function(*args, **kwargs)`` on each device, for a function that may do anything."""
@@ -85,7 +89,7 @@ class Invoke:
         slot.group.leave()
         if self.outputs is None:
             return (Bundle(structure, keep(leaves, slot, arrays)),)
-        is_flat = structure.is_leaf() if self.outputs == 1 else structure.num_children == len(leaves)
+        is_flat = structure.is_leaf() if self.outputs == 1 else _is_flat_sequence(structure)
         if len(leaves) != self.outputs or not is_flat:
             raise ValueError(
                 f"{name_of(self.function)} was wrapped with outputs={self.outputs}, but returned {structure}. "

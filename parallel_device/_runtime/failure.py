@@ -46,6 +46,16 @@ def _forget_locals(error: BaseException) -> None:
             seen.add(id(link))
             traceback.clear_frames(link.__traceback__)
             pending += [link.__cause__, link.__context__]
+            pending += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+
+
+def detach(error: BaseException, handled: BaseException | None) -> None:
+    """Unchain an error from the exception that the dispatching thread happened to be handling."""
+    link: BaseException | None = error
+    while handled is not None and link is not None:
+        if link.__context__ is handled:
+            link.__context__ = None
+        link = link.__context__
 
 
 def resolve(step: Step, devices: Sequence[Device]) -> Failure | None:

@@ -28,6 +28,8 @@ Kernel = Callable[["Slot", list[Any]], Sequence[Any]]
 Site = tuple[str, int]
 """The file and line that dispatched a step."""
 
+_NO_CONTEXT = contextvars.Context()
+
 
 class Unplaced:
     """A component that is still in host memory. It moves to its device when a step first reads it."""
@@ -107,6 +109,13 @@ class Step:
         self.errors: dict[int, BaseException] = {}
         self.waiters: Waiters = set()
         """Woken when it is aborted, and when it is retired."""
+
+    def forget_arguments(self) -> None:
+        """A finished op holds none of its arguments, though a slot or a PendingOp may still hold it."""
+        self.inputs, self.outputs = [], []
+        self.claims = self.on_retire = ()
+        self.kernel = self.rendezvous = self.outlines = None  # type: ignore[assignment]
+        self.context = _NO_CONTEXT
 
     def abort(self) -> None:
         """Cancel the components that have not started, and release those that are blocked."""

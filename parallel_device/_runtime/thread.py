@@ -61,6 +61,8 @@ class DeviceThread:
         self._runner = runner
         self._report = report
         self._began = 0.0
+        self._unfinished = 0
+        self._last: list[Step] = []
         self._setup: SimpleQueue[BaseException | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._main, name=f"parallel_device {slot.device.name}", daemon=True)
 
@@ -113,16 +115,27 @@ class DeviceThread:
             if self.inbox.empty():
                 break
             batch = self.inbox.get()
-        with self.execution_mutex:
-            self._began = time.perf_counter()
-            self._runner.run(steps, self._finish)
+        if steps:
+            self._unfinished = len(steps)
+            with self.execution_mutex:
+                self._began = time.perf_counter()
+                self._runner.run(steps, self._finish)
+            # The last report may make the devices idle, and a caller then waits for the mutex while it holds the
+            # dispatch lock. A finaliser on this thread may want that lock, so the mutex has to be free by then.
+            last, self._last = self._last, []
+            self._publish(last)
         return batch is not None
 
     def _finish(self, steps: list[Step]) -> None:
+        self._unfinished -= len(steps)
+        if self._unfinished:
+            self._publish(steps)
+        else:
+            self._last = steps
+
+    def _publish(self, steps: list[Step]) -> None:
         index = self._slot.index
         for step in steps:
             step.release(index)
-        # The last report may make the devices idle. A caller that then wants this mutex holds the
-        # dispatch lock while it waits, which is safe: the worker needs that lock no more.
         self._report(index, steps, self._began)
         self._began = time.perf_counter()

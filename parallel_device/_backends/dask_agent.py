@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import cloudpickle
 import distributed
 import numpy as np
 
@@ -44,7 +45,7 @@ def _raising(error: BaseException, slot: Slot, arrays: Any) -> Any:
 
 class _Station:
     def __init__(self, index: int, addresses: Sequence[str], keys: Sequence[str], fusion: str, timeout: float | None):
-        worker = distributed.get_worker()
+        worker: Any = distributed.get_worker()
         self._index = index
         self._loop = worker.loop.asyncio_loop
         self._cells: dict[int, Cell] = {}
@@ -137,10 +138,12 @@ class _Station:
         remarks = {}
         for step in steps:
             rounds = self.post.finish(step.id)
+            if step.id in self._described and not step.aborted:
+                self._check_structure(step)
             if step.aborted or step.id in self._described:
                 error = step.errors.get(index)
                 results = None if step.aborted else [self._describe(cell.parts[index]) for cell in step.outputs]
-                outline = (step.outlines or {}).get(index)
+                outline = None if results is None else (step.outlines or {}).get(index)
                 remarks[step.id] = Remark(results is None, error and pack_error(error), outline, results, rounds)
                 self._described.discard(step.id)
             for cell in step.outputs:
@@ -150,6 +153,15 @@ class _Station:
             step.inputs, step.outputs, step.claims, step.errors = [], [], (), {}
             step.kernel = None  # type: ignore[assignment]
         self._tell("finished", len(steps), time.perf_counter() - began, any(step.fused for step in steps), remarks)
+
+    def _check_structure(self, step: Step) -> None:
+        """A tree that cannot travel must fail its own op, and not the poll that all ops' news share."""
+        try:
+            if type(part := step.outputs[0].parts[self._index]) is Bundle:
+                cloudpickle.dumps(part.structure)
+        except Exception as error:
+            error.add_note(f"The keys and classes of the tree that {step.name} returns must be picklable.")
+            step.fail(self._index, error)
 
     def _describe(self, part: Any) -> Any:
         if type(part) is not Bundle:
@@ -210,13 +222,13 @@ class _RemoteLanes:
         self._ask = partial(station.ask, name)
 
     def put_entry(self, step: Step, index: int, structure: Any, parts: list[Any], timeout: float | None) -> None:
-        self._ask("put", step.id, timeout, structure, [Laid(np.asarray(part)) for part in parts])
+        self._ask("put", timeout, cloudpickle.dumps(structure), [Laid(np.asarray(part)) for part in parts])
 
     def get_entry(self, step: Step, index: int, timeout: float | None) -> Any:
-        return self._ask("get", step.id, timeout)
+        return self._ask("get", timeout)
 
-    def close(self) -> None:
-        self._ask("close", None, None)
+    def close_lane(self, step: Step, index: int) -> None:
+        self._ask("close", None)
 
 
 class Agent:
@@ -234,7 +246,8 @@ class Agent:
         return Parcel(await self._station.news())
 
     async def deliver(self, parcel: Parcel) -> Parcel:
-        return Parcel(self._station.post.deliver(*parcel.content))
+        self._station.post.deliver(*parcel.content)
+        return Parcel(None)
 
     async def stop(self, parcel: Parcel) -> Parcel:
         return Parcel(self._stop())

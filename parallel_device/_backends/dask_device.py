@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from queue import SimpleQueue
 from typing import Any
 
+import cloudpickle
 import distributed
 import numpy as np
 from distributed.actor import ProxyRPC
@@ -44,7 +45,7 @@ class DaskDevice(CpuDevice):
     _is_remote = True
 
     def __init__(self, client: distributed.Client, address: str) -> None:
-        self.client = client
+        self.client: Any = client
         self.address = address
         self.name = f"dask:{address}"
 
@@ -63,10 +64,14 @@ class DaskDevice(CpuDevice):
             self.client.submit(Agent, index, addresses, keys, fusion, timeout, key=key, workers=[address], actor=True)
             for index, (address, key) in enumerate(zip(addresses, keys))
         ]
-        distributed.wait(actors, _START_SECONDS)
-        for actor in actors:
-            if actor.status != "finished":
-                actor.result()  # Raises what went wrong: most often, the package is not installed on the worker.
+        for address, actor in zip(addresses, actors):
+            try:
+                error = actor.exception(_START_SECONDS)  # distributed.wait would need a default client.
+            except TimeoutError:
+                raise DeviceLostError(f"dask:{address} did not start within {_START_SECONDS} s.") from None
+            if error is not None:
+                error.add_note(f"Raised while starting dask:{address}. Is parallel_device installed there?")
+                raise error
         return [RemoteWorker(dispatcher, index, actor) for index, actor in enumerate(actors)]
 
 
@@ -87,7 +92,7 @@ class RemotePart:
 
 
 class RemoteWorker:
-    def __init__(self, dispatcher: Dispatcher, index: int, actor: distributed.Future) -> None:
+    def __init__(self, dispatcher: Dispatcher, index: int, actor: Any) -> None:
         self.inbox: SimpleQueue[Any] = SimpleQueue()
         self.count = 0
         """Kernels compiled on the worker."""
@@ -129,8 +134,9 @@ class RemoteWorker:
         client, address, key = self._device.client, self._device.address, str(self._actor.key)
 
         async def call() -> Any:
-            connection = client.rpc(address) if client.direct_to_workers else ProxyRPC(client.scheduler, address)
-            return await call_agent(connection, key, method, content)
+            if client.direct_to_workers:
+                return await call_agent(client.rpc(address), key, method, content)
+            return await call_agent(ProxyRPC(client.scheduler, address), key, method, content)  # type: ignore[no-untyped-call]
 
         deadline = time.monotonic() + timeout
         if self._loss is not None or client.status != "running":
@@ -146,7 +152,7 @@ class RemoteWorker:
         """Fail every step that the worker has not finished. That cancels them on the others, which frees those."""
         with self._lock:
             self._loss = self._loss or (
-                f"{self._device.name} was lost ({cause or type(cause).__name__}), with the components that it held. "
+                f"{self._device.name} was lost ({str(cause) or type(cause).__name__}), with the components that it held. "
                 "Open a new ParallelDevice on devices(client), and load a checkpoint."
             )
             while self._sent:
@@ -329,7 +335,7 @@ class RemoteWorker:
         except Exception as error:
             self._lose(error, excused=step)
 
-    def _serve(self, name: str, verb: str, step_id: int | None, timeout: float | None, *item: Any) -> None:
+    def _serve(self, name: str, verb: str, timeout: float | None, *item: Any) -> None:
         """Use a queue on behalf of a function that is running on the worker."""
         answer = None
         try:
@@ -337,9 +343,10 @@ class RemoteWorker:
             with self._lock:
                 step = self._sent[0]
             if verb == "close":
-                lanes.close()
+                lanes.close_lane(step, self._index)
             elif verb == "put":
-                lanes.put_entry(step, self._index, item[0], [Unplaced(part) for part in item[1]], timeout)
+                structure = cloudpickle.loads(item[0])
+                lanes.put_entry(step, self._index, structure, [Unplaced(part) for part in item[1]], timeout)
             elif type(got := lanes.get_entry(step, self._index, timeout)) is Row:
                 answer = got.structure, [(value.cell, value.path) for value in got.values]
             else:
@@ -353,7 +360,7 @@ class RemoteWorker:
 def devices_of(client: distributed.Client) -> list[Device]:
     if not isinstance(client, distributed.Client) or client.asynchronous:
         raise TypeError(f"devices takes a distributed.Client that is not asynchronous: got {client!r}.")
-    addresses = sorted(client.nthreads())
+    addresses = sorted(client.nthreads())  # type: ignore[no-untyped-call]
     if not addresses:
         raise ValueError("The cluster has no workers yet. Call client.wait_for_workers(n) first.")
     return [DaskDevice(client, address) for address in addresses]

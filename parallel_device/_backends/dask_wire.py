@@ -7,7 +7,7 @@ import cloudpickle
 import numpy as np
 import tblib
 import tblib.pickling_support
-from distributed.protocol import to_serialize
+from distributed.protocol.serialize import Serialize
 
 from .._ops.call import Call, Kind
 from .._ops.layout import order_of
@@ -25,7 +25,8 @@ async def call_agent(connection: Any, key: str, method: str, content: Any = None
 
     A handle would go through whichever client is the process's default, and would open one on each worker.
     """
-    reply = await connection.actor_execute(actor=key, function=method, args=[to_serialize(Parcel(content))], kwargs={})
+    parcel = Serialize(Parcel(content))  # type: ignore[no-untyped-call]
+    reply = await connection.actor_execute(actor=key, function=method, args=[parcel], kwargs={})
     if reply["status"] != "OK":
         raise reply["exception"]
     return reply["result"].content

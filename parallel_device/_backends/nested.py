@@ -9,6 +9,8 @@ from .._runtime.device import Device
 
 
 class NestedDevice(Device):
+    _is_nested = True
+
     def __init__(self, inner: Any) -> None:
         self.inner = inner
         self.name = f"parallel({', '.join(inner.devices)})"
@@ -31,6 +33,11 @@ class NestedDevice(Device):
 
     def _owns(self, array: Any) -> bool:
         return getattr(array, "device", None) is self.inner
+
+    def _inner_components(self, array: Any) -> list[Any]:
+        """The components of one of its tensors, on the host."""
+        slots = self.inner._dispatcher.devices
+        return [slot.to_host(part) for slot, part in zip(slots, self.inner.unpack(array))]
 
     def _private_copy(self, array: Any) -> Any:
         return array._frozen()

@@ -88,6 +88,9 @@ def resolve_devices(wanted: Any, parallel_type: type) -> list[Device]:
         else:
             raise TypeError(f'Each device is a name such as "cpu:0", a Device or a ParallelDevice: got {entry!r}.')
     for device in devices:
+        if not isinstance(getattr(device, "name", None), str):
+            raise TypeError(f'A Device needs a name, such as "cpu:0": {type(device).__name__} does not set one.')
+    for device in devices:
         for peer in devices if type(device) is not CpuDevice else ():
             if not device._can_pair_with(peer):
                 raise ValueError(

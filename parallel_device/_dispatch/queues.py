@@ -7,13 +7,14 @@ lock guards the lanes, so that a failed function's entries are dropped before an
 import weakref
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import optree
 
 from .._runtime.failure import Failure
 from .._runtime.step import Step
-from .._runtime.waiting import Waiters, atomically, locked, wake
+from .._runtime.waiting import Waiters, atomically, locked, wait_for, wake
 from .._status import DeadlineExceededError, QueueClosedError
 from .dispatcher import Dispatcher
 from .results import wait_cells
@@ -44,6 +45,8 @@ class _Usage:
     def __init__(self, count: int) -> None:
         self.taken = [0] * count
         self.put = [0] * count
+        self.closed: set[int] = set()
+        """The devices that have closed it. Slower ones can still use their lanes."""
 
 
 class Queues:
@@ -98,8 +101,9 @@ class Lanes:
         wake(self._changed)
 
     def settle(self, step_id: int, failure: Failure | None) -> None:
-        """After a function: if it failed, drop the items that only some devices took or put."""
+        """After a function: finish its `close`, and if it failed, drop the items that only some devices moved."""
         usage, self._usage = self._usage, None
+        self.is_closed |= usage is not None and bool(usage.closed)
         if usage is not None and failure is not None:
             for lane, taken in zip(self._lanes, usage.taken):
                 for _ in range(min(max(usage.taken) - taken, len(lane))):
@@ -110,9 +114,13 @@ class Lanes:
                 lane.extend(whole)
         wake(self._changed)
 
-    def _refuse_if_closed(self) -> None:
-        if self.is_closed:
+    def _refuse_if_closed(self, *indices: int) -> None:
+        if self.is_closed or (self._usage is not None and not self._usage.closed.isdisjoint(indices)):
             raise QueueClosedError(f"The queue {self.name!r} is closed.")
+
+    def is_closing(self) -> bool:
+        """Whether any lane is closed."""
+        return locked(self._dispatcher.lock, lambda: self.is_closed or bool(self._usage and self._usage.closed))
 
     def _finish(self, result: T | None, verb: str, timeout: float | None) -> T:
         if not result:
@@ -141,7 +149,7 @@ class Lanes:
 
     def put_row(self, row: Row, timeout: float | None) -> None:
         def attempt() -> bool:
-            self._refuse_if_closed()
+            self._refuse_if_closed(*range(len(self._lanes)))
             if has_room := all(len(lane) < self.capacity for lane in self._lanes):
                 deque(map(deque.append, self._lanes, [row] * len(self._lanes)), maxlen=0)  # Indivisibly.
             return has_room
@@ -151,7 +159,7 @@ class Lanes:
     def get_row(self, timeout: float | None) -> list[Row | Entry]:
         def attempt() -> list[Row | Entry] | None:
             if not all(self._lanes):
-                self._refuse_if_closed()
+                self._refuse_if_closed(*(index for index, lane in enumerate(self._lanes) if not lane))
                 return None
             heads = [lane[0] for lane in self._lanes]
             atomically(*[lane.popleft for lane in self._lanes])
@@ -159,10 +167,13 @@ class Lanes:
 
         return self._on_host(attempt, "get", timeout)
 
+    def _is_oldest(self, step: Step) -> bool:
+        """Until the ops before a function have retired, a failure among them could still change the lanes."""
+        return locked(self._dispatcher.lock, lambda: step.done or self._dispatcher.in_flight[0] is step)
+
     def _in_function(self, step: Step, attempt: Callable[[_Usage], T | None], verb: str, timeout: float | None) -> T:
         dispatcher = self._dispatcher
-        # Until the ops before this one have retired, a failure among them could still change the lanes.
-        step.block(lambda: dispatcher.in_flight[0] is step, dispatcher.changed, None)
+        step.block(partial(self._is_oldest, step), dispatcher.changed, None)
 
         def unless_cancelled() -> T | None:
             step.check_cancelled()
@@ -176,7 +187,7 @@ class Lanes:
 
     def put_entry(self, step: Step, index: int, structure: Any, parts: list[Any], timeout: float | None) -> None:
         def attempt(usage: _Usage) -> bool:
-            self._refuse_if_closed()
+            self._refuse_if_closed(index)
             if has_room := len(self._lanes[index]) < self.capacity:
                 self._lanes[index].append(Entry(structure, parts, (step.id, usage.put[index])))
                 usage.put[index] += 1
@@ -184,13 +195,28 @@ class Lanes:
 
         self._in_function(step, attempt, "put", timeout)
 
+    def close_lane(self, step: Step, index: int) -> None:
+        """Close one device's lane at once, and the others when the function ends."""
+
+        def close() -> None:
+            if step.done:  # Its worker was lost meanwhile.
+                self.is_closed = True
+            else:
+                self._usage = self._usage or _Usage(len(self._lanes))
+                self._usage.closed.add(index)
+
+        # This must work in a cancelled function's ``finally``. The ops before it retire whatever it does.
+        wait_for(partial(self._is_oldest, step), (self._dispatcher.changed,))
+        locked(self._dispatcher.lock, close)
+        wake(self._changed)
+
     def get_entry(self, step: Step, index: int, timeout: float | None) -> Row | Entry:
         """The next item of one lane. The values of a row are finished."""
 
         def attempt(usage: _Usage) -> Row | Entry | None:
             lane = self._lanes[index]
             if not lane:
-                self._refuse_if_closed()
+                self._refuse_if_closed(index)
                 return None
             if type(head := lane[0]) is Row and not all(value.is_ready() for value in head.values):
                 raise RuntimeError(

@@ -24,11 +24,17 @@ Tree = TypeVar("Tree")
 _MOST_AXES = 64
 
 
-def collect(collective: Collective, tree: Any) -> Any:
-    leaves, structure = flatten(tree)
+def _first_tensor(leaves: list[Any]) -> Any:
+    """The leaf whose device a collective is dispatched to. On a nested device's worker, tensors are components."""
     slot = current.slot
     tensor = next((leaf for leaf in leaves if isinstance(leaf, Handle)), None)
-    if slot is not None and (tensor is None or slot.device._owns(tensor)):
+    return None if slot is not None and slot.device._owns(tensor) else tensor
+
+
+def collect(collective: Collective, tree: Any) -> Any:
+    leaves, structure = flatten(tree)
+    slot, tensor = current.slot, _first_tensor(leaves)
+    if slot is not None and tensor is None:
         arrays = [_component(leaf, slot) for leaf in leaves]
         return structure.unflatten(transport.run(collective, slot, arrays, _outline(structure), private=True))
     if tensor is None:
@@ -57,7 +63,8 @@ def _component(leaf: Any, slot: Slot) -> Any:
 def _dispatch(collective: Collective, tensors: list[Any]) -> list[Any]:
     device = tensors[0]._device
     dispatcher = device._dispatcher
-    values, specs, replicated, size = [], [], [], 0
+    specs: list[Spec | None] = []
+    values, replicated, size = [], [], 0
     for tensor in tensors:
         tensor._value_on(device)
         spec: Spec | None = tensor._known_spec()
@@ -155,10 +162,11 @@ def global_reduce(
         axis = tuple(map(operator.index, axis)) if isinstance(axis, Iterable) else operator.index(axis)
     collective = GlobalReduce(op, axis, bool(keepdims), operator.index(shard_axis))
     leaves, structure = flatten(x)
-    # What gather gives for a replicated tensor is its one value, which each device can reduce by itself.
-    is_whole = [current.slot is None and isinstance(leaf, Handle) and leaf._ref.get().replicated for leaf in leaves]
-    if not any(is_whole):
+    if (tensor := _first_tensor(leaves)) is None:
         return collect(collective, x)  # type: ignore[no-any-return]
+    leaves = [leaf if isinstance(leaf, Handle) else tensor._device.replicate(leaf) for leaf in leaves]
+    # What gather gives for a replicated tensor is its one value, which each device can reduce by itself.
+    is_whole = [leaf._value_on(tensor._device).replicated for leaf in leaves]
     reduced = iter(collect(collective, [leaf for leaf, whole in zip(leaves, is_whole) if not whole]))
     results = [
         getattr(np, op)(leaf, axis, keepdims=keepdims) if whole else next(reduced)

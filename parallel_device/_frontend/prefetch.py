@@ -1,17 +1,16 @@
 """Reading and sharding batches in the background.
 
-The reader thread owns the source. It takes one ticket for each batch, and the consumer hands a ticket
-back for each batch that it takes, so the reader is never more than `depth` ahead.
+The reader thread owns the source, and appends to a buffer while that holds fewer than `depth` batches.
+Any thread may take from the buffer, or stop it.
 """
 
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from .._runtime.waiting import locked, wake
+from .._runtime.waiting import Waiters, locked, wait_for, wake
 
 if TYPE_CHECKING:
     from .device import ParallelDevice
@@ -19,50 +18,69 @@ if TYPE_CHECKING:
 _Outcome = tuple[Any, BaseException | None]
 
 
-def _read_ahead(
-    source: Iterator[Any], place: Callable[[Any], Any], tickets: SimpleQueue[bool], deliver: Callable[[_Outcome], None]
-) -> None:
-    while tickets.get():
+class _Buffer:
+    """What the reader shares with the iterator. It does not keep the iterator alive."""
+
+    def __init__(self) -> None:
+        self.outcomes: deque[_Outcome] = deque()
+        self.is_stopped = False
+        self.changed: Waiters = set()
+
+    def fill(self, source: Iterator[Any], place: Callable[[Any], Any], depth: int) -> None:
+        error = None
+        while error is None:
+            wait_for(lambda: self.is_stopped or len(self.outcomes) < depth, (self.changed,))
+            if self.is_stopped:
+                break
+            try:
+                self.outcomes.append((place(next(source)), None))
+            except BaseException as caught:  # StopIteration too.
+                self.outcomes.append((None, error := caught))
+            wake(self.changed)
+        del error  # Its traceback leads back to this frame.
+
+    def take(self) -> _Outcome | None:
+        """The next outcome, or `None` if it has yet to come."""
+        if self.is_stopped:
+            return None, StopIteration()
         try:
-            deliver((place(next(source)), None))
-        except BaseException as error:  # StopIteration too.
-            deliver((None, error))
-            return
+            return self.outcomes.popleft()
+        except IndexError:
+            return None
+
+    def stop(self) -> None:
+        self.is_stopped = True
+        self.outcomes.clear()
+        wake(self.changed)
 
 
 class Prefetcher(Iterator[Any]):
     def __init__(self, device: "ParallelDevice", batches: Iterable[Any], depth: int, axis: int) -> None:
         self._dispatcher = dispatcher = device._dispatcher
-        self._ready: deque[_Outcome] = deque()
-        self._tickets: SimpleQueue[bool] = SimpleQueue()
+        self._buffer = _Buffer()
         self._has_ended = False
-        ready, source = self._ready, iter(batches)
-
-        def deliver(outcome: _Outcome) -> None:
-            ready.append(outcome)
-            wake(dispatcher.changed)
-
-        for _ in range(depth):
-            self._tickets.put(True)
-        self._stop = weakref.finalize(self, self._tickets.put, False)
+        arguments = iter(batches), lambda batch: device.shard(batch, axis), depth
+        weakref.finalize(self, self._buffer.stop)
         locked(dispatcher.lock, dispatcher.queues.readers.add, self)
-        arguments = source, lambda batch: device.shard(batch, axis), self._tickets, deliver
-        threading.Thread(target=_read_ahead, args=arguments, name="parallel_device prefetch", daemon=True).start()
+        threading.Thread(target=self._buffer.fill, args=arguments, name="parallel_device prefetch", daemon=True).start()
 
     def __next__(self) -> Any:
         if self._has_ended:
             raise StopIteration
-        dispatcher = self._dispatcher
-        dispatcher.block(lambda: self._ready or dispatcher.closed, dispatcher.changed)
-        dispatcher.check_open()
-        batch, error = self._ready.popleft()
-        if error is not None:
-            self.close()
+        outcome = self._dispatcher.block(self._buffer.take, self._buffer.changed)
+        assert outcome is not None
+        self._dispatcher.check_open()
+        batch, error = outcome
+        if error is None:
+            wake(self._buffer.changed)
+            return batch
+        self.close()
+        try:
             raise error
-        self._tickets.put(True)
-        return batch
+        finally:
+            del error, outcome  # A cycle through the traceback would keep a dropped device open.
 
     def close(self) -> None:
         """Stop reading. Dropping the iterator, or closing the device, does this too."""
-        self._has_ended = self._dispatcher.closed is None
-        self._stop()
+        self._has_ended |= self._dispatcher.closed is None
+        self._buffer.stop()

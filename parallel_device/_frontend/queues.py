@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from .._dispatch.queues import Entry, Lanes, Row
-from .._dispatch.results import hold, read
+from .._dispatch.results import hold, on_host, read
 from .._dispatch.value import Value
 from .._ops.functions import keep, lend
 from .._ops.spec import common_dtype, describe, listing
 from .._ops.trees import flatten, is_number_list
-from .._runtime.step import Cell, Slot, Unplaced, current, follow
+from .._runtime.step import Cell, Slot, Unplaced, current
 from .._status import QueueClosedError
 from .handle import Handle
 from .operands import host_array, replicated_snapshot
@@ -71,17 +71,23 @@ class Queue:
         return _packed(self._device, items, self.name)
 
     def close(self) -> None:
-        """Refuse further items. Those already in the queue can still be taken. Does not wait."""
-        slot = self._own_slot()
-        lanes = self._lanes if slot is None else slot.home.queues.lanes(self.name)
-        assert lanes is not None
-        lanes.close()
+        """Refuse further items. Those already in the queue can still be taken. On the host, it does not wait.
+
+        Inside a function it closes that device's lane, and the other lanes close when the function ends.
+        """
+        if (slot := self._own_slot()) is not None:
+            slot.home.queues.lanes(self.name).close_lane(slot.step, slot.index)
+        else:
+            assert self._lanes is not None
+            self._lanes.close()
 
     def __iter__(self) -> Iterator[Any]:
         while True:
             try:
                 item = self.get()
             except QueueClosedError:
+                if self._lanes is not None and not self._lanes.is_closing():
+                    raise  # It is the failure of a function that used another queue.
                 return
             yield item
 
@@ -94,10 +100,16 @@ def _reissued(device: "ParallelDevice", value: Value) -> Any:
     tensor = device._wrap(value)
     if not value.path:
         return tensor
-    if value.is_ready() and value.cell.failure is None and device._dispatcher.is_local:
-        parts = [follow(part, value.path, index).copy("K") for index, part in enumerate(value.cell.parts)]
-        return device._wrap(Value(Cell(parts), describe(parts), value.replicated))
-    return tensor.copy("K")
+    if not value.is_ready() or value.cell.failure is not None:
+        return tensor.copy("K")
+    # A function may be occupying the workers, so the view is copied without them.
+    dispatcher = device._dispatcher
+    parts, arrays = [], []
+    for index, (slot, (part,)) in enumerate(zip(dispatcher.devices, read(dispatcher, [value]))):
+        is_native = slot._owns(part)
+        arrays.append(slot._private_copy(part) if is_native else on_host(dispatcher, part, index).copy("K"))
+        parts.append(arrays[-1] if is_native or dispatcher.is_local else Unplaced(arrays[-1]))
+    return device._wrap(Value(Cell(parts), describe(arrays), value.replicated))
 
 
 def _packed(device: "ParallelDevice", items: list[Row | Entry], name: str) -> Any:
@@ -110,7 +122,9 @@ def _packed(device: "ParallelDevice", items: list[Row | Entry], name: str) -> An
     columns = []
     for index, item in enumerate(items):
         if isinstance(item, Row):
-            columns += read(device._dispatcher, item.values, [index])
+            (parts,) = read(device._dispatcher, item.values, [index])
+            is_remote = device._dispatcher.devices[index]._is_remote  # Then reading has brought them to the host.
+            columns.append([Unplaced(part) if is_remote and type(part) is not Unplaced else part for part in parts])
         else:
             columns.append(item.parts)
     tensors = []

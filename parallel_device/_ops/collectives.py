@@ -255,6 +255,13 @@ class Permute(Collective):
         return pieces[0] if pieces else np.zeros_like(own)
 
 
+def _as_padding(constant: Any, dtype: DType) -> Any:
+    """A constant cast as ``np.pad`` casts it, which lets -1 into an unsigned array."""
+    padding = np.empty(1, dtype)
+    padding[:] = np.array(constant)[()]
+    return padding[0]
+
+
 @dataclass(frozen=True)
 class Halo(Collective):
     name = "halo"
@@ -311,10 +318,11 @@ class Halo(Collective):
         margins = self.margins(target, shapes)
         sides: tuple[list[Any], list[Any]] = [], []
         for side, constant, entries in zip(sides, self.constant_values, (margins[: self.width], margins[self.width :])):
-            for device, run in itertools.groupby(entries, lambda entry: entry and entry[0]):
+            for device, run in itertools.groupby(None if entry is None else entry[0] for entry in entries):
                 length = len(list(run))
                 if device is None:
-                    side.append(np.full_like(own, constant, shape=resized(shapes[target], self.axis, length)))
+                    shape = resized(shapes[target], self.axis, length)
+                    side.append(np.full_like(own, _as_padding(constant, own.dtype), shape=shape))
                 else:
                     side.append(along(received[device], self.axis, slice(used[device], used[device] + length)))
                     used[device] += length

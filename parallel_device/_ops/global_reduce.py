@@ -73,7 +73,7 @@ class GlobalReduce(Collective):
         if self.op not in _MOMENTS:
             is_half = array.dtype == np.float16 and self.op in ("sum", "prod")
             return (getattr(np, self.op)(array.astype(np.float32) if is_half else array, self.axis, keepdims=True),)
-        wide = {} if array.dtype.kind == "m" else {"dtype": np.result_type(array.dtype, np.float64)}
+        wide: dict[str, Any] = {} if array.dtype.kind == "m" else {"dtype": np.result_type(array.dtype, np.float64)}
         total = np.sum(array, self.axis, keepdims=True, **wide)
         if self.op == "mean":
             return (total,)

@@ -92,6 +92,11 @@ def run(collective: Collective, slot: Slot, arrays: list[Any], structure: str = 
     group, tag = slot.group, str(collective)
     is_numpy = all(device._holds_numpy for device in slot.devices)
     in_place = is_numpy and isinstance(group, LocalGroup)
+    arrays = [array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("=")) for array in arrays]
+    is_nested = all(device._is_nested for device in slot.devices)
+    # Tensors can stand in for arrays only where one shape describes each of them.
+    if is_nested and group.share(tag, any(len(set(array.shapes)) > 1 for array in arrays), any):
+        return _run_nested(collective, slot, arrays, structure)
     prepared = [collective.prepare(array) for array in arrays]
     offers = []
     for array, ready in zip(arrays, prepared):
@@ -104,6 +109,8 @@ def run(collective: Collective, slot: Slot, arrays: list[Any], structure: str = 
     leaves = group.share(tag, (structure, offers), lambda everyone: _agree(collective, slot, everyone, in_place))
     results: list[Any] = [None if leaf.results is None else leaf.results[slot.index] for leaf in leaves]
     if rest := [position for position, leaf in enumerate(leaves) if leaf.unfinished]:
+        # A device that fails from here on, and calls the collective again, must not seem to have finished it.
+        tag = f"the rest of {tag}"
         if in_place:
             finished = [_read_peers(collective, slot, leaves[position], private) for position in rest]
             group.share(tag, None, len)  # Nobody moves on, and writes, while a peer is still reading.
@@ -119,6 +126,42 @@ def run(collective: Collective, slot: Slot, arrays: list[Any], structure: str = 
     return results
 
 
+def _run_nested(collective: Collective, slot: Slot, tensors: list[Any], structure: str) -> list[Any]:
+    """The collective on each inner component by itself, since their shapes need not agree."""
+    device: Any = slot.device
+    offer = structure, [(device._inner_components(tensor), tensor.is_replicated) for tensor in tensors]
+    leaves = slot.group.share(str(collective), offer, lambda everyone: _combine_inner(collective, slot, everyone))
+    return [
+        device.inner.replicate(columns[0][slot.index])
+        if is_replicated
+        else device.inner.pack([results[slot.index] for results in columns])
+        for columns, is_replicated in leaves
+    ]
+
+
+def _combine_inner(collective: Collective, slot: Slot, everyone: list[Any]) -> list[tuple[list[Any], bool]]:
+    """For each leaf: every device's result for each inner position, or only for the first if all are the same."""
+    names = _Names(slot)
+    _require_one_tree(collective, names, everyone)
+    leaves = []
+    for offers in zip(*(offers for _, offers in everyone)):
+        is_replicated = all(flag for _, flag in offers)
+        columns = []
+        for arrays in itertools.islice(zip(*(parts for parts, _ in offers)), 1 if is_replicated else None):
+            dtype = common_dtype([array.dtype for array in arrays], names, f"The components of {collective.name}")
+            shapes = [array.shape for array in arrays]
+            collective.result(shapes, dtype, names)
+            columns.append(all_results(collective, [*map(collective.prepare, arrays)], shapes, dtype))
+        leaves.append((columns, is_replicated))
+    return leaves
+
+
+def _require_one_tree(collective: Collective, names: Sequence[str], everyone: list[tuple[str, Any]]) -> None:
+    structures = [structure for structure, _ in everyone]
+    if len(set(structures)) > 1:
+        raise ValueError(f"{collective.name} needs the same tree on every device: got {listing(names, structures)}.")
+
+
 def _is_small(collective: Collective, shapes: Sequence[Shape], dtype: np.dtype[Any]) -> bool:
     if isinstance(collective, GlobalReduce):  # Only its partial results move.
         return collective.replicates(shapes)
@@ -127,9 +170,7 @@ def _is_small(collective: Collective, shapes: Sequence[Shape], dtype: np.dtype[A
 
 def _agree(collective: Collective, slot: Slot, everyone: list[tuple[str, list[_Offer]]], in_place: bool) -> list[_Leaf]:
     names = _Names(slot)
-    structures = [structure for structure, _ in everyone]
-    if len(set(structures)) > 1:
-        raise ValueError(f"{collective.name} needs the same tree on every device: got {listing(names, structures)}.")
+    _require_one_tree(collective, names, everyone)
     leaves = []
     for offers in zip(*(offers for _, offers in everyone)):
         dtype = common_dtype([offer.dtype for offer in offers], names, f"The components of {collective.name}")

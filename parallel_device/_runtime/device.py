@@ -9,7 +9,7 @@ from typing import Any
 class Device(ABC):
     """Somewhere that arrays live and NumPy calls run. One object serves one slot.
 
-    Its arrays need ``shape``, ``dtype``, ``copy()``, indexing, and NumPy's ``__array_ufunc__`` and
+    Its arrays need ``shape``, ``dtype``, ``copy()``, ``astype()``, indexing, and NumPy's ``__array_ufunc__`` and
     ``__array_function__`` protocols. Every method but `to_host` is called on the slot's worker thread.
     """
 
@@ -42,6 +42,9 @@ class Device(ABC):
 
     _is_remote = False
     """Its arrays are in another process."""
+
+    _is_nested = False
+    """Its arrays are the tensors of another ParallelDevice."""
 
     _views_keep_base = False
     """A view refers to its owner as ``base``, so reference counts tell whether a buffer can be reused."""

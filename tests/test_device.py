@@ -304,9 +304,14 @@ def test_one_op_is_always_admitted_and_live_tensors_are_not_charged():
 
 
 def test_closing_releases_a_caller_that_waits_its_turn():
+    def refused():
+        with pytest.raises(pdev.DeviceClosedError) as caught:
+            dev.start(int)
+        errors.append(caught.value)
+
     dev, errors = pdev.ParallelDevice(2, in_flight_limit=1), []
     with occupied(dev):
-        thread = dispatch_in_thread(dev, lambda: errors.append(pytest.raises(pdev.DeviceClosedError, dev.start, int)))
+        thread = dispatch_in_thread(dev, refused)
         closer = threading.Thread(target=dev.close)
         closer.start()
         thread.join(PATIENCE)

@@ -133,7 +133,9 @@ def test_check_cancelled_raises_once_the_op_is_cancelled(dev):
         pdev.check_cancelled()
         started.wait(PATIENCE)
         cancelled.wait(PATIENCE)
-        seen.append(pytest.raises(pdev.CancelledError, pdev.check_cancelled))
+        with pytest.raises(pdev.CancelledError):
+            pdev.check_cancelled()
+        seen.append(pdev.device_index())
 
     pending = dev.start(function)
     started.wait(PATIENCE)

@@ -1,0 +1,167 @@
+"""Ctrl-C at each line of dispatch and of waiting, in turn."""
+
+import contextlib
+import itertools
+import os
+import sys
+import threading
+
+import numpy as np
+import pytest
+from support import PATIENCE, assert_components, occupied
+
+import parallel_device as pdev
+
+PACKAGE = os.path.dirname(pdev.__file__)
+LARGE = 2**15 + 8
+OCCUPANT_TIMEOUT = 0.001
+
+
+def interrupt(action, line):
+    """Run `action`, raising KeyboardInterrupt before the library's `line`th line. Returns where, if it got there."""
+    lines, where = itertools.count(), []
+
+    def trace(frame, event, argument):
+        if not frame.f_code.co_filename.startswith(PACKAGE):
+            return None
+        if event == "line" and next(lines) == line:
+            where.append(frame.f_code.co_name)
+            raise KeyboardInterrupt
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        action()
+    except KeyboardInterrupt:
+        return where[0]
+    finally:
+        sys.settrace(previous)
+    assert not where, f"the interrupt in {where} was swallowed"
+    return None
+
+
+def assert_sound(dev):
+    """Nothing is locked or half published: the workers drain, and still agree on the next collective."""
+    dispatcher = dev._dispatcher
+    assert not dispatcher.lock._is_owned()
+    status = dev.wait_status(PATIENCE)
+    assert status.ok, status
+    assert not any(worker.execution_mutex.locked() for worker in dispatcher.workers)
+    assert (dev.stats()["ops_in_flight"], dev.stats()["queue_depth"]) == (0, [0, 0])
+    assert_components(dev.start(lambda: pdev.all_reduce(pdev.device_index() + 1)).join(PATIENCE), 3, 3)
+    assert dispatcher._snapshot_bytes == 0
+
+
+def outcome(tensor):
+    """The distinct values at the ends of all components, or "cancelled"."""
+    try:
+        return {part.flat[at].item() for part in tensor.device.unpack(tensor) for at in (0, -1)}
+    except pdev.CancelledError:
+        return "cancelled"
+
+
+def add_in_place(dev, x):
+    x += 1
+
+
+def set_slice(dev, x):
+    x[:] = 2
+
+
+def briefly(wait):
+    """On an occupied device, a wait has to end somehow."""
+
+    def action(dev, x):
+        with contextlib.suppress(pdev.DeadlineExceededError):
+            wait(dev, x)
+
+    return action
+
+
+READS = {
+    "elementwise": lambda dev, x: x * 2,
+    "reduction": lambda dev, x: x.sum(),
+    "host operand": lambda dev, x: x + np.ones(1),
+    "collective": lambda dev, x: pdev.all_reduce(x),
+    "start and join": briefly(lambda dev, x: dev.start(pdev.all_reduce, x).join(OCCUPANT_TIMEOUT)),
+    "cancel": lambda dev, x: dev.start(pdev.barrier).cancel(),
+    "wait": briefly(lambda dev, x: dev.wait(OCCUPANT_TIMEOUT)),
+}
+
+
+def sweep(dev, action, size, is_occupied, allowed):
+    """Interrupt `action` on a tensor of ones at each line. The tensor must then be one of `allowed`."""
+    action(dev, dev.pack([np.ones(size)] * 2))  # With the caches filled, every run takes the same lines.
+    seen = set()
+    for line in itertools.count():
+        dev.wait(PATIENCE)
+        x = dev.pack([np.ones(size)] * 2)
+        with occupied(dev) if is_occupied else contextlib.nullcontext():
+            where = interrupt(lambda x=x: action(dev, x), line)
+        assert_sound(dev)
+        assert outcome(x) in allowed, where
+        assert outcome(x + 0) == outcome(x), where
+        if where is None:
+            return seen
+        seen.add(where)
+
+
+@pytest.mark.parametrize("is_occupied", [False, True], ids=["idle", "occupied"])
+@pytest.mark.parametrize(
+    ("name", "size"), [(name, 2) for name in READS] + [("elementwise", LARGE), ("collective", LARGE)]
+)
+def test_an_interrupted_op_leaves_its_input_alone(dev, name, size, is_occupied):
+    assert "locked" in sweep(dev, READS[name], size, is_occupied, [{1}])
+
+
+@pytest.mark.parametrize("is_occupied", [False, True], ids=["idle", "occupied"])
+@pytest.mark.parametrize("size", [2, LARGE])
+@pytest.mark.parametrize("write", [add_in_place, set_slice])
+def test_an_interrupted_write_is_undone_done_or_failed_on_every_device(dev, write, size, is_occupied):
+    assert "_prepare_write" in sweep(dev, write, size, is_occupied, [{1}, {2}, "cancelled"])
+
+
+@pytest.mark.parametrize("size", [2, LARGE])
+def test_an_interrupted_read(dev, size):
+    assert "components" in sweep(dev, lambda dev, x: dev.unpack(x + 1), size, False, [{1}])
+
+
+@pytest.mark.parametrize("name", ["unpack", "join", "wait", "turn", "close"])
+def test_an_interrupted_wait_on_busy_workers(name):
+    """The workers stay busy until the caller sleeps, so every line before and after the sleep is visited."""
+    waits = {
+        "unpack": lambda: dev.unpack(y),
+        "join": lambda: pending.join(),
+        "wait": lambda: dev.wait(),
+        "turn": lambda: x * 3,
+        "close": lambda: dev.close(),
+    }
+
+    def stay():
+        watched = y._ref.value.cell.step.waiters, pending._step.waiters, dev._lifecycle._stopped
+        while not (released.wait(0.0002) or any(watched) or (name == "turn" and dev._dispatcher.changed)):
+            pass
+
+    seen, dev = set(), None
+    for line in itertools.count():
+        if dev is None or name == "close":
+            dev = pdev.ParallelDevice(2, in_flight_limit=3)
+        dispatched, released = threading.Event(), threading.Event()
+        x = dev.replicate(np.ones(2))
+        dev.start(lambda ready=dispatched: ready.wait(PATIENCE) and stay() if pdev.device_index() else None)
+        y = x + 1
+        pending = dev.start(int)
+        dispatched.set()
+        where = interrupt(waits[name], line)
+        released.set()
+        if name == "close":
+            dev.close()
+        else:
+            assert_sound(dev)
+        assert outcome(y) in ({2}, "cancelled")
+        if where is None:
+            break
+        seen.add(where)
+    dev.close()
+    assert "wait_for" in seen

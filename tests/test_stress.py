@@ -1,0 +1,249 @@
+"""Threads and trio tasks do everything at once on shared devices. SOAK_OPS sets how many ops, SOAK_SEED which."""
+
+import contextlib
+import faulthandler
+import gc
+import os
+import random
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import numpy as np
+import pytest
+import trio
+from numpy.testing import assert_array_equal
+from support import PATIENCE, assert_components
+
+import parallel_device as pdev
+
+OPS = int(os.environ.get("SOAK_OPS", 10_000))
+SEED = int(os.environ.get("SOAK_SEED", 0))
+OPS_PER_ROUND = 1250
+THREADS, TASKS = 4, 3
+SMALL, LARGE = 6, 40_000
+SETTINGS = [
+    {"devices": 2},
+    {"devices": 3, "fusion": "blocked", "in_flight_limit": 5},
+    {"devices": 2, "fusion": "off", "in_flight_bytes": 2**16},
+    {"devices": 3, "is_async": False},
+]
+
+
+class Injected(Exception):
+    pass
+
+
+def fail_on(x, device, tag):
+    if pdev.device_index() == device:
+        raise Injected(tag)
+    return pdev.all_reduce(x)
+
+
+class Round:
+    """A spell of work on one device, and what its users share."""
+
+    def __init__(self, number, dev):
+        self.seed = f"{SEED} {number}"
+        self.dev = dev
+        self.ops_before = dev.stats()["ops_dispatched"]
+        self.counters = [dev.pack([np.zeros(size)] * len(dev)) for size in (SMALL, LARGE)]
+        self.variable = pdev.Variable(dev.replicate(0.0))
+        self.increments = [], [], []
+        self.is_closing = False
+        self.is_spent = threading.Event()
+
+    def ops(self):
+        return self.dev.stats()["ops_dispatched"] - self.ops_before
+
+    @contextlib.contextmanager
+    def until_closed(self):
+        try:
+            yield
+        except pdev.DeviceClosedError:
+            assert self.is_closing
+        finally:
+            self.is_spent.set()
+
+
+class User:
+    """Does random things to tensors of its own, and the same to NumPy arrays. Whole numbers keep them exact."""
+
+    def __init__(self, shared, name):
+        self.shared, self.dev = shared, shared.dev
+        self.random = random.Random(f"{shared.seed} {name}")
+        self.rng = np.random.default_rng(self.random.getrandbits(32))
+        self.unchecked = []
+        self.renew()
+
+    def renew(self):
+        size = self.random.choice([SMALL, SMALL, LARGE])
+        self.host = self.rng.integers(-9, 9, (len(self.dev), size)).astype(float)
+        self.x = self.dev.pack(list(self.host))
+
+    def expect(self, tensor, rows):
+        self.unchecked.append((tensor, np.array(rows)))
+        if len(self.unchecked) > 4:
+            self.check()
+
+    def check(self):
+        while self.unchecked:
+            tensor, rows = self.unchecked.pop()
+            assert_array_equal(self.dev.unpack(tensor), rows, strict=True)
+
+    def total(self):
+        return [self.host.sum(axis=0)] * len(self.dev)
+
+    def chain(self):
+        x, host, k = self.x, self.host, self.random.randrange(9)
+        self.expect(np.maximum(x * k - x, 1) + abs(x), np.maximum(host * k - host, 1) + abs(host))
+        self.expect((x * x + k).sum(), (host * host + k).sum(axis=1))
+
+    def write(self):
+        self.expect(self.x + 0, self.host)
+        lent, before = (self.dev.unpack(self.x), self.host.copy()) if self.random.random() < 0.2 else ([], [])
+        view, delta = self.x[1::2], self.rng.integers(3, size=self.host.shape[1])
+        self.x += delta
+        self.host += delta
+        view[...] = view * 2 % 7
+        self.host[:, 1::2] = self.host[:, 1::2] * 2 % 7
+        self.expect(self.x.copy(), self.host)
+        assert_array_equal(lent, before)
+
+    def write_shared(self):
+        which = self.random.randrange(3)
+        if which == 2:
+            self.shared.variable.assign_add(1)
+        else:
+            counter = self.shared.counters[which]
+            np.add(counter, 1, out=counter)
+            assert np.ptp(self.dev.gather(counter * 2 if self.random.random() < 0.5 else counter)) == 0
+        self.shared.increments[which].append(1)
+
+    def collective(self):
+        self.expect(pdev.all_reduce(self.x), self.total())
+        self.expect(pdev.all_gather(self.x[:2]), [self.host[:, :2].ravel()] * len(self.dev))
+        self.expect(pdev.op(pdev.all_reduce)(self.x), self.total())
+
+    def gradient(self):
+        w = self.dev.replicate(3.0)
+        with pdev.GradientTape() as tape:
+            tape.watch(w)
+            loss = pdev.all_reduce((w * w * self.x).sum())
+        expected = [6 * self.host.sum()] * len(self.dev)
+        self.x += 1
+        self.host += 1
+        self.expect(tape.gradient(loss, w), expected)
+
+    def failure(self):
+        tag, device = self.random.random(), self.random.randrange(len(self.dev))
+        with pytest.raises(Injected) as caught:
+            pdev.all_reduce(pdev.op(fail_on)(self.x, device, tag) + self.x).wait()
+        assert caught.value.args == (tag,)
+        with pytest.raises(FloatingPointError), np.errstate(divide="raise"):
+            ((self.x * self.x + 1) / (self.x - self.x) * 2).wait()
+
+    def cancellation(self):
+        pending = self.dev.start(pdev.all_reduce, self.x)
+        pending.cancel()
+        with contextlib.suppress(pdev.CancelledError):
+            self.expect(pending.join(), self.total())
+
+    def timeout(self):
+        gate = threading.Event()
+        pending = self.dev.start(gate.wait)
+        try:
+            with pytest.raises(pdev.DeadlineExceededError):
+                pending.join(self.random.choice([0, 1e-4]))
+        finally:
+            gate.set()
+        self.expect(pending.join(), [True] * len(self.dev))
+
+    def work(self):
+        actions = [self.chain, self.write, self.write_shared] * 2
+        actions += [self.renew, self.collective, self.gradient, self.failure, self.cancellation, self.timeout]
+        with self.shared.until_closed():
+            while self.goes_on():
+                self.random.choice(actions)()
+        self.check()
+
+    def goes_on(self):
+        if self.shared.ops() >= OPS_PER_ROUND:
+            self.shared.is_spent.set()
+        return not self.shared.is_spent.is_set() or self.shared.is_closing
+
+    async def work_async(self):
+        with self.shared.until_closed():
+            while self.goes_on():
+                self.random.choice([self.chain, self.write, self.gradient, self.renew])()
+                with trio.move_on_after(self.random.choice([0, 0.002, float("inf")])):
+                    self.expect(await self.dev.run_async(pdev.all_reduce, self.x), self.total())
+                    self.expect(await (self.x + 1).wait_async(), self.host + 1)
+                if self.random.random() < 0.2:
+                    with pytest.raises(Injected):
+                        await self.dev.start(fail_on, self.x, 0, "async").join_async()
+        self.check()
+
+
+async def run_tasks(users):
+    async with trio.open_nursery() as nursery:
+        for user in users:
+            nursery.start_soon(user.work_async)
+
+
+def play(number, lasting):
+    """One round, on the device that lasts or on a new one. Returns how many ops it dispatched."""
+    dev = lasting if number % 3 == 0 else pdev.ParallelDevice(**SETTINGS[number % len(SETTINGS)])
+    shared = Round(number, dev)
+    users = [User(shared, name) for name in range(THREADS + TASKS)]
+    shared.is_closing = closes_early = number % 3 == 2
+    pool = ThreadPoolExecutor(THREADS + 1)
+    jobs = [pool.submit(user.work) for user in users[:THREADS]] + [pool.submit(trio.run, run_tasks, users[THREADS:])]
+    shared.is_spent.wait(2 * PATIENCE)
+    if closes_early:  # It may report an error whose owner is yet to read it.
+        with contextlib.suppress(Injected, FloatingPointError):
+            dev.close()
+    if wait(jobs, 2 * PATIENCE).not_done:
+        faulthandler.dump_traceback(sys.__stderr__)
+        pytest.fail(f"round {number} hangs")
+    pool.shutdown()
+    for job in jobs:
+        job.result()
+    if not closes_early:
+        for counter, increments in zip([*shared.counters, shared.variable], shared.increments):
+            assert_components(counter, *[np.full(counter.shape, float(len(increments)))] * len(dev))
+        dev.wait()  # Each failure was read, and so reported.
+        dev.start(fail_on, 0, 1, "unread")
+        with pytest.raises(Injected, match="unread"):
+            dev.wait() if dev is lasting else dev.close()
+    return shared.ops()
+
+
+def footprint():
+    """Live Python objects, and resident bytes where the system tells."""
+    gc.collect()
+    try:
+        with open("/proc/self/statm") as file:
+            resident = int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    except OSError:
+        resident = 0
+    return np.array([len(gc.get_objects()), resident])
+
+
+def test_everything_at_once(dev):
+    threads, interval = set(threading.enumerate()), sys.getswitchinterval()
+    ops, number, warm = 0, 0, None
+    sys.setswitchinterval(1e-5)
+    try:
+        while ops < OPS or number <= len(SETTINGS):
+            ops += play(number, dev)
+            number += 1
+            assert set(threading.enumerate()) <= threads
+            if number == len(SETTINGS):
+                warm = footprint()
+    finally:
+        sys.setswitchinterval(interval)
+    objects, resident = footprint() - warm
+    print(f"{ops} ops in {number} rounds; growth: {objects} objects, {resident / 2**20:.0f} MiB")
+    assert objects < 5000
+    assert resident < 2**28

@@ -12,6 +12,7 @@ from .._frontend.handle import Handle
 from .._frontend.operands import host_array, is_array_like
 from .._frontend.random import Generator
 from .._ops.layout import Array
+from .._status import CheckpointError
 from .checkpoint_file import PathLike, damage_in, open_file, read_array, read_header, write_file
 from .variable import Variable
 
@@ -19,20 +20,48 @@ DEEPEST = 100
 
 _JSON_SCALARS = (str, int, float, bool, type(None))
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+_LARGEST_POOL = 256
+_LARGEST_SEED = 1024
+"""In 32-bit words. Mixing a seed into its pool takes time that grows with both."""
 
 
 def _plain_state(state: Any) -> Any:
     if isinstance(state, dict):
         return {key: _plain_state(each) for key, each in state.items()}
+    if isinstance(state, list | tuple | range):
+        return [_plain_state(each) for each in state]
     return state.tolist() if isinstance(state, np.ndarray | np.generic) else state
 
 
 def _generator(state: dict[str, Any]) -> np.random.Generator:
     if state["bit_generator"] not in _BIT_GENERATORS:
         raise TypeError(f"A checkpoint holds generators of {', '.join(_BIT_GENERATORS)}: got {state['bit_generator']}.")
-    source = getattr(np.random, state["bit_generator"])(0)
-    source.state = state
+    # NumPy uses these two as indices, unchecked.
+    if not (0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4):
+        raise ValueError("A generator's position is outside its buffer.")
+    source = getattr(np.random, state["bit_generator"])(_seed_sequence(state["seed"]) if "seed" in state else 0)
+    source.state = {key: each for key, each in state.items() if key != "seed"}
     return np.random.Generator(source)
+
+
+def _seed_sequence(seed: dict[str, Any]) -> np.random.SeedSequence:
+    """What ``Generator.spawn`` derives new streams from."""
+    entropy = seed["entropy"]
+    numbers = [*(entropy if isinstance(entropy, list) else [entropy]), *seed["spawn_key"]]
+    if seed["pool_size"] > _LARGEST_POOL or sum(each.bit_length() // 32 + 1 for each in numbers) > _LARGEST_SEED:
+        raise ValueError(
+            f"A generator in a checkpoint can have a seed of {_LARGEST_SEED} words and a pool of {_LARGEST_POOL}, "
+            "and this one has more. Seed it with less."
+        )
+    return np.random.SeedSequence(**seed)
+
+
+def _state_of(generator: np.random.Generator) -> dict[str, Any]:
+    state, seed = dict(generator.bit_generator.state), generator.bit_generator.seed_seq
+    if isinstance(seed, np.random.SeedSequence):
+        state["seed"] = seed.state
+    _generator(state := _plain_state(state))  # What could not be loaded is refused now.
+    return state
 
 
 class _Saver:
@@ -68,8 +97,7 @@ class _Saver:
         if isinstance(node, Generator):
             return {"generators": node._states()}
         if isinstance(node, np.random.Generator):
-            _generator(state := _plain_state(node.bit_generator.state))
-            return {"generator": state}
+            return {"generator": _state_of(node)}
         raise TypeError(
             f"A checkpoint holds tensors, arrays, generators and JSON scalars in dicts, lists and tuples: "
             f"got {type(node).__name__} at {name!r}."
@@ -111,7 +139,11 @@ class CheckpointReader:
         if name not in self._entries:
             raise KeyError(f"{self._path} has no entry {name!r}. Its names are the keys of .shapes.")
         with open_file(self._path) as file:
-            return read_array(file, self._path, name, self._entries[name])
+            try:
+                return read_array(file, self._path, name, self._entries[name])
+            except CheckpointError as error:
+                error.add_note("If the file was saved again after this reader was made, make a new reader.")
+                raise
 
 
 Builder = Callable[[], Any]
@@ -130,7 +162,8 @@ class _Loader:
             raise ValueError(f"its tree is over {DEEPEST} levels deep")
         if "tensor" in node:
             names, arrays = node["tensor"], [self._array(name) for name in node["tensor"]]
-            (_,) = {array.dtype for array in arrays}
+            if len({array.dtype for array in arrays}) != 1 or (node["replicated"] and len(arrays) > 1):
+                raise ValueError(f"the arrays {names} are not the components of one tensor")
             is_replicated, wrap = node["replicated"], Variable if node["variable"] else lambda tensor: tensor
             return lambda: wrap(self._device.replicate(arrays[0]) if is_replicated else self._spread(names[0], arrays))
         ((kind, content),) = node.items()
@@ -141,10 +174,13 @@ class _Loader:
             builders = [self.parse(each, depth + 1) for each in content]
             return lambda: (list if kind == "list" else tuple)(build() for build in builders)
         if kind == "generators":
-            first, *rest = map(_generator, content)
-            return lambda: self._generators([first, *rest])
+            if {state["bit_generator"] for state in content} != {"PCG64"}:
+                raise ValueError("the generators of a device must be PCG64")
+            saved = [_generator(state) for state in content]
+            return lambda: self._generators(saved)
+        readers: dict[str, Callable[[Any], Any]]
         readers = {"value": lambda each: each, "array": self._array, "scalar": lambda name: self._array(name)[()]}
-        value = _generator(content) if kind == "generator" else readers[kind](content)  # type: ignore[operator]
+        value = _generator(content) if kind == "generator" else readers[kind](content)
         return lambda: value
 
     def _check_count(self, what: str, count: int) -> None:
@@ -158,7 +194,14 @@ class _Loader:
         self._check_count(repr(name.removesuffix("/0")), len(arrays))
         if len(arrays) == len(self._device) or self._axis is None:
             return self._device.pack(arrays)
-        return self._device.shard(np.concatenate([np.atleast_1d(array) for array in arrays], self._axis), self._axis)
+        try:
+            whole = np.concatenate([np.atleast_1d(array) for array in arrays], self._axis, dtype=arrays[0].dtype)
+        except ValueError as error:
+            raise ValueError(
+                f"The components of {name.removesuffix('/0')!r} cannot be joined along reshard_axis={self._axis}: "
+                f"their shapes are {[array.shape for array in arrays]}. Load it on {len(arrays)} devices."
+            ) from error
+        return self._device.shard(whole, self._axis)
 
     def _generators(self, saved: list[np.random.Generator]) -> Generator:
         """Devices that the checkpoint did not have get streams far ahead of those that it did."""
@@ -180,9 +223,8 @@ def load(path: PathLike, dev: ParallelDevice, *, reshard_axis: int | None = None
     path = os.fspath(path)
     with open_file(path) as file:
         entries, description = read_header(file, path)
+        # Each entry is used once, so a file cannot ask for more memory than its length.
+        loader = _Loader(lambda name: read_array(file, path, name, entries.pop(name)), dev, reshard_axis)
         with damage_in(path):
-            # Each entry is used once, so a file cannot ask for more memory than its length.
-            build = _Loader(lambda name: read_array(file, path, name, entries.pop(name)), dev, reshard_axis).parse(
-                description
-            )
+            build = loader.parse(description)
     return build()

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import shutil
 import uuid
 import zlib
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ _STORED_AS_IS = {
     **{"|b1": "BOOL", "|i1": "I8", "|u1": "U8", "<i2": "I16", "<u2": "U16", "<i4": "I32", "<u4": "U32"},
     **{"<i8": "I64", "<u8": "U64", "<f2": "F16", "<f4": "F32", "<f8": "F64", "<c8": "C64"},
 }
+_MOST_AXES = 64
 _DTYPE = re.compile(r"[<>|]([biufcSU][0-9]{1,9}|[mM]8(\[[0-9]{0,9}[a-zA-Z]{1,2}\])?)")
 
 
@@ -72,22 +74,26 @@ def write_file(path: PathLike, arrays: dict[str, Array], tree: Any) -> None:
     _replace(os.fspath(path), import_extra("safetensors.numpy", "io").save(stored, metadata))
 
 
-def _is_url(path: str) -> bool:
-    return "://" in path and not path.startswith("file://")
+def _local(path: str) -> str | None:
+    """The file on this machine that `path` names, or `None` if it is a URL of somewhere else."""
+    path = re.sub("^(file|local)://", "", path)
+    return None if "://" in path else os.path.expanduser(path)
 
 
 def _replace(path: str, data: bytes) -> None:
     """Put `data` at `path`, so that a reader finds the old file or the new one, whatever happens meanwhile."""
-    if _is_url(path):
+    if (local := _local(path)) is None:
         filesystem, location = import_extra("fsspec", "io").url_to_fs(path, skip_instance_cache=True)
         with filesystem.transaction, filesystem.open(location, "wb") as file:
             file.write(data)
         return
-    path = os.path.realpath(os.path.expanduser(path.removeprefix("file://")))
+    path = os.path.realpath(local)
     os.makedirs(os.path.dirname(path), exist_ok=True)
     temporary = os.path.join(os.path.dirname(path), f".{uuid.uuid4().hex}.partial")
     try:
         with open(temporary, "xb") as file:
+            with contextlib.suppress(OSError):  # A private checkpoint stays private.
+                shutil.copymode(path, temporary)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
@@ -99,10 +105,10 @@ def _replace(path: str, data: bytes) -> None:
 
 
 def open_file(path: str) -> Any:
-    if _is_url(path):
+    if (local := _local(path)) is None:
         filesystem, location = import_extra("fsspec", "io").url_to_fs(path)
         return filesystem.open(location, "rb", cache_type="none")
-    return open(os.path.expanduser(path.removeprefix("file://")), "rb")
+    return open(local, "rb")
 
 
 @contextlib.contextmanager
@@ -155,6 +161,8 @@ def read_header(file: Any, path: str) -> tuple[dict[str, Entry], Any]:
 
 def _entry(described: dict[str, Any], stored: dict[str, Any], origin: int) -> Entry:
     shape = tuple(described["shape"])
+    if len(shape) > _MOST_AXES:
+        raise ValueError(f"an array has {len(shape)} axes; the limit is {_MOST_AXES}")
     if not _DTYPE.fullmatch(described["dtype"]) or not all(type(length) is int and length >= 0 for length in shape):
         raise ValueError(f"an array has dtype {described['dtype']!r} and shape {shape}")
     dtype = np.dtype(described["dtype"])

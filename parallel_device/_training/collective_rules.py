@@ -14,7 +14,7 @@ from .._ops.adjoints import ADJOINTS, Adjoint
 from .._ops.call import PerDevice
 from .._ops.global_reduce import GlobalReduce
 from .rules import REDUCTIONS, product_of_others, with_axes
-from .shaping import only_where, reshaped, spread
+from .shaping import only_where, reshaped, spread, widened
 
 
 def _product_of_peers(x: Any) -> Any:
@@ -66,14 +66,14 @@ def _global_reduce(collective: GlobalReduce, g: Any, y: Any, given: Any) -> Any:
     def overall(tensor: Any, op: str) -> Any:
         return global_reduce(tensor, op, axes, keepdims=True, shard_axis=collective.shard_axis)
 
-    g, y = with_axes(g, x, axes), with_axes(y, x, axes)
+    g, y = with_axes(widened(g), x, axes), with_axes(widened(y), x, axes)
     count = sum(math.prod(shape[axis] for axis in axes) for shape in x.shapes) or 1
     if op in ("sum", "mean"):
         grad = spread(g if op == "sum" else g / count, x)
     elif op == "prod":
         grad = g * _product_of_peers(np.prod(x, axes, keepdims=True)) * product_of_others(x, axes)
     elif op in ("min", "max"):
-        hits = (x == y).astype(x.dtype)
+        hits = (x == y).astype(y.dtype)
         grad = g * hits / np.maximum(overall(hits, "sum"), 1)
     else:
         grad = (x - overall(x, "mean")) * (g * (2 / count) if op == "var" else g / (count * np.where(y == 0, 1, y)))

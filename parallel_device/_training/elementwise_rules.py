@@ -30,6 +30,7 @@ _EXTREMUM = (lambda g, r, a, b: _share(g, r == a, r == b), lambda g, r, a, b: _s
 def _power_base(g: Any, r: Any, a: Any, b: Any) -> Any:
     if isinstance(b, int | float):
         return g * (b * a ** (b - 1)) if b else np.zeros_like(g)
+    b = b.astype(r.dtype) if b.dtype.kind != "f" else b  # Unsigned, 0 - 1 would wrap around.
     return g * (b * np.power(a, np.where((b == 0) & (a == 0), 1, b - 1)))
 
 
@@ -39,6 +40,11 @@ def _power_exponent(g: Any, r: Any, a: Any, b: Any) -> Any:
 
 def _leg(g: Any, r: Any, side: Any) -> Any:
     return g * (side / np.where(r == 0, 1, r))
+
+
+def _turn(g: Any, side: Any, other: Any) -> Any:
+    radius = np.hypot(side, other)  # The squares themselves may overflow.
+    return g * (side / radius / radius)
 
 
 _POWER = _power_base, _power_exponent
@@ -74,7 +80,7 @@ ELEMENTWISE: dict[Any, tuple[Partial, ...]] = {
     np.arcsin: (lambda g, r, x: g / np.sqrt((1 - x) * (1 + x)),),
     np.arccos: (lambda g, r, x: -g / np.sqrt((1 - x) * (1 + x)),),
     np.arctan: (lambda g, r, x: g / (1 + x * x),),
-    np.arctan2: (lambda g, r, a, b: g * b / (a * a + b * b), lambda g, r, a, b: -g * a / (a * a + b * b)),
+    np.arctan2: (lambda g, r, a, b: _turn(g, b, a), lambda g, r, a, b: -_turn(g, a, b)),
     np.hypot: (lambda g, r, a, b: _leg(g, r, a), lambda g, r, a, b: _leg(g, r, b)),
     np.sinh: (lambda g, r, x: g * np.cosh(x),),
     np.cosh: (lambda g, r, x: g * np.sinh(x),),

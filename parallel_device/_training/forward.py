@@ -29,7 +29,7 @@ class ForwardAccumulator(Tracker):
         self._tracked: weakref.WeakKeyDictionary[Value, Any] = weakref.WeakKeyDictionary()
         """Each value's tangent, or the error that keeps it from having one."""
         self._linked = weakref.WeakSet()
-        leaves, structure = tensors_in(primals, "Primals")
+        leaves, structure = tensors_in(primals, "Primals", waits=True)
         if not leaves:
             raise ValueError("primals must hold at least one tensor.")
         self._device = leaves[0]._device

@@ -114,7 +114,7 @@ PRODUCT_RULES: dict[Any, Rule] = {
 
 
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
-    first, second = (range(a.ndim - axes, a.ndim), range(axes)) if isinstance(axes, int) else axes
+    first, second = (range(a.ndim - axes, a.ndim), range(axes)) if not np.iterable(axes) else axes
     left, right = list(range(a.ndim)), list(range(a.ndim, a.ndim + b.ndim))
     for one, other in zip(normalize_axis_tuple(first, a.ndim), normalize_axis_tuple(second, b.ndim)):
         right[other] = left[one]
@@ -148,7 +148,8 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
     if weights is None:
         return np.mean(a, axis, keepdims=keepdims)
     if np.ndim(weights) != a.ndim:
-        weights = np.moveaxis(np.array(weights, ndmin=a.ndim, like=a), -1, axis)
+        axes = normalize_axis_tuple(axis, a.ndim)
+        weights = np.moveaxis(np.array(weights, ndmin=a.ndim, like=a), tuple(range(-len(axes), 0)), axes)
     weights = np.ones_like(a) * weights
     return np.sum(a * weights, axis, keepdims=keepdims) / np.sum(weights, axis, keepdims=keepdims)
 

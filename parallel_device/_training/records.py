@@ -8,16 +8,15 @@ import numpy as np
 
 from .._dispatch.value import Op, Value
 from .._frontend.handle import Handle
-from .._frontend.views import derive
 from .._ops import catalog
-from .._ops.call import Call, Cast, Operand, leaves_of, name_of
+from .._ops.call import Call, Cast, Operand, leaves_of, name_of, substitute
 from .._ops.functions import HostOperand, Invoke
 from .._ops.transport import Exchange
 from .._ops.trees import flatten, is_number_list
 from .collective_rules import COLLECTIVE_RULES
 from .engine import Record
 from .product_rules import PRODUCT_RULES, RESTATED
-from .rules import RULES, Unsupported
+from .rules import RULES, Unsupported, seen_through
 from .shaping import numbered, reshaped, unreplicated
 
 BUILT_IN = RULES | PRODUCT_RULES
@@ -41,7 +40,24 @@ def filled_in(device: Any, outputs: Sequence[Value], upstream: list[Any]) -> tup
     return [np.zeros_like(result) if g is None else g for g, result in zip(upstream, results)], results
 
 
-def from_user(device: Any, name: str, returned: Any, args: Sequence[Any], count: int) -> list[Any]:
+def _broadcasts_to(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
+    return len(shape) <= len(whole) and all(have in (1, want) for have, want in zip(shape[::-1], whole[::-1]))
+
+
+def _fitting(device: Any, name: str, grad: Any, argument: Value) -> Any:
+    """A user's gradient as a tensor. It may differ from its argument by broadcasting, either way."""
+    grad = grad if isinstance(grad, Handle) else device.replicate(grad)
+    grad._value_on(device)
+    shapes = device._wrap(argument).shapes
+    if not all(_broadcasts_to(have, want) or _broadcasts_to(want, have) for have, want in zip(grad.shapes, shapes)):
+        raise ValueError(
+            f"The gradient function of {name} must return each gradient in the shape of its argument: "
+            f"got {grad.shapes} for {shapes}."
+        )
+    return grad
+
+
+def from_user(device: Any, name: str, returned: Any, args: Sequence[Any], inputs: Sequence[Value]) -> list[Any]:
     """A user's gradient per argument, as one per input. In `args`, each input is an `Operand`."""
     if (
         len(args) == 1 and not (isinstance(returned, tuple) and len(returned) == 1 and not isinstance(args[0], tuple))
@@ -53,14 +69,26 @@ def from_user(device: Any, name: str, returned: Any, args: Sequence[Any], count:
             f"The gradient function of {name} must return one gradient per argument, with None where there is none: "
             f"got {len(returned)} for {len(args)}."
         )
-    grads: list[Any] = [None] * count
+    grads: list[Any] = [None] * len(inputs)
     for arg, given, has_input in zip(args, returned, has_inputs):
         if has_input and given is not None:
             leaves, structure = flatten(arg)
             for leaf, grad in zip(leaves, structure.flatten_up_to(given)):
                 if isinstance(leaf, Operand) and grad is not None:
-                    grads[leaf.position] = grad if isinstance(grad, Handle) else device.replicate(grad)
+                    grads[leaf.position] = _fitting(device, name, grad, inputs[leaf.position])
     return grads
+
+
+def _by_position(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The same call with the keywords that come next given by position, which is where rules look for arrays."""
+    if not kwargs or not catalog.is_numpy(function):
+        return args, kwargs
+    args, kwargs = list(args), dict(kwargs)
+    for name in catalog.parameters(function)[len(args) :]:
+        if name not in kwargs or name in ("out", "dtype"):
+            break
+        args.append(kwargs.pop(name))
+    return tuple(args), kwargs
 
 
 class _CallBackward:
@@ -86,6 +114,8 @@ class _CallBackward:
         )
 
     def _tensor(self, device: Any, leaf: Any) -> Any:
+        if type(leaf) is slice:
+            return substitute(leaf, lambda end: self._tensor(device, end))
         if not isinstance(leaf, Operand):
             return leaf
         value = self._inputs[leaf.position]
@@ -98,11 +128,13 @@ class _CallBackward:
         options = {name: each for name, each in self._kwargs.items() if name != "out" or not self._is_built_in}
         leaves, structure = flatten((self._args, options))
         args, kwargs = structure.unflatten([self._tensor(device, leaf) for leaf in leaves])  # type: ignore[misc]
-        places = self._places()
         if (rule := self.users_rule()) is not None:
+            places = self._places(self._args, self._kwargs)
             if any(want and isinstance(places.get(position), str) for position, want in enumerate(wanted)):
                 raise no_gradient(self._name, "with respect to a keyword argument")
-            return from_user(device, self._name, rule(g, y, *args, **kwargs), self._args, len(wanted))
+            return from_user(device, self._name, rule(g, y, *args, **kwargs), self._args, self._inputs)
+        places = self._places(*_by_position(self._function, self._args, self._kwargs))
+        args, kwargs = _by_position(self._function, args, kwargs)
         try:
             return [
                 self._gradient(places.get(at), g, y, args, kwargs) if want else None for at, want in enumerate(wanted)
@@ -110,10 +142,10 @@ class _CallBackward:
         except Unsupported as detail:
             raise no_gradient(self._name, str(detail)) from None
 
-    def _places(self) -> dict[int, Any]:
+    def _places(self, args: Any, kwargs: dict[str, Any]) -> dict[int, Any]:
         """For each input: its position, that and its number in a list, or its keyword."""
         places: dict[int, Any] = {}
-        for at, arg in (*enumerate(self._args), *self._kwargs.items()):
+        for at, arg in (*enumerate(args), *kwargs.items()):
             for number, leaf in enumerate(leaves_of(arg) if self._is_built_in else flatten(arg)[0]):
                 if isinstance(leaf, Operand):
                     places[leaf.position] = at if leaf is arg or isinstance(at, str) else (at, number)
@@ -129,14 +161,7 @@ class _CallBackward:
         if function in RESTATED:
             return self._by_restating(RESTATED[function], at, g, args, kwargs)
         if isinstance(at, str):
-            names = catalog.parameters(function)
-            if names[len(args) : len(args) + 1] != (at,):
-                raise Unsupported(f"with respect to {at}")
-            at, args, kwargs = (
-                len(args),
-                (*args, kwargs[at]),
-                {name: each for name, each in kwargs.items() if name != at},
-            )
+            raise Unsupported(f"with respect to {at}")
         if function in catalog.REDUCTIONS:
             args, kwargs = catalog.rest_by_name(function, args, kwargs, 1)
         return BUILT_IN[function](at, g, y, *args, **kwargs)
@@ -178,10 +203,10 @@ def view_record(value: Value, differentiate: Differentiate) -> Record:
 
 
 def _seen_as(tensor: Any, region: Value) -> Any:
-    view: Any
-    for view in region.path:
-        tensor = derive(tensor, view)
-    return tensor
+    try:
+        return seen_through(tensor, region.path)
+    except Unsupported as detail:
+        raise no_gradient("write", f"into a view {detail}") from None
 
 
 def replacement_record(old: Value | None, region: Value, new: Value) -> Record:

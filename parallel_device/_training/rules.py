@@ -7,30 +7,32 @@ For an array in a list, `at` is the position and its number there.
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from .._frontend.handle import Handle
-from .._frontend.views import sliced, take_view
+from .._frontend.reference import _write_through
+from .._frontend.views import derive, sliced, take_view
 from .._ops.call import (
     Cast,
     Method,
     PerDevice,
     identity,
     leaves_of,
+    name_of,
     per_device,
     pick,
     scalar_power,
     set_flat,
     substitute,
 )
-from .._ops.views import contiguous, einsum_view
+from .._ops.views import View, contiguous, einsum_view
 from . import shaping
 from .elementwise_rules import ELEMENTWISE, Partial
-from .shaping import each_device, numbered, reshaped, spread, traced_back
+from .shaping import each_device, numbered, reshaped, spread, traced_back, widened
 
 Rule = Callable[..., Any]
 
@@ -79,7 +81,7 @@ def with_axes(y: Any, x: Any, axis: Any) -> Any:
 def _count(x: Any, axis: Any, where: Any = True) -> Any:
     """How many entries go into each result."""
     if where is not True:
-        return np.sum(spread(where, x), axis, keepdims=True).astype(x.dtype)
+        return np.sum(widened(np.ones_like(x)), axis, keepdims=True, where=where)
     counts = each_device(lambda shape, axis: math.prod(shape[each] for each in _reduced_axes(shape, axis)), x, axis)
     if type(counts) is not PerDevice:
         return counts or 1
@@ -95,11 +97,11 @@ def _sum(g: Any, y: Any, x: Any, axis: Any = None, *, where: Any = True, **optio
 
 
 def _mean(g: Any, y: Any, x: Any, axis: Any = None, *, where: Any = True, **options: Any) -> Any:
-    return _masked(spread(with_axes(g, x, axis) / _count(x, axis, where), x), where)
+    return _masked(spread(with_axes(widened(g), x, axis) / _count(x, axis, where), x), where)
 
 
 def _extremum(g: Any, y: Any, x: Any, axis: Any = None, *, where: Any = True, **options: Any) -> Any:
-    hits = _masked((x == with_axes(y, x, axis)).astype(x.dtype), where)
+    hits = _masked(widened((x == with_axes(y, x, axis)).astype(x.dtype)), where)
     return hits * (with_axes(g, x, axis) / np.maximum(np.sum(hits, axis, keepdims=True), 1))
 
 
@@ -125,7 +127,7 @@ def _var(g: Any, y: Any, x: Any, axis: Any = None, *, ddof: Any = 0, where: Any 
     if "mean" in options:
         raise Unsupported("with mean=")
     centre = np.mean(x, axis, keepdims=True, **({} if where is True else {"where": where}))
-    scale = 2 * with_axes(g, x, axis) / (_count(x, axis, where) - options.get("correction", ddof))
+    scale = 2 * with_axes(widened(g), x, axis) / (_count(x, axis, where) - options.get("correction", ddof))
     return _masked(scale * (x - centre), where)
 
 
@@ -159,11 +161,16 @@ def _getitem(g: Any, y: Any, x: Any, key: Any) -> Any:
     return shaping.scatter(g, x.shapes, key, accumulate=any(isinstance(entry, Handle) for entry in key))
 
 
-def _reshape(g: Any, y: Any, x: Any, *args: Any, order: str = "C", **options: Any) -> Any:
-    order = next((arg for arg in args if isinstance(arg, str)), order).upper()
+def _order(*args: Any, order: str | None = None, **options: Any) -> str:
+    """The order of a reshape. A and K depend on the layout, which a gradient does not share."""
+    order = next((arg for arg in args if isinstance(arg, str)), order or "C").upper()
     if order not in ("C", "F"):
         raise Unsupported(f"with order={order!r}")
-    return reshaped(g, x, order)
+    return order
+
+
+def _reshape(g: Any, y: Any, x: Any, *args: Any, **options: Any) -> Any:
+    return reshaped(g, x, _order(*args, **options))
 
 
 def _transpose(g: Any, y: Any, x: Any, axes: Any = None) -> Any:
@@ -242,6 +249,28 @@ def _pick(at: Any, g: Any, y: Any, positions: PerDevice, candidates: Any) -> Any
     return shaping.only_where(flags, g, candidates[at[1]])
 
 
+def _written_through(at: Any, g: Any, y: Any, flags: PerDevice, indices: Any, view: Any, base: Any, own: Any) -> Any:
+    """A write that reaches `base` only on the devices where `own` is a view of it."""
+    if at == 4:
+        return shaping.only_where(flags, seen_through(g, [view]), own)
+    rest = np.pad(np.ravel(g), (1, 0))
+    rest[shaping.only_where(flags, seen_through(numbered(g), [view]), own)] = 0
+    return reshaped(rest[1:], g)
+
+
+def seen_through(tensor: Any, path: Sequence[Any]) -> Any:
+    """The entries of `tensor` that these views select from an array of its shape, whatever the two layouts."""
+    for view in path:
+        # Windows overlap, so which of several writes to one entry survives cannot be told.
+        if view.function not in RULES or view.function is np.lib.stride_tricks.sliding_window_view:
+            raise Unsupported(f"made by {name_of(view.function)}")
+        if view.function in _RESHAPES:
+            _order(*view.args, **view.kwargs)
+        options = {name: value for name, value in view.kwargs.items() if name != "copy"}
+        tensor = derive(tensor, View(view.function, view.args, options, view.varies))
+    return tensor
+
+
 def _indexed(g: Any, key: Any) -> Any:
     has_arrays = any(isinstance(leaf, Handle) for leaf in leaves_of(key))
     return g[key] if has_arrays else take_view(g, operator.getitem, key)
@@ -313,6 +342,7 @@ RULES: dict[Any, Rule] = {
     shaping.scattered: by_position(lambda g, y, x, shape, key, accumulate: _indexed(g, key)),
     shaping.kept_if: by_position(None, lambda g, y, flags, x, like: shaping.only_where(flags, g, x), _constant),
     # For a write, the result is its target afterwards.
+    _write_through: _written_through,
     np.add.at: by_position(_same, None, lambda g, y, x, key, value: _indexed(g, key)),
     np.subtract.at: by_position(_same, None, lambda g, y, x, key, value: -_indexed(g, key)),
     **{

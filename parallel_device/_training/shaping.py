@@ -28,6 +28,11 @@ def spread(x: Any, like: Any) -> Any:
     return x if x.shapes == like.shapes else np.broadcast_to(x, shape_of(like))
 
 
+def widened(x: Any) -> Any:
+    """`x` in a precision that can count the entries of an array, which half precision cannot."""
+    return x.astype(np.float32) if x.dtype.itemsize < 4 else x
+
+
 def summed_to(g: Any, like: Any) -> Any:
     """Undo broadcasting: a gradient in the shape of the operand that it is for."""
     if g.shapes == like.shapes:

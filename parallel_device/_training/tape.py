@@ -17,13 +17,13 @@ from .records import records_of, replacement_record, view_record
 from .shaping import fresh, spread, unreplicated
 
 
-def tensors_in(tree: Any, role: str) -> tuple[list[Any], Any]:
-    """The leaves of a tree of floating-point tensors, and its structure."""
+def tensors_in(tree: Any, role: str, *, waits: bool = False) -> tuple[list[Any], Any]:
+    """The leaves of a tree of floating-point tensors, and its structure. Unless it `waits`, unknown dtypes pass."""
     leaves, structure = flatten(tree)
     for leaf in leaves:
         if not isinstance(leaf, Handle):
             raise TypeError(f"{role} must be tensors: got {type(leaf).__name__}. Place host data with dev.replicate().")
-        spec = leaf._ref.get().spec
+        spec = leaf._spec() if waits else leaf._ref.get().spec
         if spec is not None and spec.dtype.kind != "f":
             raise TypeError(
                 f"{role} must be real floating-point tensors: got {spec.dtype}. Convert with astype(float)."
@@ -178,7 +178,7 @@ class GradientTape(Tracker):
             raise RuntimeError("This tape has already given its gradient. For more, use GradientTape(persistent=True).")
         if unconnected not in ("none", "zero"):
             raise ValueError(f'unconnected must be "none" or "zero": got {unconnected!r}.')
-        leaves, structure = tensors_in(sources, "Sources")
+        leaves, structure = tensors_in(sources, "Sources", waits=True)
         targets, target_structure = flatten(target)
         if not targets or not all(isinstance(each, Handle) for each in targets):
             raise TypeError(f"The target must be a tensor or a tree of tensors: got {type(target).__name__}.")

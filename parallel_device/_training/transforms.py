@@ -1,7 +1,7 @@
 """Gradients as functions, and users' own rules."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from .._dispatch import recording
@@ -72,8 +72,11 @@ class _Outsiders:
     def wants(self, inputs: Sequence[Value]) -> bool:
         return True
 
+    def note(self, used: Iterable[Value]) -> None:
+        self.found.update({value: None for value in used if self._inside.isdisjoint(value.ancestry())})
+
     def record(self, op: Op, outputs: Sequence[Value]) -> None:
-        self.found.update({value: None for value in op.inputs if self._inside.isdisjoint(value.ancestry())})
+        self.note(op.inputs)
         self._inside.update(outputs)
 
 
@@ -107,6 +110,7 @@ def custom_gradient(fn: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callab
             result, backward = call(args, kwargs)
         finally:
             recording.stop(outsiders)
+        outsiders.note(each._ref.get() for each in flatten(result)[0] if isinstance(each, Handle))
         results, result_structure = flatten(result := stop_gradient(result))
         outputs = [hold(each._device._dispatcher, each._ref.get()) for each in results if isinstance(each, Handle)]
         inputs, template = [*given, *outsiders.found], structure.unflatten(leaves)
@@ -117,7 +121,7 @@ def custom_gradient(fn: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callab
                 raise no_gradient(name, "with respect to a tensor that is not one of its positional arguments")
             grads = iter(filled_in(device, outputs, upstream)[0])
             returned = backward(result_structure.unflatten([next(grads) if flag else None for flag in is_tensor]))
-            return from_user(device, name, returned, template, len(inputs))  # type: ignore[arg-type]
+            return from_user(device, name, returned, template, inputs)  # type: ignore[arg-type]
 
         for tracker in trackers:
             if isinstance(tracker, Tracker) and tracker.wants(inputs):

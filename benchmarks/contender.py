@@ -60,10 +60,9 @@ def main(case_name, name):
             print(json.dumps(message), file=channel, flush=True)
 
     _check(case, name, entry.to_numpy(entry.run()))
-    for _ in range(2):
-        seconds = _timed(entry.run)
+    seconds = min(_timed(entry.run), _timed(entry.run))
     for _ in range(ranks.agree(lambda: math.ceil(WARM_SECONDS / seconds))):
-        seconds = _timed(entry.run)
+        entry.run()
     if case_name in formula_cases.CASES:  # By now, the result comes from a compiled kernel.
         _check(case, name, entry.to_numpy(entry.run()))
     say({})

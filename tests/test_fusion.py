@@ -179,6 +179,11 @@ def test_reductions_along_axes(dev, options):
     check(dev, program, np.random.default_rng(9).standard_normal((2101, 37)))
 
 
+def test_the_sign_of_an_extreme_zero_is_numpys(dev):
+    signs = np.random.default_rng(12).choice([-1.0, 1.0], LENGTH)
+    check(dev, lambda a: [(a * 0.0).max(), (a * 0.0).min(), (a * -0.0).max()], signs)
+
+
 def test_writes_end_a_group(dev):
     def program(u, v):
         u[1:-1] = 0.5 * (v[2:] + v[:-2])

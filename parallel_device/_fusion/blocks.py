@@ -86,6 +86,7 @@ class Reducer(NamedTuple):
     blocks: list[Block]
     partial: Callable[[Array], Any]
     combine: Callable[[list[Any]], Any]
+    """It gives `None` if the parts do not decide the result after all."""
     keeps_axes: bool = False
     """The blocks are of the original shape, not of the coalesced one."""
     from_sum: Callable[[Any], Any] | None = None
@@ -94,6 +95,11 @@ class Reducer(NamedTuple):
 
 _ORDER_FREE = {np.min, np.max, np.amin, np.amax, np.any, np.all}
 _LONGEST_ROW = 2**18
+
+
+def _combine_in_any_order(function: Any, partials: list[Any]) -> Any:
+    result = function(np.array(partials))
+    return None if result.dtype.kind in "fc" and result == 0 else result  # Which zero wins depends on the order.
 
 
 def reducer_for(
@@ -109,7 +115,7 @@ def reducer_for(
     if len(axes) < len(shape) or options.get("keepdims"):
         return None
     if function in _ORDER_FREE or (function in (np.sum, np.prod) and dtype.kind in "biu"):
-        return Reducer(any_blocks(coalesced, size), function, lambda partials: function(np.array(partials)))
+        return Reducer(any_blocks(coalesced, size), function, functools.partial(_combine_in_any_order, function))
     if function not in (np.sum, np.mean) or dtype.char not in "fd" or len(coalesced) > 1:
         return None
     length = coalesced[0]

@@ -22,6 +22,8 @@ HOT = 2**24
 HUGE = 2**29
 """One run of this many repays compiling by itself, importing the compiler included."""
 
+_USUAL_NODES = 32
+"""A longer plan takes longer to compile, and has to be hotter in proportion."""
 _MOST_PLANS = 128
 
 Layout = tuple[int, tuple[tuple[int, str], ...], bool]
@@ -62,7 +64,7 @@ class Compiler:
                     self._work.clear()
                 spent = self._work.get((hash(key), index), 0)
                 self._work[hash(key), index] = spent + work
-                if spent < HOT and work < HUGE:
+                if spent < HOT * max(len(plan.nodes) / _USUAL_NODES, 1) and work < HUGE:
                     return None
                 if len(self._schedules) >= _MOST_PLANS:
                     del self._schedules[next(iter(self._schedules))]

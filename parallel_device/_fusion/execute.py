@@ -15,7 +15,7 @@ from .group import Group
 from .plan import Plan, Schedule, blocked_schedule
 
 BLOCK = 2**17
-"""Elements in a block. Smaller ones lose to contention for the GIL, and larger ones fall out of cache."""
+"""Elements in a block. Smaller ones fit the cache better, but lose more than that to contention for the GIL."""
 
 _FLAG_NAMES = {"divide by zero": "divide", "overflow": "over", "underflow": "under", "invalid value": "invalid"}
 
@@ -71,7 +71,10 @@ class Execution:
         return reducer_for(call.function, call.kwargs, form.dtype, form.shape, coalesced, BLOCK)
 
     def run(self, compiler: Compiler | None, index: int) -> bool:
-        """Compute the results. False if a step has to hear of a floating-point flag, so the group must be replayed."""
+        """Compute the results. False if the group must be replayed, as when a step heeds a flag that was raised."""
+        return self._compute(compiler, index) and (self.reduction is None) == (self._reducer is None)
+
+    def _compute(self, compiler: Compiler | None, index: int) -> bool:
         work = math.prod(self._group.shape) * len(self.plan.nodes)
         is_sum = self._reducer is not None and self._reducer.from_sum is not None
         schedule = compiler and compiler.schedule_for(self.plan, self._arrays, is_sum, work, index)

@@ -78,7 +78,8 @@ def elementwise(device: "ParallelDevice", function: Any, args: Sequence[Any]) ->
         if result is not None:
             return device._wrap(result)
 
-    inputs, template = [], []
+    inputs: list[Value] = []
+    template = []
     for operand in operands:
         if type(operand) is Value:
             template.append(_OPERANDS[len(inputs)])
@@ -103,7 +104,7 @@ def materialize(device: "ParallelDevice", name: str, value: Value, spec: Spec | 
     if is_small and spec is not None and dispatcher.is_local and spec.dtype.kind != "V":
         result = locked(dispatcher.lock, dispatcher.apply_now, identity, (value,), spec)
         if result is not None:
-            return result  # type: ignore[no-any-return]
+            return result
     return dispatcher.dispatch(Op(name, Call(identity, (_OPERANDS[0],), {}), [value], (spec,), small=is_small))[0]
 
 

@@ -61,7 +61,7 @@ class Conversions(Handle):
         return math.trunc(self._number("math.trunc()").item())  # type: ignore[no-any-return]
 
     def __round__(self, ndigits: int | None = None) -> Any:
-        return round(self._number("round()")) if ndigits is None else np.round(self, ndigits)  # type: ignore[call-overload]
+        return round(self._number("round()")) if ndigits is None else np.round(self, ndigits)
 
     def __index__(self) -> int:
         spec = self._known_spec()

@@ -5,13 +5,14 @@ on the host; the few handlers here cover those whose kind depends on their argum
 """
 
 import math
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._ops import catalog
-from .._ops.call import Cast, Kind, Method, substitute
+from .._ops.call import Cast, Kind, Method, per_device, substitute
 from .._ops.inference import flat_stand_in
 from .._ops.views import ALWAYS_VIEWS, SOMETIMES_VIEWS, einsum_view
 from . import views
@@ -20,13 +21,14 @@ from .handle import Handle
 from .operands import as_array, concrete, target
 from .pending import start
 from .ufuncs import into_host_array, on_the_host
-from .writes import assign, copyto, fits_out, write
+from .writes import assign, copyto, fits_out, valid_mutation, write
 
 if TYPE_CHECKING:
     from .device import ParallelDevice
 
 Function = Callable[..., Any]
 
+_RECORDS = "numpy.lib.recfunctions"
 _ARRAY_FIRST = catalog.REDUCTIONS | catalog.FLATTENING | ALWAYS_VIEWS | SOMETIMES_VIEWS
 
 
@@ -42,7 +44,7 @@ def call_function(device: "ParallelDevice", function: Function, args: tuple[Any,
             return into_host_array(function, args, kwargs)
         if function is np.copyto:
             return copyto(*args, **kwargs)
-        return write(device, function, (target(args[0]), *args[1:]), kwargs)
+        return write(device, function, (target(args[0]), *args[1:]), kwargs, valid_mutation)
     if (handler := _HANDLERS.get(function)) is not None:
         return handler(device, *args, **kwargs)
     if (handler := _VIEW_HANDLERS.get(function)) is not None:
@@ -57,9 +59,22 @@ def call_function(device: "ParallelDevice", function: Function, args: tuple[Any,
         return function(*args, **kwargs)
     if function in catalog.FUSED_REDUCTIONS:
         return reduce(_placed(device, args[0]), function, args[1:], kwargs)
+    if _gives_its_argument(function, named) and isinstance(args[0], Handle):
+        return args[0]
+    if getattr(function, "__module__", "") == _RECORDS and (handler := _RECORD_HANDLERS.get(function.__name__)):
+        return handler(device, function, **named)
     if not catalog.is_numpy(function):  # Nothing is known of it, not even how many results it has.
         return start(device, function, args, kwargs, is_builtin=True).join()
     return apply(device, function, args, kwargs)
+
+
+def _gives_its_argument(function: Function, named: dict[str, Any]) -> bool:
+    """Whether NumPy returns the very array that it was given."""
+    if function is np.diff:
+        return type(n := named.get("n")) is int and n == 0
+    if function is np.linalg.matrix_power and type(n := named.get("n")) is int and n == 1:
+        return all(len(shape) >= 2 and shape[-1] == shape[-2] for shape in named["a"].shapes)
+    return False
 
 
 def _placed(device: "ParallelDevice", array: Any) -> Any:
@@ -75,7 +90,7 @@ def _tidied(device: "ParallelDevice", function: Function, args: Any, kwargs: dic
     """The same call, with its arguments in the forms that the shape rules expect."""
 
     def tidy(name: str, arg: Any) -> Any:
-        if name in catalog.STRUCTURAL_PARAMETERS:
+        if name in catalog.STRUCTURAL_PARAMETERS and function is not np.emath.logn:  # Its n is data.
             return concrete(arg)
         if name == "overwrite_input":  # Other tensors may share the memory.
             return False
@@ -85,8 +100,17 @@ def _tidied(device: "ParallelDevice", function: Function, args: Any, kwargs: dic
     args = [*map(tidy, names, args), *args[len(names) :]]
     count = 2 if function in catalog.PRODUCTS or function is np.outer else function in _ARRAY_FIRST
     args[:count] = map(as_array, args[:count])
+    if function is np.append:
+        args[:2] = map(_joinable, args[:2])
+    elif function in catalog.JOINS and function is not np.block and args and type(args[0]) in (list, tuple):
+        # Only concatenate lets the other arrays decide the dtype of a Python number.
+        args[0] = list(map(as_array if function is np.concatenate else _joinable, args[0]))
     check_placement(device, kwargs.get("device"))
     return tuple(args), {name: tidy(name, arg) for name, arg in kwargs.items() if name != "device"}
+
+
+def _joinable(item: Any) -> Any:
+    return np.asarray(item) if isinstance(item, int | float | complex | np.generic) else as_array(item)
 
 
 def check_placement(device: "ParallelDevice", wanted: Any) -> None:
@@ -122,6 +146,8 @@ def astype(x: Any, dtype: Any, order: str = "K", casting: Any = "unsafe", subok:
         return elementwise(x._device, Cast(dtype), (x,))
     if dtype.hasobject:
         raise TypeError(f"A tensor cannot hold Python objects: got dtype {dtype}. Use x.tolist() or dev.gather(x).")
+    if spec is not None and casting != "unsafe":
+        np.empty(0, spec.dtype).astype(dtype, casting=casting)
     options = {"order": order} if casting == "unsafe" else {"order": order, "casting": casting}  # CuPy has no casting.
     return apply(x._device, Method("astype"), (x, dtype), options)
 
@@ -210,7 +236,53 @@ def _meshgrid(device: "ParallelDevice", *xi: Any, copy: bool = True, sparse: boo
     return tuple(grid.copy() if copy else grid for grid in grids)
 
 
+def _real_if_close(device: "ParallelDevice", a: Any, tol: Any = 100) -> Any:
+    a = _placed(device, a)
+    return a if a.dtype.kind != "c" or apply(device, np.real_if_close, (a, tol)).dtype.kind == "c" else a.real
+
+
+def _trim_zeros(device: "ParallelDevice", filt: Any, trim: str = "fb", axis: Any = None) -> Any:
+    """A view, so it waits to learn where each device's starts and stops."""
+    filt = _placed(device, filt)
+    options = {} if axis is None else {"axis": axis}
+    kept = apply(device, np.trim_zeros, (filt, trim), options).shapes
+    rests = apply(device, np.trim_zeros, (filt, "f"), options).shapes if "f" in trim.lower() else filt.shapes
+    keys = [
+        (*(slice(whole - rest, whole - rest + length) for whole, rest, length in zip(*shapes)), ...)
+        for shapes in zip(filt.shapes, rests, kept)
+    ]
+    return views.take_view(filt, operator.getitem, per_device(keys))
+
+
+def _ix(device: "ParallelDevice", *args: Any) -> tuple[Any, ...]:
+    grids = []
+    for axis, arg in enumerate(args):
+        index = _placed(device, arg if isinstance(arg, Handle) or np.size(as_array(arg)) != 0 else np.empty(0, np.intp))
+        if index.ndim != 1:
+            raise ValueError(f"Cross index must be 1 dimensional: got shapes {index.shapes}.")
+        index = np.flatnonzero(index) if index.dtype.kind == "b" else index
+        grids.append(index[(None,) * axis + (slice(None),) + (None,) * (len(args) - axis - 1)])
+    return tuple(grids)
+
+
+def _fill_fields(device: "ParallelDevice", function: Function, written: str, named: dict[str, Any]) -> Any:
+    if not isinstance(named[written], Handle):
+        return into_host_array(function, (), named)
+    write(device, function, (), named | {written: target(named[written])})
+    return named[written] if written == "output" else None
+
+
+_RECORD_HANDLERS: dict[str, Function] = {
+    "assign_fields_by_name": lambda device, function, **named: _fill_fields(device, function, "dst", named),
+    "recursive_fill_fields": lambda device, function, **named: _fill_fields(device, function, "output", named),
+    "rename_fields": lambda device, function, base, namemapper: views.take_view(base, function, namemapper),
+}
+"""By name, since ``numpy.lib.recfunctions`` is slow to import."""
+
 _HANDLERS: dict[Function, Function] = {
+    np.real_if_close: _real_if_close,
+    np.trim_zeros: _trim_zeros,
+    np.ix_: _ix,
     np.shape: lambda device, a: a.shape,
     np.ndim: lambda device, a: a.ndim,
     np.size: _size,

@@ -49,3 +49,13 @@ class Handle:
         """Wait for the one value of a replicated tensor: a NumPy array that must not be written, or a scalar."""
         dispatcher = self._device._dispatcher
         return on_host(dispatcher, read(dispatcher, [self._replicated_value(purpose)], [0])[0][0], 0)
+
+
+class Flat:
+    """The core of ``x.flat``, which as an operand is the flattened tensor."""
+
+    def __init__(self, base: Any) -> None:
+        self.base = base
+
+    def copy(self) -> Any:
+        return self.base.flatten()

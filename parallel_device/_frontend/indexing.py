@@ -8,7 +8,7 @@ import numpy as np
 
 from .._ops.call import leaves_of, substitute
 from .._ops.indexing import check_assignable, indexed_form
-from .._ops.spec import Form, Spec, spec_of
+from .._ops.spec import Form, Spec, form_of, spec_of
 from .._ops.views import View
 from .apply import apply
 from .handle import Handle
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _BOUNDS = (int, type(None))
 
 
-def _frozen(entries: tuple[Any, ...]) -> Hashable:
+def _frozen(entries: tuple[Any, ...]) -> tuple[Hashable, ...] | None:
     """A hashable form of a basic index, or `None` if it is not plainly one."""
     frozen = []
     for entry in entries:
@@ -61,7 +61,7 @@ def _is_fields(key: Any) -> bool:
     return isinstance(key, str) or (type(key) is list and bool(key) and all(isinstance(name, str) for name in key))
 
 
-def _parse(key: Any) -> tuple[tuple[Any, ...], Hashable]:
+def _parse(key: Any) -> tuple[tuple[Any, ...], tuple[Hashable, ...] | None]:
     entries = tuple(key) if isinstance(key, tuple) else (key,)
     frozen = _frozen(entries)
     if frozen is None:
@@ -109,30 +109,46 @@ def getitem(tensor: Handle, key: Any) -> "ParallelTensor":
     return result
 
 
+def check_fits(value: Any, selected: Spec | None) -> None:
+    """Raise if it can be told that `value` does not broadcast to what an index selects."""
+    if selected is not None and (known := value._known_spec() if isinstance(value, Handle) else value) is not None:
+        shapes = known.shapes if isinstance(known, Spec) else [np.shape(known)] * len(selected.shapes)
+        for shape, selection in set(zip(shapes, selected.shapes)):
+            check_assignable(shape, selection)
+
+
+def _check_element(selected: Spec, value: Any) -> None:
+    """NumPy broadcasts into a view, but into one element it wants a scalar."""
+    if selected.shapes[0] or selected.dtype.kind not in "iufc":
+        return
+    spec = value._known_spec() if isinstance(value, Handle) else spec_of([form_of(value)])
+    if spec is not None and spec.shapes[0]:
+        np.empty((), selected.dtype)[()] = np.broadcast_to(0, spec.shapes[0])
+
+
 def setitem(tensor: Handle, key: Any, value: Any) -> None:
     marked = target(tensor)
     if _is_fields(key):
         return assign(getitem(tensor, key), value)
     entries, frozen = _parse(key)
     if frozen is not None:
-        if Ellipsis not in entries:  # With it, even one element is a view.
-            entries, frozen = (*entries, ...), (frozen, ...)
-        return assign(derive(tensor, View(operator.getitem, (entries,), {}), frozen), value)
+        if is_bare := Ellipsis not in entries:  # With it, even one element is a view.
+            entries, frozen = (*entries, ...), (*frozen, ...)
+        view = derive(tensor, View(operator.getitem, (entries,), {}), frozen)
+        if is_bare and isinstance(value, Handle | np.ndarray):
+            _check_element(view._spec(), value)
+        return assign(view, value)
     spec = _selected(tensor, entries)
     value = converted(value, tensor._spec().dtype)
-    if spec is not None and (known := value._known_spec() if isinstance(value, Handle) else value) is not None:
-        shapes = known.shapes if isinstance(known, Spec) else [np.shape(known)] * len(spec.shapes)
-        for shape, selection in set(zip(shapes, spec.shapes)):
-            check_assignable(shape, selection)
+    check_fits(value, spec)
     touched = None if spec is None else spec.total
     return write(tensor._device, operator.setitem, (marked, entries, value), {}, touched=touched)
 
 
-def check_index(tensor: Handle, key: Any) -> tuple[Any, ...]:
-    """The entries of an index, having raised what can be told to be wrong with it."""
+def check_index(tensor: Handle, key: Any) -> tuple[tuple[Any, ...], Spec | None]:
+    """The entries of an index and what it selects, having raised what can be told to be wrong with it."""
     entries, frozen = _parse(key)
     if frozen is None:
-        _selected(tensor, entries)
-    else:
-        derive(tensor, View(operator.getitem, (entries if Ellipsis in entries else (*entries, ...),), {}))
-    return entries
+        return entries, _selected(tensor, entries)
+    view = derive(tensor, View(operator.getitem, (entries if Ellipsis in entries else (*entries, ...),), {}))
+    return entries, view._known_spec()

@@ -1,18 +1,16 @@
 """The ``ndarray`` methods of a tensor. Each does per component what NumPy's does, and most do not wait."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._ops.call import Method, set_flat
+from .._ops.call import Method
 from . import functions
 from .apply import apply
 from .handle import Handle
-from .operands import as_array, has_tensor, target
 from .views import take_view
-from .writes import assign, mutate, valid_on_a_sample, write
+from .writes import assign, mutate, valid_on_a_sample
 
 if TYPE_CHECKING:
     from .tensor import ParallelTensor
@@ -116,9 +114,11 @@ class Methods(Handle):
         """``np.choose`` on each component."""
         return self._call(np.choose, self, _one_or_many(choices), out=out, mode=mode)
 
-    def conjugate(self) -> "ParallelTensor":
+    def conjugate(self, out: Any = None, /) -> "ParallelTensor":
         """The complex conjugate. As in NumPy, a real array is its own."""
-        return np.conjugate(self) if self._spec().dtype.kind not in "biuf" else self  # type: ignore[call-overload,no-any-return,return-value]
+        tensor: Any = self
+        result: ParallelTensor = tensor if out is None and tensor.dtype.kind in "biuf" else np.conjugate(tensor, out)
+        return result
 
     conj = conjugate
 
@@ -178,40 +178,3 @@ class Methods(Handle):
 
     def __deepcopy__(self, memo: Any) -> "ParallelTensor":
         return self.__copy__()
-
-
-class FlatIterator:
-    """``x.flat``: each component as a sequence in C order."""
-
-    def __init__(self, base: Any) -> None:
-        self.base = base
-        self._iterator: Iterator[Any] | None = None
-
-    def __len__(self) -> int:
-        return len(np.ravel(self.base))
-
-    def __iter__(self) -> "FlatIterator":
-        return self
-
-    def __next__(self) -> "ParallelTensor":
-        if self._iterator is None:
-            self._iterator = map(self.__getitem__, range(len(self)))
-        return next(self._iterator)  # type: ignore[no-any-return]
-
-    def __getitem__(self, key: Any) -> "ParallelTensor":
-        if type(key) is int and None not in (shape := self.base.shape) and 0 <= key < self.base.size:
-            return self.base[tuple(map(int, np.unravel_index(key, shape)))]  # type: ignore[no-any-return]
-        return np.ravel(self.base)[key].copy()  # type: ignore[return-value]
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        marked = target(self.base)
-        if not has_tensor(key):  # An index that is out of range is refused before anything changes.
-            for shape in set(self.base.shapes):
-                np.broadcast_to(False, math.prod(shape))[key]
-        write(self.base._device, set_flat, (marked, key, as_array(value)), {}, name="setitem")
-
-    def copy(self) -> "ParallelTensor":
-        return self.base.flatten()  # type: ignore[no-any-return]
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return np.array(self.copy(), dtype)

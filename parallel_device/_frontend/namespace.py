@@ -30,7 +30,10 @@ CREATORS = frozenset(
 """The functions that take ``like=``."""
 
 _DISPATCHER = type(np.sum)
-_PER_DEVICE = {np.arange, np.eye, np.identity, np.tri, np.indices, np.fft.fftfreq, np.fft.rfftfreq}
+_PER_DEVICE = {
+    *(np.arange, np.eye, np.identity, np.tri, np.indices, np.fft.fftfreq, np.fft.rfftfreq),
+    *(np.bartlett, np.blackman, np.hamming, np.hanning, np.kaiser),
+}
 """NumPy does not hand these over when given a tensor, but they make sense per device."""
 
 
@@ -40,7 +43,7 @@ def _placed(device: "ParallelDevice", result: Any) -> Any:
     def place(leaf: Any) -> Any:
         return device.replicate(leaf) if type(leaf) is np.ndarray and not leaf.dtype.hasobject else leaf
 
-    return optree.tree_map(place, result) if isinstance(result, tuple | list) else place(result)
+    return optree.tree_map(place, result) if isinstance(result, tuple | list) else place(result)  # type: ignore[arg-type]
 
 
 def _array(
@@ -83,6 +86,14 @@ def _contiguous(order: str) -> Any:
     return lambda device, a, dtype=None: take_view(_array(device, a, dtype, copy=None, ndmin=1), contiguous, order)
 
 
+def _require(device: "ParallelDevice", a: Any, dtype: Any = None, requirements: Any = None) -> Any:
+    np.require(np.empty(0), None, requirements)
+    letters = {name[0].upper() for name in requirements or ()}
+    order = next(iter(letters & {"C", "F"}), "K")
+    tensor = _array(device, a, dtype, copy=None, order=order)
+    return tensor if all(tensor.flags[letter] for letter in letters - {"E"}) else tensor.copy(order)
+
+
 def _filled(function: Any) -> Any:
     def create(device: "ParallelDevice", shape: Any, dtype: Any = None, order: Any = "C") -> Any:
         return apply(device, function, (_shape(shape), np.dtype(dtype), order))
@@ -117,6 +128,7 @@ _OWN: dict[Callable[..., Any], Callable[..., Any]] = {
     np.from_dlpack: lambda device, x, /, *, copy=None: _array(device, x, copy=copy),
     np.ascontiguousarray: _contiguous("C"),
     np.asfortranarray: _contiguous("F"),
+    np.require: _require,
     np.zeros: _filled(np.zeros),
     np.empty: _filled(np.zeros),
     np.ones: _filled(np.ones),
@@ -124,7 +136,9 @@ _OWN: dict[Callable[..., Any], Callable[..., Any]] = {
     np.empty_like: lambda device, prototype, *args, **kwargs: np.empty_like(
         _asarray(device, prototype), *args, **kwargs
     ),
-    np.isscalar: lambda device, element: element._is_scalar if isinstance(element, Handle) else np.isscalar(element),
+    np.isscalar: lambda device, element: (
+        element._spec().scalar if isinstance(element, Handle) else np.isscalar(element)
+    ),
 }
 
 

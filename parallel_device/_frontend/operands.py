@@ -1,6 +1,7 @@
 """Turning arguments into the inputs of an op. Host data is snapshotted here."""
 
 import array as stdlib_array
+from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,7 +14,7 @@ from .._ops.call import Operand, PerDevice, leaves_of, plain, substitute
 from .._ops.layout import Array, read_only
 from .._ops.spec import form_of, spec_of
 from .._runtime.step import Cell, Unplaced
-from .handle import Handle
+from .handle import Flat, Handle
 
 if TYPE_CHECKING:
     from .device import ParallelDevice
@@ -72,14 +73,15 @@ def has_tensor(template: Any) -> bool:
 def as_array(thing: Any) -> Any:
     """A sequence as the array that NumPy would make of it: a tensor if it holds any."""
     if not isinstance(thing, list | tuple | range):
-        return thing
+        return thing.copy() if isinstance(thing, Flat) else thing
     if not has_tensor(thing if type(thing) in (list, range) else tuple(thing)):
         return np.asarray(thing)
-    return np.stack([item if isinstance(item, Handle) else _as_stackable(item) for item in thing])
+    return np.stack([_as_stackable(item) for item in thing])
 
 
 def _as_stackable(item: Any) -> Any:
-    return as_array(item) if isinstance(item, list | tuple | range) else host_array(item)
+    item = as_array(item)
+    return item if isinstance(item, Handle) else host_array(item)
 
 
 def concrete(template: Any) -> Any:
@@ -129,9 +131,11 @@ class Capture:
             return operand
         if kind is PerDevice:
             self.varies = True
+        elif isinstance(leaf, Flat):
+            return self(leaf.copy())
         elif isinstance(leaf, np.void):
             return leaf.copy()
-        elif isinstance(leaf, tuple | list):
+        elif isinstance(leaf, tuple | list | deque):
             return substitute(tuple(leaf), self)
         elif is_array_like(leaf):
             return self.add(replicated_snapshot(self.dispatcher, leaf))

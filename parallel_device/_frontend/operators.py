@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 Unary = Callable[[Any], "ParallelTensor"]
 Binary = Callable[[Any, Any], "ParallelTensor"]
 
+_REPEATABLE = frozenset({list, tuple, str, bytes})
+
 
 def _opts_out(other: Any) -> bool:
     """Whether an operand has asked NumPy's arrays to leave operators to it."""
@@ -72,7 +74,7 @@ class Operators(Handle):
 
     __add__, __radd__, __iadd__ = _all_three(np.add)
     __sub__, __rsub__, __isub__ = _all_three(np.subtract)
-    __mul__, __rmul__, __imul__ = _all_three(np.multiply)
+    __imul__ = _in_place(np.multiply)
     __truediv__, __rtruediv__, __itruediv__ = _all_three(np.divide)
     __floordiv__, __rfloordiv__, __ifloordiv__ = _all_three(np.floor_divide)
     __mod__, __rmod__, __imod__ = _all_three(np.remainder)
@@ -91,6 +93,17 @@ class Operators(Handle):
 
     __imatmul__ = _in_place(np.matmul)
 
+    # A sequence times one of NumPy's scalars is the sequence repeated, which Python does if we decline.
+    def __mul__(self, other: Any) -> "ParallelTensor":
+        if _opts_out(other) or (type(other) in _REPEATABLE and self._spec().scalar):
+            return NotImplemented
+        return elementwise(self._device, np.multiply, (self, other))
+
+    def __rmul__(self, other: Any) -> "ParallelTensor":
+        if type(other) in _REPEATABLE and self._spec().scalar:
+            return NotImplemented
+        return elementwise(self._device, np.multiply, (other, self))
+
     def _general(self, ufunc: np.ufunc, first: Any, second: Any) -> Any:
         return NotImplemented if _opts_out(second) else call_ufunc(self._device, ufunc, "__call__", (first, second), {})
 
@@ -107,10 +120,10 @@ class Operators(Handle):
         return self._general(np.divmod, other, self)  # type: ignore[no-any-return]
 
     def __pow__(self, other: Any) -> "ParallelTensor":
-        return NotImplemented if _opts_out(other) else power(self, self, other)  # type: ignore[no-any-return]
+        return NotImplemented if _opts_out(other) else power(self, self, other)
 
     def __rpow__(self, other: Any) -> "ParallelTensor":
         return power(self, other, self)  # type: ignore[no-any-return]
 
     def __ipow__(self, other: Any) -> "ParallelTensor":
-        return NotImplemented if self._spec().scalar else power(self, self, other, self)  # type: ignore[no-any-return]
+        return NotImplemented if self._spec().scalar else power(self, self, other, self)

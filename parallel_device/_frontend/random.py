@@ -9,13 +9,14 @@ import numpy as np
 from .._dispatch.results import on_host, read
 from .._dispatch.value import Op, Value
 from .._ops.call import PerDevice, fill, leaves_of, substitute
-from .._ops.draws import SIZE_POSITION, Draw, state_of
+from .._ops.draws import OUT_POSITION, SIZE_POSITION, Draw, in_memory_order, state_of
 from .._ops.inference import as_shape
 from .._ops.spec import Spec, dense_form, spec_of
 from .._runtime.step import Cell
-from .apply import trusted
+from .._status import NotReplicatedError
+from .apply import apply, trusted
 from .handle import Handle
-from .operands import Capture, concrete, target
+from .operands import Capture, concrete, has_tensor, target
 from .writes import assign
 
 if TYPE_CHECKING:
@@ -23,6 +24,26 @@ if TYPE_CHECKING:
     from .tensor import ParallelTensor
 
 _trial_generator = np.random.default_rng(0)
+
+
+def _check_out(method: str, out: Any) -> None:
+    if method not in OUT_POSITION and method != "permuted":
+        raise TypeError(f"{method} does not take out.")
+    if not isinstance(out, Handle):
+        raise NotReplicatedError(
+            f"out must be a tensor, since each device draws its own numbers: got {type(out).__name__}. "
+            "Use dev.gather() on the result."
+        )
+    target(out)
+
+
+def _check_fits(method: str, spec: Spec | None, out: Any) -> None:
+    if method != "permuted" and not out.flags.forc:
+        raise ValueError("Supplied output array must be contiguous. Assign the draw instead: x[...] = draw.")
+    if spec is not None and spec.dtype != out.dtype:
+        raise TypeError(f"Supplied output array has the wrong type. Expected {spec.dtype}, got {out.dtype}.")
+    if spec is not None and spec.shapes != out.shapes:
+        raise ValueError(f"size must match the shape of out: got {spec.shapes} for {out.shapes}.")
 
 
 class Generator:
@@ -56,6 +77,10 @@ class Generator:
 
     def _draw(self, method: str, args: list[Any], kwargs: dict[str, Any]) -> "ParallelTensor":
         position, like, out = SIZE_POSITION.get(method), kwargs.pop("like", None), kwargs.pop("out", None)
+        if len(args) == OUT_POSITION.get(method, -2) + 1:
+            out = args.pop()
+        if out is not None:
+            _check_out(method, out)
         spec = None
         if position is not None:
             is_positional = len(args) > position
@@ -77,20 +102,22 @@ class Generator:
         elif like is not None:
             raise TypeError(f"{method} has no size, so it does not take like.")
         if out is not None:
-            target(out)
+            _check_fits(method, spec, out)
         capture = Capture(self._device)
         capture.add(self._state)
         kernel = Draw(method, *substitute((tuple(args), kwargs), capture))
         result = self._device._wrap(capture.dispatcher.dispatch(Op(method, kernel, capture.values, [spec], [False]))[0])
         if out is None:
             return result
+        if method in OUT_POSITION and not out.flags.c_contiguous:  # NumPy fills it in the order of its memory.
+            result = apply(self._device, in_memory_order, (result, out), name=method)
         assign(out, result)
         return out  # type: ignore[no-any-return]
 
     def _spec_of(self, method: str, trial: tuple[list[Any], dict[str, Any]], size: Any) -> Spec | None:
         """With scalar parameters, a draw of nothing checks them and tells the dtype."""
         args, kwargs = trial
-        if any(isinstance(each, Handle) or np.ndim(each) for each in (*args, *kwargs.values())):
+        if any(has_tensor(each) or np.ndim(each) for each in (*args, *kwargs.values())):
             return None
         dtype = np.asarray(getattr(_trial_generator, method)(*args, **kwargs)).dtype
         shapes = [() if size is None else as_shape(fill(size, (), index)) for index in range(len(self._device))]

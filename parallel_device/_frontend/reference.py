@@ -108,6 +108,18 @@ class Reference:
         self.undecided = Undecided(parent, view)
         parent.top()._await(self)
 
+    def forget_sources(self) -> None:
+        """Cut the chain of undecided references at one that has turned out to be a copy. Never waits.
+
+        Otherwise ``x = x[indices]`` in a loop, with indices of unknown shape, would keep every earlier `x`.
+        """
+        ref = self.top()
+        while (undecided := ref.undecided) is not None:
+            if ref.value.is_ready() and ref.value.cell.failure is None and undecided.view() is None:
+                ref.undecided = None
+                return
+            ref = undecided.parent.top()
+
     def _await(self, *refs: "Reference") -> None:
         if self.waiting is None:
             self.waiting = weakref.WeakSet()

@@ -12,8 +12,9 @@ from .._ops.layout import dense_strides, hollow
 from .._ops.spec import Spec
 from . import indexing, views
 from .conversions import Conversions
+from .flat import FlatIterator
 from .functions import call_function
-from .methods import FlatIterator, Methods
+from .methods import Methods
 from .namespace import ARRAY_API_VERSIONS, CREATORS
 from .operators import Operators
 from .ufuncs import call_ufunc
@@ -229,6 +230,9 @@ class ParallelTensor(Operators, Methods, Conversions):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         indexing.setitem(self, key, value)
+
+    def __delitem__(self, key: Any) -> None:
+        raise ValueError("cannot delete array elements. Use np.delete(x, index) for a copy without them.")
 
     def __len__(self) -> int:
         shapes = self.shapes

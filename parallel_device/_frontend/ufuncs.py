@@ -12,7 +12,7 @@ from .._ops.layout import read_only
 from .._ops.spec import Form
 from .apply import apply, elementwise
 from .handle import Handle
-from .indexing import check_index
+from .indexing import check_fits, check_index
 from .operands import as_array, concrete, target
 from .writes import fits_out, write
 
@@ -72,9 +72,14 @@ def _complete(device: "ParallelDevice", function: Any, inputs: Any, kwargs: Any,
     arrays = [each for each in (*inputs, kwargs.get("where"), *outs) if hasattr(each, "shape")]
     samples = [np.empty(0, each.dtype) if hasattr(each, "dtype") else each for each in inputs]
     results = function(*samples, **options)
-    whole = np.broadcast_arrays(*[each if isinstance(each, Handle) else device.replicate(each) for each in arrays])[0]
+    tensors: list[Any] = [each if isinstance(each, Handle) else device.replicate(each) for each in arrays]
+    whole = np.broadcast_arrays(*tensors)[0]
+    order = kwargs.get("order", "K")
+    if order not in ("C", "F"):
+        specs = [each._spec() for each in tensors if max(map(len, each.shapes)) > 1]
+        order = "F" if specs and all(spec.laid_out and not spec.row_major for spec in specs) else "C"
     return tuple(
-        apply(device, np.zeros_like, (whole,), {"dtype": result.dtype, "order": "C"}) if out is None else out
+        apply(device, np.zeros_like, (whole,), {"dtype": result.dtype, "order": order}) if out is None else out
         for out, result in zip(outs, results if isinstance(results, tuple) else (results,))
     )
 
@@ -86,9 +91,12 @@ def _at_types(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> l
 
 def _at(device: "ParallelDevice", function: Any, array: Handle, key: Any, *operands: Any) -> None:
     marked = target(array)
-    entries = check_index(array, key)
+    entries, selected = check_index(array, key)
     operands = tuple(each if isinstance(each := as_array(item), Handle) else np.asanyarray(each) for item in operands)
-    write(device, function, (marked, entries, *operands), {}, _at_types)
+    for operand in operands:
+        check_fits(operand, selected)
+    touched = None if selected is None else selected.total
+    write(device, function, (marked, entries, *operands), {}, _at_types, touched=touched)
 
 
 _SHORTCUTS = {(int, 2): np.square, (int, -1): np.reciprocal, (float, 0.5): np.sqrt}

@@ -71,6 +71,8 @@ def slice_by_tensors(tensor: Handle, key: tuple[Any, ...], spec: Spec | None) ->
             is_basic = all(each.scalar and each.dtype.kind in "iu" for each in specs)
             return _view(operator.getitem, (frozen,), {}) if is_basic else None
 
+        if any(isinstance(entry, Handle) and entry._known_spec() is None for entry in frozen):
+            tensor._ref.forget_sources()
         result._ref.leave_undecided(tensor._ref, view)
     return result
 

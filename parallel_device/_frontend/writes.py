@@ -1,18 +1,20 @@
 """Dispatching calls that write into tensors. What NumPy would refuse is refused here, changing nothing."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._dispatch.value import Op
-from .._ops.call import Call, Cast, Kind, Method, Operand, name_of, substitute
+from .._ops.call import Call, Cast, Kind, Method, Operand, leaves_of, name_of, substitute
+from .._ops.catalog import by_name
 from .._ops.indexing import check_assignable
-from .._ops.inference import Rule, call_on, infer
+from .._ops.inference import Rule, call_on, flat_stand_in, infer
 from .._ops.spec import Form, spec_of
 from .apply import SMALL, TINY, known_specs
-from .handle import Handle
-from .operands import Capture, as_array, target
+from .handle import Flat, Handle
+from .operands import Capture, as_array, has_tensor, target
 from .reference import Reference
 
 if TYPE_CHECKING:
@@ -37,6 +39,8 @@ def write(
     capture = Capture(device)
     dispatcher = capture.dispatcher
     call = Call(function, substitute(tuple(args), capture), substitute(kwargs, capture), kind, 0)
+    if len(capture.targets) > 1:
+        _check_apart([holder for _, holder in capture.targets])
     specs = known_specs(dispatcher, capture.values)
     is_small = False
     if specs is not None:
@@ -54,12 +58,20 @@ def write(
         holder.write_back()
 
 
+def _check_apart(holders: list[Any]) -> None:
+    if len(set(holders)) > len({holder.top() for holder in holders}):
+        raise ValueError(
+            "One call cannot write both a tensor and a reshape of it that is a view on some devices and a copy on "
+            "others. Write one result to a new tensor, and assign it afterwards."
+        )
+
+
 def converted(value: Any, dtype: np.dtype[Any]) -> Any:
     """What is assigned, with Python data converted as NumPy converts it for an array of `dtype`."""
     if isinstance(value, Handle | np.ndarray):
         return value
-    if isinstance(value, list | tuple) and dtype.names is None and isinstance(array := as_array(value), Handle):
-        return array
+    if isinstance(value, Flat) or (isinstance(value, list | tuple) and dtype.names is None and has_tensor(value)):
+        return as_array(value)
     if isinstance(value, int | float | complex | np.generic):
         box = np.empty((), dtype)
         box[()] = value
@@ -104,6 +116,21 @@ def _copyable(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> l
 def valid_on_a_sample(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Form]:
     """For calls whose arguments, shapes aside, can be tried on an array of one element."""
     call_on(lambda form: np.zeros((1,) * len(form.shape), form.dtype), function, args, kwargs)
+    return []
+
+
+def valid_mutation(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Form]:
+    """For functions that write their first argument: the faults that show without its data."""
+    named, shape = by_name(function, args, kwargs), args[0].shape
+    size = math.prod(shape)
+    if function in (np.putmask, np.place):
+        mask = call_on(flat_stand_in, np.shape, (named["mask"],), {})
+        if math.prod(mask) != size:
+            raise ValueError(f"{function.__name__}: mask and data must be the same size: got {mask} and {shape}.")
+    elif function is np.put and not any(type(leaf) is Form for leaf in leaves_of(named["ind"])):
+        np.empty(size, np.dtype([])).take(named["ind"], mode=named.get("mode", "raise"))
+    elif function is np.fill_diagonal and (len(shape) < 2 or (len(shape) > 2 and len(set(shape)) > 1)):
+        raise ValueError(f"fill_diagonal needs a matrix, or more axes of one length: got shape {shape}.")
     return []
 
 

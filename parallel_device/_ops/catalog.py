@@ -41,24 +41,26 @@ FLATTENING = _functions(np, "cumsum cumprod nancumsum nancumprod sort argsort")
 LENGTH_PRESERVING = (
     _functions(np, "tensordot einsum trace roll tril triu take_along_axis copy round around fix nan_to_num angle")
     | _functions(np, "isclose allclose array_equal isposinf isneginf isreal iscomplex sinc i0 interp digitize")
-    | _functions(np, "zeros_like ones_like full_like")
+    | _functions(np, "zeros_like ones_like full_like array_equiv isin searchsorted unwrap trapezoid polyval")
+    | _functions(np, "percentile quantile partition argpartition")
     | _functions(np.linalg, "solve inv cholesky det slogdet eigh eigvalsh svd svdvals qr pinv")
-    | _functions(np.linalg, "norm vector_norm matrix_norm trace tensordot")
+    | _functions(np.linalg, "norm vector_norm matrix_norm trace tensordot matrix_power matrix_rank cond")
     | _functions(np.fft, "fftshift ifftshift")
     | {Method("astype"), Method("copy"), Method("round")}
 )
 """Every axis of the result is as long as some axis of an operand, whatever the data."""
 
-TRANSFORMS = _functions(np.fft, "fft ifft fft2 ifft2 fftn ifftn")
-"""Length-preserving unless given ``n`` or ``s``."""
+TO_HALF_SPECTRUM = _functions(np.fft, "rfft rfft2 rfftn ihfft")
+FROM_HALF_SPECTRUM = _functions(np.fft, "irfft irfft2 irfftn hfft")
+TRANSFORMS = _functions(np.fft, "fft ifft fft2 ifft2 fftn ifftn") | TO_HALF_SPECTRUM | FROM_HALF_SPECTRUM
 
 JOINS = _functions(np, "concatenate stack hstack vstack dstack column_stack block append")
 REARRANGING = _functions(np, "tile resize") | {Method("flatten")}
 """These two kinds only move entries, so their shapes can be found with entries of no size."""
 
 SEVERAL_RESULTS = (
-    _functions(np, "average diag_indices_from gradient histogram histogram2d histogramdd intersect1d ix_ linspace")
-    | _functions(np, "meshgrid nonzero polydiv polyfit tril_indices_from triu_indices_from unique unique_all")
+    _functions(np, "average diag_indices_from gradient histogram histogram2d histogramdd intersect1d linspace")
+    | _functions(np, "nonzero polydiv polyfit tril_indices_from triu_indices_from unique unique_all")
     | _functions(np, "unique_counts unique_inverse unravel_index")
     | _functions(np.linalg, "eig eigh lstsq qr slogdet svd")
 )

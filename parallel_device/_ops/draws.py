@@ -26,6 +26,9 @@ SIZE_POSITION = {
 }
 """The methods of ``np.random.Generator`` that take a ``size``, and how many parameters come before it."""
 
+OUT_POSITION = {"random": 2, "standard_normal": 2, "standard_exponential": 3, "standard_gamma": 3}
+"""Those that can fill an ``out``, and how many parameters come before it."""
+
 _FILL_IN_PLACE = ("random", "standard_exponential", "standard_normal")
 
 
@@ -45,6 +48,11 @@ class Draw:
         if self.method in _FILL_IN_PLACE and spec is not None and not spec.scalar:
             kwargs["out"] = slot.allocate(spec.shapes[slot.index], spec.dtype)
         return [adopt(getattr(generator, self.method)(*args, **kwargs), device)]
+
+
+def in_memory_order(drawn: Any, out: Any) -> Any:
+    """The numbers, placed as a draw straight into `out` would place them."""
+    return drawn if out.flags.c_contiguous else drawn.reshape(-1).reshape(drawn.shape, order="F")
 
 
 def state_of(slot: Slot, arrays: list[Any]) -> Sequence[Any]:

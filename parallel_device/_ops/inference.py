@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import optree
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from . import catalog
-from .call import Call, Kind, Operand, PerDevice, fill, identity, leaves_of, scalar_power, substitute
+from .call import Call, Kind, Method, Operand, PerDevice, fill, identity, leaves_of, scalar_power, substitute
 from .catalog import Function
 from .layout import dense_strides, hollow, is_row_major, miniature, order_of, overlaps_itself
 from .spec import Form, Spec, dense_form, spec_of
@@ -25,6 +25,7 @@ Rule = Callable[[Function, Args, Kwargs], list[Form] | None]
 
 _LARGEST_MINIATURE = 2**22
 _CACHE_SIZE = 4096
+_SEQUENCES = (list, tuple, range)
 
 
 def _forms_in(args: Args, kwargs: Kwargs) -> list[Form]:
@@ -68,7 +69,7 @@ def _try_small(function: Function, args: Args, kwargs: Kwargs) -> _Trial | None:
         array = miniature(shape, form.dtype, strides, np.zeros if is_index else np.ones)
         if getattr(function, "__module__", None) == "numpy.linalg" and len(shape) >= 2:
             array = np.array(array)
-            array[...] = np.eye(*shape[-2:])  # Ones would be singular.
+            array[...] = np.eye(shape[-2], shape[-1])  # Ones would be singular.
         return array[()] if form.scalar else array
 
     return _Trial(call_on(stand_in, function, args, kwargs), {short: long for long, short in small.items()})
@@ -112,8 +113,10 @@ def _checked(function: Function, args: Args, kwargs: Kwargs) -> list[Form] | Non
 def _if_possible(function: Function, args: Args, kwargs: Kwargs) -> list[Form] | None:
     """`_by_miniature` for calls where a failure may be the miniature's own fault."""
     named = catalog.by_name(function, args, kwargs)
-    if any(named.get(name) is not None for name in ("n", "s", "shape", "offset")) or not _has_only_axes(named, args):
+    if any(named.get(name) is not None for name in ("shape", "offset")) or not _has_only_axes(named, args):
         return None
+    if function == Method("astype") and args[0].dtype.kind in "SU" and args[1].kind in "mM":
+        return None  # The text may decide the unit.
     try:
         return _by_miniature(function, args, kwargs)
     except (ValueError, TypeError, LookupError):
@@ -123,7 +126,7 @@ def _if_possible(function: Function, args: Args, kwargs: Kwargs) -> list[Form] |
 def _has_only_axes(named: Kwargs, args: Args) -> bool:
     """Whether no argument is a sequence of data, whose length a miniature would not match."""
     axes = [named.get(name) for name in ("axis", "axes", "shift")]
-    return all(type(arg) not in (list, tuple) or any(arg is each for each in axes) for arg in (*args, *named.values()))
+    return all(type(arg) not in _SEQUENCES or any(arg is each for each in axes) for arg in (*args, *named.values()))
 
 
 def _elementwise(function: Function, args: Args, kwargs: Kwargs) -> list[Form] | None:
@@ -186,13 +189,68 @@ def _along_axis(function: Function, args: Args, kwargs: Kwargs) -> list[Form] | 
         replacement = indices.shape if type(indices) is Form else np.shape(indices)
     elif function is np.repeat and type(named["repeats"]) is int and named["repeats"] >= 0:
         replacement = (shape[axis] * named["repeats"],)
-    elif function is np.diff and named.keys() <= {"a", "axis"} and source.dtype.kind in "biufc":
-        replacement = (max(shape[axis] - 1, 0),)
+    elif function is np.diff and named.keys() <= {"a", "n", "axis"} and source.dtype.kind in "biufc":
+        if type(order := named.get("n", 1)) is not int or order < 1 or named.get("axis", -1) is None:
+            return None
+        replacement = (max(shape[axis] - order, 0),)
     else:
         return None
     dtype = source.dtype.newbyteorder("=") if function is np.diff else source.dtype
     shape = (*shape[:axis], *replacement, *shape[axis + 1 :])
     return [dense_form(shape, dtype, row_major=function is not np.diff or _moves_in_order([source]))]
+
+
+def _transformed(function: Function, args: Args, kwargs: Kwargs) -> list[Form] | None:
+    """The Fourier transforms, which set the lengths of their axes and halve or double the last."""
+    named = catalog.by_name(function, args, kwargs)
+    if type(source := named["a"]) is not Form or not source.shape:
+        return None
+    axes: Any
+    lengths: Any
+    if "axis" in catalog.parameters(function):
+        axes, lengths = [named.get("axis", -1)], None if named.get("n") is None else [named["n"]]
+    else:
+        axes, lengths = named.get("axes", (-2, -1) if function.__name__.endswith("2") else None), named.get("s")
+        if axes is None and lengths is not None:
+            return None  # NumPy warns of this form.
+        axes = range(len(source.shape)) if axes is None else axes
+    try:
+        axes = normalize_axis_tuple(axes, len(source.shape))
+        shape, lengths = list(source.shape), None if lengths is None else as_shape(lengths)
+    except (ValueError, TypeError):
+        return None
+    if not axes or (lengths is not None and (len(lengths) != len(axes) or named.get("n") == -1)):
+        return None
+    for axis, length in zip(axes, lengths or ()):
+        shape[axis] = shape[axis] if length == -1 else length
+    if function in catalog.FROM_HALF_SPECTRUM and lengths is None:
+        shape[axes[-1]] = 2 * (shape[axes[-1]] - 1)
+    if (least := min(shape[axis] for axis in axes)) < 1:
+        raise ValueError(f"Invalid number of FFT data points ({least}) specified.")
+    if function in catalog.TO_HALF_SPECTRUM:
+        shape[axes[-1]] = shape[axes[-1]] // 2 + 1
+    options = {name: value for name, value in named.items() if name in ("axis", "axes", "norm")}
+    dtype = function(np.ones((2,) * len(shape), source.dtype), **options).dtype
+    in_order = _moves_in_order([source]) and 0 not in source.shape
+    return [dense_form(tuple(shape), dtype, row_major=in_order)]
+
+
+def _chained(function: Function, args: Args, kwargs: Kwargs) -> list[Form] | None:
+    is_known = type(args[0]) in (list, tuple) and all(type(each) is Form for each in args[0])
+    return _checked(function, args, kwargs) if is_known else None
+
+
+def _crossed(function: Function, args: Args, kwargs: Kwargs) -> list[Form] | None:
+    if kwargs or len(args) != 2 or any(type(arg) is not Form or arg.shape[-1:] != (3,) for arg in args):
+        return None
+    return [dense_form(np.broadcast_shapes(args[0].shape, args[1].shape), np.result_type(args[0].dtype, args[1].dtype))]
+
+
+def _diagonal_matrix(function: Function, args: Args, kwargs: Kwargs) -> list[Form] | None:
+    source, offset = args[0], catalog.by_name(function, args, kwargs).get("k", 0)
+    if type(source) is not Form or len(source.shape) != 1 or type(offset) is not int:
+        return None
+    return [dense_form((source.shape[0] + abs(offset),) * 2, source.dtype)]
 
 
 def _outer(function: Function, args: Args, kwargs: Kwargs) -> list[Form] | None:
@@ -232,7 +290,8 @@ def written_by_ufunc(function: Function, args: Args, kwargs: Kwargs) -> list[For
 
 
 _RULES: dict[Function, Rule] = {
-    **dict.fromkeys(catalog.LENGTH_PRESERVING | catalog.TRANSFORMS, _if_possible),
+    **dict.fromkeys(catalog.LENGTH_PRESERVING, _if_possible),
+    **dict.fromkeys(catalog.TRANSFORMS, _transformed),
     **dict.fromkeys(catalog.REDUCTIONS | catalog.FLATTENING, _by_miniature),
     **dict.fromkeys(catalog.PRODUCTS, _checked),
     **dict.fromkeys(catalog.JOINS, _joined),
@@ -240,6 +299,10 @@ _RULES: dict[Function, Rule] = {
     **dict.fromkeys([np.take, np.repeat, np.diff], _along_axis),
     **dict.fromkeys([np.zeros, np.ones, np.full], _created),
     np.outer: _outer,
+    np.diag: _diagonal_matrix,
+    np.linalg.multi_dot: _chained,
+    np.cross: _crossed,
+    np.linalg.cross: _crossed,
     scalar_power: _by_miniature,
     identity: lambda function, args, kwargs: [args[0]],
 }
@@ -255,14 +318,14 @@ def _rule_for(function: Function, args: Args) -> Rule | None:
     return _RULES.get(function)
 
 
-def scalar_key(scalar: Any) -> Hashable:
+def scalar_key(scalar: Any) -> Any:
     """What an elementwise result can depend on in a scalar operand: its type, and whether an int fits."""
     if type(scalar) is int:
         return scalar.bit_length() if scalar >= 0 else -1 - (~scalar).bit_length()
     return scalar.dtype.str if isinstance(scalar, np.generic) else type(scalar)
 
 
-def _frozen(template: Any) -> Hashable:
+def _frozen(template: Any) -> Any:
     kind = type(template)
     if kind is Operand:
         return int(template.position)

@@ -70,16 +70,16 @@ def _copy_form(view: View, source: Array, index: int) -> Form | None:
             return None
         return dense_form(source.shape, source.dtype, row_major=in_c_order)
     named = by_name(function, (source, *fill(view.args, (), index)), fill(view.kwargs, (), index))
-    order = (named.get("order") or "C").upper()
+    order: Any = (named.get("order") or "C").upper()
     if function is np.ravel:
         is_dense = source.transpose(order_of(source.strides)).flags.c_contiguous
         fits = {"C": flags.c_contiguous, "F": flags.f_contiguous, "A": flags.forc, "K": is_dense}.get(order, True)
         return None if fits else dense_form((source.size,), source.dtype)
     if function is np.reshape and named.get("copy") is not False:
         flat = hollow(source.shape, source.dtype, (0,) * source.ndim)
-        shape = flat.reshape(named.get("shape", named.get("newshape")), order=order).shape  # type: ignore[call-overload]
+        shape = flat.reshape(named.get("shape", named.get("newshape")), order=order).shape
         try:
-            source.reshape(shape, order=order, copy=False)  # type: ignore[call-overload]
+            source.reshape(shape, order=order, copy=False)
         except ValueError:
             return dense_form(shape, source.dtype, row_major=order == "C")
     return None
@@ -98,7 +98,9 @@ def _outcome_on(view: View, form: Form, index: int) -> tuple[Form, bool | None, 
     if form.strides is None:
         return Form(result.shape, result.dtype, None), None if is_conditional else True, result.flags.writeable
     strides = normalized(result.shape, result.strides)
-    return Form(result.shape, result.dtype, strides), not form.scalar, result.flags.writeable
+    # NumPy's record scalars are views and ours are not, so a write to one of their fields would be lost.
+    is_writable = result.flags.writeable and not (form.scalar and form.dtype.kind == "V")
+    return Form(result.shape, result.dtype, strides), not form.scalar, is_writable
 
 
 def outcome_of(view: View, spec: Spec) -> Outcome:

@@ -1,0 +1,212 @@
+"""Every function and ufunc that NumPy lets an array override, and every member of ndarray, against NumPy."""
+
+import functools
+import importlib
+import io
+import pickle
+import warnings
+
+import numpy as np
+import numpy_calls as table
+import pytest
+from numpy.testing import overrides
+
+import parallel_device as pdev
+
+for _module in table.FUNCTIONS:  # NumPy lists only the functions of the modules that have been imported.
+    importlib.import_module(_module)
+
+LAST_TABULATED = (2, 4)
+IS_NEWER = tuple(map(int, np.__version__.split(".")[:2])) > LAST_TABULATED
+
+SUBJECTS = {f"ufunc.{ufunc.__name__}": ufunc for ufunc in overrides.get_overridable_numpy_ufuncs()}
+SUBJECTS |= {f"ndarray.{name}": None for name in dir(np.ndarray) if not name.startswith("_")}
+for _function in overrides.get_overridable_numpy_array_functions():
+    if _function.__module__.startswith("numpy"):
+        # Those that take like= are listed by their dispatchers, which cannot be called directly.
+        _public = getattr(importlib.import_module(_function.__module__), _function.__name__, _function)
+        SUBJECTS[f"{_function.__module__}.{_function.__name__}"] = _public
+
+
+def ufunc_calls(ufunc):
+    """Calls of a numeric ufunc and of its methods."""
+    if ufunc.signature or not ufunc.types:
+        return []
+    inputs = [loop.split("->")[0] for loop in ufunc.types]
+    first, second = ("a", "b") if "d" * ufunc.nin in inputs else ("a", "i") if "dl" in inputs else ("i", "k")
+    arguments = ", ".join([first, second][: ufunc.nin])
+    calls = [f"f({arguments})", f"f({', '.join(['k', 'u'][: ufunc.nin])})"]
+    if ufunc.nout > 1:
+        return [*calls, f"f({arguments}, out=(None, n))"]
+    calls += [f"f({arguments}, n)", f"f({arguments}, out=n, where=m)"]
+    if ufunc.nin == 1:
+        return [*calls, "f(k[0])", f"f.at({first}, (..., k))"]
+    calls += [f"f({first}, 2)", "f(k[0], k[1])", f"f.outer({first}, k)", f"f.at({first}, (..., k), 2)"]
+    if "dd->d" in ufunc.types or "ll->l" in ufunc.types:
+        calls += [f"f.reduce({first}, 1)", f"f.accumulate({first})", f"f.reduceat({first}, [0, 2], 1)"]
+    return calls
+
+
+def _calls(prefix, text, form):
+    return {f"{prefix}.{name}": [form(name, each) for each in calls] for name, calls in table.parse(text).items()}
+
+
+def _call_of(name, arguments):
+    return f"f({arguments})"
+
+
+def _member(name, source):
+    return source.replace("@", name)
+
+
+PER_DEVICE = _calls("ndarray", table.MEMBERS, _member) | _calls("ufunc", table.UFUNCS, _call_of)
+for _module, _text in table.FUNCTIONS.items():
+    PER_DEVICE |= _calls(_module, _text, _call_of)
+for _name, _subject in SUBJECTS.items():
+    if isinstance(_subject, np.ufunc) and _name not in PER_DEVICE and (_found := ufunc_calls(_subject)):
+        PER_DEVICE[_name] = _found
+REPLICATED = _calls("numpy", table.ON_REPLICATED, _member) | _calls("ndarray", table.MEMBERS_ON_REPLICATED, _member)
+COMPARED = (PER_DEVICE.keys() | REPLICATED.keys()) & SUBJECTS.keys()
+
+# The rows on each device, and how the arrays are laid out.
+VARIANTS = {
+    "plain": ((4, 4), lambda x: x),
+    "uneven": ((7, 5), lambda x: x),
+    "columns first": ((4, 3), lambda x: x.T.copy().T),
+    "backwards": ((3, 3), lambda x: x.copy()[::-1] if x.ndim == 1 else x.copy()[..., ::-1, ::-1] if x.ndim else x),
+    "thin": ((1, 2), lambda x: x),
+    "empty": ((0, 3), lambda x: x),
+}
+
+
+@pytest.fixture(scope="module")
+def dev():
+    with pdev.ParallelDevice(2) as device:
+        yield device
+
+
+@functools.cache
+def operands(seed, rows):
+    return table.operands(seed, rows)
+
+
+@functools.cache
+def compiled(source):
+    try:
+        return compile(source, source, "eval")
+    except SyntaxError:
+        return compile(source, source, "exec")
+
+
+def written(save, *args, read=io.BytesIO.getvalue):
+    save(buffer := io.BytesIO(), *args)
+    buffer.seek(0)
+    return read(buffer)
+
+
+def evaluate(source, names):
+    return eval(compiled(source), {"np": np, "pickle": pickle, "written": written, **names})
+
+
+def same_strides(first, second, shape):
+    return 0 in shape or all(one == other or length == 1 for one, other, length in zip(first, second, shape))
+
+
+def assert_same(dev, result, expected):
+    """`expected` has NumPy's result for each device."""
+    if isinstance(result, tuple | list):
+        assert type(result) is type(expected[0])
+        for part, *wanted in zip(result, *expected, strict=True):
+            assert_same(dev, part, wanted)
+        return
+    if not isinstance(result, pdev.ParallelTensor):
+        assert not isinstance(expected[0], np.ndarray | np.generic)
+        assert [result] * len(expected) == expected
+        return
+    foretold = result._ref.get().spec
+    for index, (component, wanted) in enumerate(zip(dev.unpack(result), expected)):
+        np.testing.assert_array_equal(component, np.asarray(wanted), strict=True)
+        if foretold is not None:
+            form = foretold.forms[index]
+            assert (form.shape, form.dtype) == (component.shape, component.dtype)
+            assert form.scalar == (not isinstance(wanted, np.ndarray))
+            assert form.strides is None or same_strides(form.strides, component.strides, form.shape)
+        if np.asarray(wanted).flags.forc:
+            assert same_strides(component.strides, np.asarray(wanted).strides, component.shape)
+
+
+def leaves(result):
+    return [leaf for part in result for leaf in leaves(part)] if isinstance(result, tuple | list) else [result]
+
+
+def compare(dev, source, variant, extras, replicated=False):
+    rows, lay_out = VARIANTS[variant]
+    pools = [operands(0 if replicated else seed, count) for seed, count in enumerate(rows)]
+    used = [name for name in compiled(source).co_names if name in pools[0]] + ["a"] * ("a" in source)
+    hosts = [{name: lay_out(pool[name].copy()) for name in used} for pool in pools]
+    place = (lambda parts: dev.replicate(parts[0])) if replicated else dev.pack
+    tensors = {name: lay_out(place([pool[name] for pool in pools])) for name in used}
+    try:
+        expected = [evaluate(source, host | extras) for host in hosts]
+        if len({tuple(str(getattr(leaf, "dtype", "")) for leaf in leaves(each)) for each in expected}) > 1:
+            raise TypeError("The dtypes differ between the devices.")
+    except Exception:
+        if variant == "plain":
+            raise
+        with pytest.raises((ValueError, TypeError, IndexError, ZeroDivisionError, AttributeError)):
+            evaluate(source, tensors | extras)
+            dev.wait()
+        return
+    result = evaluate(source, tensors | extras)
+    assert_same(dev, result, expected)
+    for name, tensor in tensors.items():
+        assert_same(dev, tensor, [host[name] for host in hosts])
+        for part, *wanted in zip(leaves(result), *map(leaves, expected)):
+            if isinstance(part, pdev.ParallelTensor):
+                assert part.is_replicated == replicated
+            if isinstance(part, pdev.ParallelTensor) and getattr(extras["f"], "__name__", "") not in table.COPIES:
+                is_view = any(np.shares_memory(each, host[name]) for each, host in zip(wanted, hosts))
+                assert np.shares_memory(part, tensor) == is_view, f"a view of {name}: {is_view} in NumPy"
+    dev.wait()
+
+
+@pytest.mark.parametrize("name", sorted(COMPARED))
+def test_agrees_with_numpy_on_each_device(dev, name, tmp_path_factory):
+    extras = {"f": SUBJECTS[name]}
+    variants = ["plain", "columns first"] if name.startswith("ufunc") and name not in table.UFUNCS else VARIANTS
+    cases = [(source, variant, False) for source in PER_DEVICE.get(name, ()) for variant in variants]
+    if name in REPLICATED:
+        cases += [(source, "plain", True) for source in REPLICATED[name]]
+        extras["file"] = tmp_path_factory.mktemp("data") / "numbers.txt"
+        extras["file"].write_text("1 2 3")
+    failures = []
+    for source, variant, replicated in cases:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                compare(dev, source, variant, extras, replicated)
+        except (Exception, pytest.fail.Exception) as error:
+            failures.append(f"{name}: {source} [{variant}]: {type(error).__name__}: {error}")
+            dev.wait_status()
+    assert not failures, "\n".join(failures)
+
+
+@pytest.mark.parametrize("name", sorted(table.REFUSED.keys() & SUBJECTS.keys()))
+def test_is_refused(dev, name):
+    source, error, _ = table.REFUSED[name]
+    tensors = dev.pack([operands(0, 4), operands(1, 4)])
+    with pytest.raises(error):
+        evaluate(source, tensors | {"f": SUBJECTS[name]}).wait()
+    dev.wait_status()
+
+
+def test_nothing_is_left_out():
+    missing = sorted(SUBJECTS.keys() - COMPARED - table.REFUSED.keys())
+    if missing and IS_NEWER:
+        pytest.skip(f"NumPy {np.__version__} is newer than the tables, which lack {', '.join(missing)}")
+    assert not missing
+    assert not COMPARED & table.REFUSED.keys()
+
+
+def test_at_least_95_percent_work():
+    print(f"{len(COMPARED)} of {len(SUBJECTS)} agree with NumPy {np.__version__}")
+    assert len(COMPARED) >= 0.95 * len(SUBJECTS)

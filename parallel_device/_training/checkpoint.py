@@ -57,11 +57,12 @@ def _seed_sequence(seed: dict[str, Any]) -> np.random.SeedSequence:
 
 
 def _state_of(generator: np.random.Generator) -> dict[str, Any]:
-    state, seed = dict(generator.bit_generator.state), generator.bit_generator.seed_seq
-    if isinstance(seed, np.random.SeedSequence):
+    state: dict[str, Any] = dict(generator.bit_generator.state)
+    if isinstance(seed := generator.bit_generator.seed_seq, np.random.SeedSequence):
         state["seed"] = seed.state
-    _generator(state := _plain_state(state))  # What could not be loaded is refused now.
-    return state
+    plain: dict[str, Any] = _plain_state(state)
+    _generator(plain)  # What could not be loaded is refused now.
+    return plain
 
 
 class _Saver:

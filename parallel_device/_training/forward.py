@@ -47,6 +47,7 @@ class ForwardAccumulator(Tracker):
         # An accumulator opened later must not see these ops, or the two would differentiate each other for ever.
         listeners = recording.listening()
         inner = listeners[listeners.index(self) :] if self in listeners else []
+        results: list[Any]
         try:
             with recording.paused([each for each in inner if each.dispatches]):
                 results = [error] * len(outputs) if error or not outputs else self._push(record, tangents, outputs)
@@ -55,7 +56,8 @@ class ForwardAccumulator(Tracker):
         for value, result in zip(outputs, results):
             if result is not None:
                 before = self._tracked.get(value)
-                self._tracked[value] = result + before if isinstance(before, Handle) and not error else result
+                is_sum = isinstance(before, Handle) and isinstance(result, Handle)
+                self._tracked[value] = result + before if is_sum else result
 
     def _push(self, record: Record, tangents: list[Any], outputs: list[Value]) -> list[Any]:
         device = self._device

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from .._frontend.handle import Handle
 from .._ops.views import einsum_view
 from .rules import Rule, Unsupported, by_position, rearrangement, with_axes
 from .shaping import spread, summed_to
@@ -100,7 +99,8 @@ def _log_determinant(g: Any, a: Any) -> Any:
 
 
 PRODUCT_RULES: dict[Any, Rule] = {
-    **dict.fromkeys([np.matmul, np.linalg.matmul], _matmul),
+    np.matmul: _matmul,
+    np.linalg.matmul: _matmul,
     np.einsum: _einsum,
     np.linalg.norm: by_position(_norm),
     np.linalg.vector_norm: by_position(_vector_norm),
@@ -128,7 +128,7 @@ def _dot(a: Any, b: Any) -> Any:
 
 
 def _outer_of(ufunc: np.ufunc) -> Any:
-    return lambda a, b: ufunc(a[(..., *[None] * np.ndim(b))] if isinstance(a, Handle) else a, b)
+    return lambda a, b: ufunc(a[(..., *[None] * np.ndim(b))] if np.ndim(a) else a, b)
 
 
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:

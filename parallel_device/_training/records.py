@@ -127,7 +127,8 @@ class _CallBackward:
         g, y = (gs[0], ys[0]) if len(ys) == 1 else (tuple(gs), tuple(ys))
         options = {name: each for name, each in self._kwargs.items() if name != "out" or not self._is_built_in}
         leaves, structure = flatten((self._args, options))
-        args, kwargs = structure.unflatten([self._tensor(device, leaf) for leaf in leaves])  # type: ignore[misc]
+        filled: Any = structure.unflatten([self._tensor(device, leaf) for leaf in leaves])
+        args, kwargs = filled
         if (rule := self.users_rule()) is not None:
             places = self._places(self._args, self._kwargs)
             if any(want and isinstance(places.get(position), str) for position, want in enumerate(wanted)):

@@ -105,7 +105,7 @@ class Tracker:
         for record in records:
             is_inexact = any(value.spec is None or value.spec.dtype.kind in "fc" for value in record.outputs)
             if is_inexact and any(value in self._tracked for value in record.inputs):
-                self._linked.update(value for value in record.outputs if value.path)
+                self._linked |= {value for value in record.outputs if value.path}
                 self._add(record)
 
     def __enter__(self) -> Self:

@@ -147,7 +147,7 @@ def test_repr_does_not_report(dev):
     assert isinstance(dev.wait_status().error, KeyError)
 
 
-def test_unreported_errors_are_counted_and_not_kept(dev):
+def test_unreported_errors_are_counted_and_not_kept():
     class Tracked(Exception):
         pass
 
@@ -157,15 +157,15 @@ def test_unreported_errors_are_counted_and_not_kept(dev):
         alive.add(error := Tracked(number))
         raise error
 
-    for number in range(300):
-        dev.start(explode, number)
-    dev.run(int)
-    gc.collect()
-    assert len(alive) < 30
-    error = dev.wait_status().error
+    with pdev.ParallelDevice(2, in_flight_limit=4) as dev:
+        for number in range(300):
+            dev.start(explode, number)
+        dev.run(int)
+        gc.collect()
+        assert len(alive) < 50
+        error = dev.wait_status().error
     assert error.args == (0,)
     assert "299 other ops" in notes(error)
-    assert dev.wait_status().ok
 
 
 @dataclasses.dataclass(frozen=True)

@@ -144,7 +144,7 @@ def test_an_interrupted_wait_on_busy_workers(name):
             pass
 
     seen, dev = set(), None
-    for line in itertools.count():
+    for line in itertools.count(-1):  # The first run is not interrupted, and fills the caches.
         if dev is None or name == "close":
             dev = pdev.ParallelDevice(2, in_flight_limit=3)
         dispatched, released = threading.Event(), threading.Event()
@@ -160,7 +160,7 @@ def test_an_interrupted_wait_on_busy_workers(name):
         else:
             assert_sound(dev)
         assert outcome(y) in ({2}, "cancelled")
-        if where is None:
+        if where is None and line >= 0:
             break
         seen.add(where)
     dev.close()

@@ -50,6 +50,7 @@ class Round:
         self.counters = [dev.pack([np.zeros(size)] * len(dev)) for size in (SMALL, LARGE)]
         self.variable = pdev.Variable(dev.replicate(0.0))
         self.increments = [], [], []
+        self.writing = threading.Lock()
         self.is_closing = False
         self.is_spent = threading.Event()
 
@@ -116,7 +117,8 @@ class User:
             self.shared.variable.assign_add(1)
         else:
             counter = self.shared.counters[which]
-            np.add(counter, 1, out=counter)
+            with self.shared.writing:  # As in NumPy, += is not atomic. Readers need no lock.
+                counter += 1
             assert np.ptp(self.dev.gather(counter * 2 if self.random.random() < 0.5 else counter)) == 0
         self.shared.increments[which].append(1)
 
@@ -220,14 +222,16 @@ def play(number, lasting):
 
 
 def footprint():
-    """Live Python objects, and resident bytes where the system tells."""
+    """Live objects that belong to ops, all live objects, and resident bytes where the system tells."""
     gc.collect()
+    kinds = [type(each).__name__ for each in gc.get_objects()]
+    of_ops = sum(kind in ("Step", "Cell", "Value", "Failure", "Status", "Dispatcher") for kind in kinds)
     try:
         with open("/proc/self/statm") as file:
             resident = int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     except OSError:
         resident = 0
-    return np.array([len(gc.get_objects()), resident])
+    return np.array([of_ops, len(kinds), resident])
 
 
 def test_everything_at_once(dev):
@@ -243,7 +247,8 @@ def test_everything_at_once(dev):
                 warm = footprint()
     finally:
         sys.setswitchinterval(interval)
-    objects, resident = footprint() - warm
+    of_ops, objects, resident = footprint() - warm
     print(f"{ops} ops in {number} rounds; growth: {objects} objects, {resident / 2**20:.0f} MiB")
-    assert objects < 5000
+    assert of_ops < 50
+    assert objects < 100_000  # The caches of plans fill slowly, up to their limits.
     assert resident < 2**28

@@ -92,7 +92,8 @@ def show(title, results):
         if isinstance(samples, str):
             print(f"  {name:16} skipped: {samples}")
             continue
-        line = f"  {name:16} {duration(statistics.median(samples)):>9}  ({duration(min(samples))} to {duration(max(samples))})"
+        spread = f"{duration(min(samples))} to {duration(max(samples))}"
+        line = f"  {name:16} {duration(statistics.median(samples)):>9}  ({spread})"
         if name != OURS and not isinstance(results.get(OURS, ""), str):
             line = f"{line:56}{statistics.median(samples) / statistics.median(results[OURS]):6.2f}x"
         print(line, flush=True)

@@ -45,7 +45,8 @@ def test_a_fused_kernels_body_computes_what_numpy_does(tmp_path):
     declared = [each.split() for each in f"{source.inputs}, {source.outputs}".split(", ")]
     parameters = ", ".join(f"{_c_type(np.dtype(kind))} *all_{name}" for kind, name in declared)
     elements = "".join(f"auto &{name} = all_{name}[i];" for _, name in declared)
-    code = f'#include <math.h>\nextern "C" void run({parameters}) {{ for (int i = 0; i < 4; i++) {{ {elements} {source.body} }} }}'
+    loop = f"for (int i = 0; i < 4; i++) {{ {elements} {source.body} }}"
+    code = f'#include <math.h>\nextern "C" void run({parameters}) {{ {loop} }}'
     library = tmp_path / "kernel.so"
     subprocess.run(
         ["c++", "-xc++", "-", "-shared", "-fPIC", "-ffp-contract=off", "-o", library], input=code, text=True, check=True

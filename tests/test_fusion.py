@@ -283,7 +283,8 @@ def test_without_llvmlite_the_blocked_path_serves():
         sys.modules["llvmlite"] = None
         with pdev.ParallelDevice(2) as dev:
             x = dev.shard(np.ones(2**22))
-            print({float(pdev.all_reduce((x * 2 + 1).sum())) / 2**22 for _ in range(9)}, dev.stats()["kernels_compiled"])
+            means = {float(pdev.all_reduce((x * 2 + 1).sum())) / 2**22 for _ in range(9)}
+            print(means, dev.stats()["kernels_compiled"])
     """)
     assert result.stdout == "{3.0} 0\n", result.stderr
 

@@ -16,6 +16,7 @@ class StrictArray(NDArrayOperatorsMixin):
         self._owner = owner
 
     shape = property(lambda self: self._data.shape)
+    strides = property(lambda self: self._data.strides)
     dtype = property(lambda self: self._data.dtype)
 
     def __array__(self, *args, **kwargs):

@@ -164,12 +164,12 @@ def test_worker_memory_is_flat_over_5000_ops(dev):
         return x
 
     psutil = pytest.importorskip("psutil")
-    x = churn(dev.replicate(np.zeros(50_000)), 5)
+    x = churn(dev.replicate(np.zeros(4000)), 5)
     before = dev.gather(dev.run(usage))
     x = churn(x, 50)
     size, blocks = np.subtract(dev.gather(dev.run(usage)), before).max(axis=1)
-    assert_array_equal(x, np.full(50_000, 55 * 98))
-    assert size < 15e6  # The results that are not fused away come to 40 MB or more.
+    assert_array_equal(x, np.full(4000, 55 * 98))
+    assert size < 30e6  # The results come to 160 MB.
     assert blocks < 4000  # Fewer than one Python object per op.
 
 

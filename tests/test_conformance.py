@@ -123,7 +123,9 @@ def test_writes_and_views(dev):
         x[1:] = x[:-1]
         np.multiply(x, 2, out=x)
         x.reshape(-1)[::3] -= 1
-        return x, before, column, turned
+        in_fortran_order = x.T.copy("K")
+        in_fortran_order.T.reshape(-1)[0] = 77
+        return x, before, column, turned, in_fortran_order
 
     expected = [program(part.copy()) for part in np.array_split(DATA, len(dev))]
     for result, wanted in zip(program(dev.shard(DATA)), zip(*expected)):

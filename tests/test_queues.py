@@ -1,5 +1,6 @@
 import gc
 import pickle
+import signal
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -238,6 +239,20 @@ def test_cancelling_a_function_releases_a_host_that_was_waiting_for_it(dev, back
     assert waiting.wait(PATIENCE)
     pending.cancel()
     assert type(host.exception(PATIENCE)) is pdev.CancelledError
+
+
+@pytest.mark.parametrize("stream", ["queue", "prefetch"])
+def test_ctrl_c_on_the_host_releases_queues_and_collectives(dev, stream):
+    never, unstuck = dev.queue("never"), threading.Event()
+    wait = never.get if stream == "queue" else dev.prefetch(iter(unstuck.wait, True)).__next__
+    pending = dev.start(lambda: never.get() if pdev.device_index() else pdev.barrier())
+    dev._dispatcher.flush = lambda: signal.default_int_handler(signal.SIGINT, None)  # Each wait begins with it.
+    with pytest.raises(KeyboardInterrupt):
+        wait()
+    del dev._dispatcher.flush
+    unstuck.set()
+    with pytest.raises(pdev.CancelledError):
+        pending.join(PATIENCE)
 
 
 def test_iteration_does_not_mistake_a_failure_for_the_end(dev):

@@ -134,9 +134,9 @@ class RemoteWorker:
         client, address, key = self._device.client, self._device.address, str(self._actor.key)
 
         async def call() -> Any:
-            if client.direct_to_workers:
-                return await call_agent(client.rpc(address), key, method, content)
-            return await call_agent(ProxyRPC(client.scheduler, address), key, method, content)  # type: ignore[no-untyped-call]
+            proxy: Any = ProxyRPC
+            connection = client.rpc(address) if client.direct_to_workers else proxy(client.scheduler, address)
+            return await call_agent(connection, key, method, content)
 
         deadline = time.monotonic() + timeout
         if self._loss is not None or client.status != "running":

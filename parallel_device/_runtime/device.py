@@ -9,8 +9,9 @@ from typing import Any
 class Device(ABC):
     """Somewhere that arrays live and NumPy calls run. One object serves one slot.
 
-    Its arrays need ``shape``, ``dtype``, ``copy()``, ``astype()``, indexing, and NumPy's ``__array_ufunc__`` and
-    ``__array_function__`` protocols. Every method but `to_host` is called on the slot's worker thread.
+    Its arrays need ``shape``, ``dtype``, ``copy()``, ``astype()``, indexing, operators, and NumPy's
+    ``__array_ufunc__`` and ``__array_function__`` protocols; and ``strides``, unless they are always in C order.
+    Every method but `to_host` is called on the slot's worker thread.
     """
 
     name: str

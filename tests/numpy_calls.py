@@ -46,7 +46,7 @@ put_along_axis | a, a.argmax(1, keepdims=True), 0, 1
 putmask place | a, m, v | i, m, [1, 2]
 copyto | a, b | a, v, where=m | i, a, "unsafe" | a, 3
 fill_diagonal | sq, 0 | a, v, True
-append | a, b | a, b, 0 | v, 1 | v, [1, 2]
+append | a, b | a, b, 0 | v, 1 | v, [1, 2] | v, values=[1] | arr=v, values=w
 insert | v, 2, 0.0 | a, [1, 2], 9, axis=1
 delete | v, 2 | a, k, 1
 concatenate | [a, b] | (a, i), 1 | [a, v], axis=None | [v, [1, 2]] | c | [a, b], dtype="f4" | [v[:2], v[2:]], 0, w
@@ -63,7 +63,7 @@ repeat | a, 2 | a, k, 1 | a, 3, axis=0 | s, 2
 resize | a, (3, 5) | v, 4
 pad | a, 1 | a, ((0, 1), (2, 0)), "edge" | v, 2, constant_values=7 | v, 3, "reflect"
 roll | a, 1 | a, (1, 2), (0, 1) | v, k[0]
-trim_zeros | k | k * (k > 1), "f" | i * m | k * 0 | i * (a > 0.8), "b", 1
+trim_zeros | k | k * (k > 1), "f" | i * m | k * 0 | i * (a > 0.8), "b", 1 | a.sum()
 reshape | a, -1 | a, (-1, 2, 3) | a, (6, -1), order="F" | a, -1, copy=True | s, (1, 1) | a, -1, order="A"
 ravel | a | a, "F" | c, "K" | a, order="A" | s | a.sum()
 transpose matrix_transpose | a | c
@@ -122,7 +122,7 @@ histogram2d | v, w | v, w, (2, 3)
 histogramdd | a[:, :2], 2
 unique | i | k, True, True, True | i % 2, axis=1 | t | k, return_counts=True
 unique_all unique_counts unique_inverse unique_values | i
-intersect1d union1d setdiff1d setxor1d isin | i, k | k, [1, 2]
+intersect1d union1d setdiff1d setxor1d isin in1d | i, k | k, [1, 2]
 intersect1d | i, k, return_indices=True
 packbits | m | m, 1
 unpackbits | u | u, count=5
@@ -234,6 +234,7 @@ ravel flatten copy | a.@("F") | a.@("K") | a.@(order="A")
 argpartition partition | a.@(2) | a.@(0, 0) | v.@([1, 2])
 sort | a.@() | a.@(0) | a[:, ::2].@(kind="stable") | r.@(order="y")
 astype | a.@("f4") | a.@(int, order="F") | a.@(a.dtype, copy=False) | i.@("S") | i.@(float, casting="safe") | s.@(int)
+astype | a.@("f8", "k", copy=False) | a.@("f4", None)
 base | v[1:].@ | v.copy().@
 byteswap | a.@(True)
 choose | k.@([v, w, v, w]) | k.@(v, w, v, w)

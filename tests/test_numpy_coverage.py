@@ -20,7 +20,7 @@ LAST_TABULATED = (2, 4)
 IS_NEWER = tuple(map(int, np.__version__.split(".")[:2])) > LAST_TABULATED
 
 SUBJECTS = {f"ufunc.{ufunc.__name__}": ufunc for ufunc in overrides.get_overridable_numpy_ufuncs()}
-SUBJECTS |= {f"ndarray.{name}": None for name in dir(np.ndarray) if not name.startswith("_")}
+SUBJECTS |= {f"ndarray.{name}": None for name in dir(np.ndarray) if name[0] != "_" and hasattr(np.eye(2), name)}
 for _function in overrides.get_overridable_numpy_array_functions():
     if _function.__module__.startswith("numpy"):
         # Those that take like= are listed by their dispatchers, which cannot be called directly.

@@ -156,6 +156,8 @@ class Programs(RuleBasedStateMachine):
         tensors, arrays = self.choose(pick)
         if any(isinstance(each["x"], np.generic) for each in arrays):
             return
+        if len({each["x"].flags.writeable for each in arrays}) > 1:
+            return  # An empty component, which NumPy would take for a read-only view, goes along with the copies.
         if self.may_wait:
             self.unblock()
         try:

@@ -237,6 +237,16 @@ def test_an_operand_can_opt_out_of_operators(dev):
     assert [x * Unit(), x @ Unit(), x ** Unit(), x == Unit()] == ["mine"] * 4
 
 
+def test_a_string_scalar_has_room_for_its_text(dev):
+    words, xp = dev.shard(np.array(["a", "bcd", "ef", "g"])), dev.numpy
+    assert words[0].dtype == "U3"
+    box = xp.zeros_like(words)
+    box[1] = words[0]
+    box[0] = xp.array(words[1])
+    assert_components(box, ["bcd", "a"], ["g", "ef"])
+    assert_components(words[0] + words[1], "abcd", "efg")
+
+
 def test_text_decides_the_unit_of_a_date(dev):
     dates = dev.shard(np.array(["2024-03-01", "2025-04-02"])).astype("M8")
     assert dates.dtype == "M8[D]"
@@ -297,10 +307,14 @@ def test_awkward_host_operands(dev, tmp_path):
         assert_components(x[1], row, row)
 
 
+BIG_ENDIAN = """
+x * 2 + x; x.sum(); x[::2].copy(); np.sort(x); x.astype('f4'); np.cross(x[:3], x[1:4]); x.take(1); x[x.argmax()]
+np.resize(x, 4); np.block(x); x[1]
+"""
+
+
 @pytest.mark.parametrize("size", [6, 2**17])
-@pytest.mark.parametrize(
-    "source", expressions("x * 2 + x; x.sum(); x[::2].copy(); np.sort(x); x.astype('f4'); np.cross(x[:3], x[1:4])")
-)
+@pytest.mark.parametrize("source", expressions(BIG_ENDIAN))
 def test_big_endian_components(dev, source, size):
     arrays = [np.arange(size + extra, dtype=">f8") for extra in range(2)]
     result, expected = (

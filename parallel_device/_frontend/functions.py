@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 Function = Callable[..., Any]
 
+_ROUND_KEEPS_INTEGERS = np.lib.NumpyVersion(np.__version__) < "2.4.0"
 _RECORDS = "numpy.lib.recfunctions"
 _ARRAY_FIRST = catalog.REDUCTIONS | catalog.FLATTENING | ALWAYS_VIEWS | SOMETIMES_VIEWS
 
@@ -72,6 +73,9 @@ def _gives_its_argument(function: Function, named: dict[str, Any]) -> bool:
     """Whether NumPy returns the very array that it was given."""
     if function is np.diff:
         return type(n := named.get("n")) is int and n == 0
+    if function in (np.round, np.around) and _ROUND_KEEPS_INTEGERS and isinstance(array := named["a"], Handle):
+        spec, decimals = array._known_spec(), named.get("decimals", 0)
+        return spec is not None and spec.dtype.kind in "iu" and type(decimals) is int and decimals >= 0
     if function is np.linalg.matrix_power and type(n := named.get("n")) is int and n == 1:
         return all(len(shape) >= 2 and shape[-1] == shape[-2] for shape in named["a"].shapes)
     return False
@@ -96,6 +100,9 @@ def _tidied(device: "ParallelDevice", function: Function, args: Any, kwargs: dic
             return False
         return as_array(arg) if name == "where" else arg
 
+    if function is np.append and "values" in kwargs:
+        kwargs = dict(kwargs)
+        args = (*args, kwargs.pop("values"))
     names = catalog.parameters(function)
     args = [*map(tidy, names, args), *args[len(names) :]]
     count = 2 if function in catalog.PRODUCTS or function is np.outer else function in _ARRAY_FIRST
@@ -139,8 +146,8 @@ def reduce(tensor: Handle, function: Function, args: tuple[Any, ...], kwargs: di
 
 
 def astype(x: Any, dtype: Any, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True) -> Any:
-    dtype, spec = np.dtype(dtype), x._known_spec()
-    if not copy and x.dtype == dtype and (order in "KA" or x.flags[f"{order.upper()}_CONTIGUOUS"]):
+    dtype, order, spec = np.dtype(dtype), (order or "K").upper(), x._known_spec()
+    if not copy and x.dtype == dtype and (order in "KA" or x.flags[f"{order}_CONTIGUOUS"]):
         return x
     if order == "K" and casting == "unsafe" and dtype.kind in "biufc" and (not spec or spec.dtype.kind in "biufc"):
         return elementwise(x._device, Cast(dtype), (x,))
@@ -244,6 +251,8 @@ def _real_if_close(device: "ParallelDevice", a: Any, tol: Any = 100) -> Any:
 def _trim_zeros(device: "ParallelDevice", filt: Any, trim: str = "fb", axis: Any = None) -> Any:
     """A view, so it waits to learn where each device's starts and stops."""
     filt = _placed(device, filt)
+    if not any(filt.shapes):
+        return filt
     options = {} if axis is None else {"axis": axis}
     kept = apply(device, np.trim_zeros, (filt, trim), options).shapes
     rests = apply(device, np.trim_zeros, (filt, "f"), options).shapes if "f" in trim.lower() else filt.shapes

@@ -66,7 +66,8 @@ def _array(
     tensor._value_on(device)
     order = (order or "K").upper()
     if tensor._is_scalar:
-        tensor = tensor[...]
+        is_text = tensor.dtype.kind in "SU"  # Its scalars are indexed as Python's strings are.
+        tensor = apply(device, np.array, (tensor, tensor.dtype)) if is_text else tensor[...]
     if dtype is not None or order != "K":
         tensor = astype(tensor, tensor.dtype if dtype is None else dtype, order, copy=False)
     if copy is False and tensor is not object:

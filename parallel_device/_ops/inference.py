@@ -158,6 +158,8 @@ def _joined(function: Function, args: Args, kwargs: Kwargs) -> list[Form] | None
     operands = leaves_of(args[:2] if function is np.append else args[0])
     if any(type(leaf) is not Form for leaf in operands) or operands != _forms_in(args, kwargs):
         return None
+    if not all(form.dtype.isnative for form in operands):
+        return None  # Whether the byte order is kept depends on the path that NumPy takes.
     options = {name: value for name, value in kwargs.items() if name not in ("dtype", "casting")}
     shape = call_on(_sizeless, function, args, options).shape
     typing = {name: value for name, value in kwargs.items() if name in ("dtype", "casting")}
@@ -166,7 +168,7 @@ def _joined(function: Function, args: Args, kwargs: Kwargs) -> list[Form] | None
 
 
 def _rearranged(function: Function, args: Args, kwargs: Kwargs) -> list[Form] | None:
-    if _forms_in(args, kwargs) != [args[0]]:
+    if _forms_in(args, kwargs) != [args[0]] or not args[0].dtype.isnative:
         return None
     if function is np.pad:
         args, kwargs = (args[0], catalog.by_name(function, args, kwargs)["pad_width"], "empty"), {}

@@ -23,6 +23,8 @@ class Form(NamedTuple):
 
 def dense_form(shape: Shape, dtype: np.dtype[Any], *, row_major: bool = True, scalar: bool = True) -> Form:
     """The form of a fresh result. It is a scalar if it is 0-d and `scalar` allows."""
+    if scalar and not shape and dtype.kind != "V" and not dtype.isnative:
+        dtype = dtype.newbyteorder("=")
     known = row_major or sum(length > 1 for length in shape) <= 1
     return Form(shape, dtype, dense_strides(shape, dtype.itemsize) if known else None, scalar and not shape)
 

@@ -94,7 +94,9 @@ def _outcome_on(view: View, form: Form, index: int) -> tuple[Form, bool | None, 
         return copied, False, True
     result = view(source[()] if form.scalar else source, index)
     if not isinstance(result, np.ndarray):
-        return Form((), result.dtype, (), True), False, True
+        # A string scalar is only as wide as its text, so the array's width is the most that can be told.
+        is_text = result.dtype.kind in "SU" and form.dtype.kind == result.dtype.kind
+        return dense_form((), form.dtype if is_text else result.dtype), False, True
     if form.strides is None:
         return Form(result.shape, result.dtype, None), None if is_conditional else True, result.flags.writeable
     strides = normalized(result.shape, result.strides)

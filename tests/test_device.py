@@ -303,6 +303,16 @@ def test_one_op_is_always_admitted_and_live_tensors_are_not_charged():
         assert_array_equal(results[-1], [2])
 
 
+def test_host_operands_are_charged_beside_a_live_tensor_that_exceeds_the_limit():
+    with pdev.ParallelDevice(2, in_flight_bytes=800) as dev:
+        x, results = dev.replicate(np.ones(1000)), []
+        with occupied(dev):
+            thread = dispatch_in_thread(dev, lambda: results.extend(x + np.ones(1) for _ in range(150)))
+            assert dev.stats()["ops_in_flight"] in (101, 102)
+        thread.join(PATIENCE)
+        assert_array_equal(results[-1], np.full(1000, 2.0))
+
+
 def test_closing_releases_a_caller_that_waits_its_turn():
     def refused():
         with pytest.raises(pdev.DeviceClosedError) as caught:

@@ -207,3 +207,16 @@ def test_a_worker_cannot_use_its_own_device(dev, use):
 def test_a_worker_can_use_another_device(dev):
     with pdev.ParallelDevice(3) as other:
         assert_components(dev.run(lambda: other.gather(other.run(pdev.device_index))), [0, 1, 2], [0, 1, 2])
+
+
+@pytest.mark.parametrize("container", [list, tuple])
+def test_trees_may_be_deep_up_to_a_limit(dev, container):
+    def nested(depth):
+        return functools.reduce(lambda tree, _: container([tree]), range(depth), np.ones(2))
+
+    result = dev.run(lambda tree: tree, dev.shard(nested(200)))
+    for _ in range(200):
+        (result,) = result
+    assert_components(result, [1], [1])
+    with pytest.raises(ValueError, match="levels deep"):
+        dev.shard(nested(2000))

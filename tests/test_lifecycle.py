@@ -15,6 +15,7 @@ from numpy.testing import assert_array_equal
 from support import PATIENCE, assert_components, occupied, run_script
 
 import parallel_device as pdev
+from parallel_device.extend import Device
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 
@@ -305,3 +306,17 @@ def test_memory_grows_in_proportion_to_the_leaves():
         dev.gather(pdev.all_reduce(dev.run(lambda same: same, tree)))
 
     assert peak_bytes(work, 1000) < 15 * peak_bytes(work, 100)
+
+
+def test_a_device_that_cannot_start_leaves_no_threads():
+    class Broken(Device):
+        name = "broken:0"
+        to_device = to_host = staticmethod(np.asarray)
+
+        def activate(self):
+            raise OSError("no driver")
+
+    before = set(threading.enumerate())
+    with pytest.raises(OSError, match="no driver"):
+        pdev.ParallelDevice(["cpu:0", Broken(), "cpu:1"])
+    assert set(threading.enumerate()) <= before

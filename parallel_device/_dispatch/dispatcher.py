@@ -81,6 +81,9 @@ class Dispatcher:
         self._window: list[Step] = []
         self._snapshots: set[Cell] = set()
         self._snapshot_bytes = 0
+        self._charged = 0
+        """The bytes that only unfinished ops held at the last count, and those of every snapshot since."""
+        self._recount_at = 0
 
     def check_open(self) -> None:
         if self.closed is not None:
@@ -123,10 +126,14 @@ class Dispatcher:
             return True
         if self._snapshot_bytes < self._byte_limit or not self.in_flight:
             return False
-        # Data that the user still holds as a tensor would not be freed by waiting.
-        return sum(cell.snapshot_bytes for cell in self._snapshots if not cell.is_needed_after(self.last_id)) >= (
-            self._byte_limit
-        )
+        # Data that the user still holds as a tensor would not be freed by waiting. Finding it takes a pass over
+        # every snapshot, so while there are many and the limit is far, a recent count will do.
+        if self._charged >= self._byte_limit or self.last_id >= self._recount_at:
+            self._charged = sum(
+                cell.snapshot_bytes for cell in self._snapshots if not cell.is_needed_after(self.last_id)
+            )
+            self._recount_at = self.last_id + len(self._snapshots) // 16
+        return self._charged >= self._byte_limit
 
     def _publish(self, op: Op, site: Site) -> list[Value] | None:
         if self.closed is not None:
@@ -194,6 +201,7 @@ class Dispatcher:
         for cell, _ in step.inputs:
             cell.last_use = step.id
             if cell.snapshot_bytes and cell not in self._snapshots:
+                self._charged += cell.snapshot_bytes
                 total = self._snapshot_bytes + cell.snapshot_bytes
                 atomically(partial(self._snapshots.add, cell), partial(setattr, self, "_snapshot_bytes", total))
         changes.append(partial(self.in_flight.append, step))

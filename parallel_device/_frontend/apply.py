@@ -93,7 +93,7 @@ def elementwise(device: "ParallelDevice", function: Any, args: Sequence[Any]) ->
         is_small = spec is not None and spec.total <= SMALL
         if spec is not None and None not in key and all(each.laid_out for each in key if type(each) is Spec):
             device._remember(tuple(key), spec)
-    op = Op(name_of(function), call, inputs, (spec,), None, is_small, True)
+    op = Op(function.__name__, call, inputs, (spec,), None, is_small, True)
     return device._wrap(dispatcher.dispatch(op)[0])
 
 

@@ -12,7 +12,7 @@ from .._dispatch.results import hold, known_spec
 from .._ops.call import PerDevice, leaves_of, name_of, per_device, substitute
 from .._ops.collectives import split_range
 from .._ops.spec import Spec
-from .._ops.views import View, outcome_of, outcome_of_slicing
+from .._ops.views import View, cached_outcome, outcome_of
 from .apply import apply, materialize
 from .handle import Handle
 from .operands import concrete
@@ -31,7 +31,14 @@ def _view(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> View:
 
 def take_view(tensor: Handle, function: Any, *args: Any, **kwargs: Any) -> "ParallelTensor":
     """``function(tensor, *args, **kwargs)``. Tensors among the other arguments are waited for."""
+    if not kwargs and all(map(_is_plain, args)):
+        return derive(tensor, View(function, args, kwargs), (function, args))
     return derive(tensor, _view(function, args, kwargs))
+
+
+def _is_plain(arg: Any) -> bool:
+    """Whether it is an axis or a shape that can serve as a key: 1.0 and True would be equal to 1."""
+    return arg is None or type(arg) is int or (type(arg) is tuple and all(type(each) is int for each in arg))
 
 
 def derive(tensor: Handle, view: View, frozen_key: Hashable = None) -> "ParallelTensor":
@@ -42,7 +49,7 @@ def derive(tensor: Handle, view: View, frozen_key: Hashable = None) -> "Parallel
     if spec is None or not (spec.laid_out and spec.regular):
         spec = known_spec(dispatcher, base)
     if spec is not None:
-        outcome = outcome_of(view, spec) if frozen_key is None else outcome_of_slicing(view, frozen_key, spec)
+        outcome = outcome_of(view, spec) if frozen_key is None else cached_outcome(view, frozen_key, spec)
     result_spec = None if outcome is None else outcome.spec
     if outcome is None or outcome.shares is None or (len(base.path) >= _DEEPEST and any(outcome.shares)):
         name = name_of(view.function)

@@ -114,7 +114,7 @@ class Group:
                 return None
             form = inferred[0].forms[0]
 
-        if form.shape != self.shape and (self.nodes or math.prod(form.shape) < SMALLEST):
+        if form.shape != self.shape if self.nodes else math.prod(form.shape) < SMALLEST:
             return None
         if form.strides is None or not can_fuse(call.function, form.dtype, map(self._kind, args)):
             return None

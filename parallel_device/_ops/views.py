@@ -1,7 +1,6 @@
 """View ops, and whether NumPy would give a view or a copy."""
 
 import math
-import operator
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -120,16 +119,15 @@ def outcome_of(view: View, spec: Spec) -> Outcome:
     return Outcome(spec_of(forms), (filled.pop(),) * len(forms) if len(filled) == 1 else flags, all(writables))
 
 
-_slicings: dict[Hashable, Outcome] = {}
+_outcomes: dict[Hashable, Outcome] = {}
 _CACHE_SIZE = 4096
 
 
-def outcome_of_slicing(view: View, frozen_key: Hashable, spec: Spec) -> Outcome:
-    """`outcome_of` for basic indexing, which is common enough to cache."""
-    assert view.function is operator.getitem
-    outcome = _slicings.get((frozen_key, spec))
+def cached_outcome(view: View, frozen_key: Hashable, spec: Spec) -> Outcome:
+    """`outcome_of` for a view that `frozen_key` identifies."""
+    outcome = _outcomes.get((frozen_key, spec))
     if outcome is None:
-        if len(_slicings) >= _CACHE_SIZE:
-            _slicings.clear()
-        outcome = _slicings[frozen_key, spec] = outcome_of(view, spec)
+        if len(_outcomes) >= _CACHE_SIZE:
+            _outcomes.clear()
+        outcome = _outcomes[frozen_key, spec] = outcome_of(view, spec)
     return outcome

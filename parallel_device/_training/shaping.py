@@ -1,5 +1,6 @@
 """Shape helpers for gradient rules, right for components that differ between devices."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from .._dispatch.value import Op
 from .._frontend.apply import SMALL, apply, materialize
+from .._frontend.views import take_view
 from .._ops.call import Call, Operand, fill, identity, per_device
 from .._ops.spec import dense_form, spec_of
 
@@ -21,11 +23,13 @@ def shape_of(x: Any) -> Any:
 
 
 def reshaped(x: Any, like: Any, order: str = "C") -> Any:
-    return x if x.shapes == like.shapes else np.reshape(x, shape_of(like), order)  # type: ignore[call-overload]
+    if x.shapes == like.shapes:
+        return x
+    return take_view(x, np.reshape, shape_of(like), *([] if order == "C" else [order]))
 
 
 def spread(x: Any, like: Any) -> Any:
-    return x if x.shapes == like.shapes else np.broadcast_to(x, shape_of(like))
+    return x if x.shapes == like.shapes else take_view(x, np.broadcast_to, shape_of(like))
 
 
 def widened(x: Any) -> Any:
@@ -46,7 +50,7 @@ def summed_to(g: Any, like: Any) -> Any:
     axes = [tuple(sorted(union if union <= each else own)) for own, each in zip(required, allowed)]
     if any(axes):
         g = np.sum(g, per_device(axes), keepdims=True)
-    if any(np.prod(have) != np.prod(want) for have, want in zip(g.shapes, like.shapes)):
+    if any(math.prod(have) != math.prod(want) for have, want in zip(g.shapes, like.shapes)):
         return spread(g, like)
     return reshaped(g, like)
 
@@ -104,5 +108,5 @@ def numbered(like: Any) -> Any:
 
 def traced_back(g: Any, origins: Any, like: Any) -> Any:
     """The gradient of a rearrangement of `like`, given where it put the entries of `numbered`. 0 is from elsewhere."""
-    totals = scatter(np.ravel(g), [(int(np.prod(shape)) + 1,) for shape in like.shapes], (np.ravel(origins),))
+    totals = scatter(np.ravel(g), [(math.prod(shape) + 1,) for shape in like.shapes], (np.ravel(origins),))
     return np.reshape(totals[1:], shape_of(like))

@@ -188,6 +188,7 @@ def test_misuse_is_refused_at_the_call(dev):
     [
         lambda dev, x, pending: x + 1,
         lambda dev, x, pending: float(x),
+        lambda dev, x, pending: x.wait(),
         lambda dev, x, pending: pending.join(),
         lambda dev, x, pending: dev.gather(x),
         lambda dev, x, pending: dev.start(int),

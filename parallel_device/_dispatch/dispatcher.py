@@ -111,7 +111,7 @@ class Dispatcher:
             self.raise_failure(outputs[0].cell)
         if op.is_awaited:
             for recorder in op.recorders:
-                recorder.record(op, outputs)
+                recorder._record(op, outputs)
         return outputs
 
     def try_dispatch(self, op: Op, site: Site) -> list[Value] | None:

@@ -10,13 +10,15 @@ from .value import Op, Value
 
 
 class Recorder(Protocol):
-    dispatches: bool
+    """Its members are private because tapes, which are public, implement it."""
+
+    _dispatches: bool
     """It dispatches ops of its own as it records, so the others must hear of an op first."""
 
-    def wants(self, inputs: Sequence[Value]) -> bool:
+    def _wants(self, inputs: Sequence[Value]) -> bool:
         """Whether an op on these values matters to it."""
 
-    def record(self, op: Op, outputs: Sequence[Value]) -> None:
+    def _record(self, op: Op, outputs: Sequence[Value]) -> None:
         """Told of an op that it wanted, once dispatched. The inputs and outputs are held."""
 
 
@@ -54,7 +56,7 @@ def listening() -> list[Recorder]:
 
 
 def interested(inputs: Sequence[Value]) -> list[Recorder]:
-    return sorted((each for each in listening() if each.wants(inputs)), key=lambda each: each.dispatches)
+    return sorted((each for each in listening() if each._wants(inputs)), key=lambda each: each._dispatches)
 
 
 @contextlib.contextmanager

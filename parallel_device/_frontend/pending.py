@@ -83,7 +83,7 @@ class PendingOp:
             if locked(dispatcher.lock, self._keep, result) and (op := self._recorded) is not None:
                 self._recorded = None
                 for recorder in op.recorders:
-                    recorder.record(op, outputs)
+                    recorder._record(op, outputs)
         return self._result
 
     async def join_async(self) -> Any:

@@ -181,6 +181,7 @@ class ParallelTensor(Operators, Methods, Conversions):
 
     def wait(self, timeout: float | None = None) -> Self:
         """Wait for this tensor, and raise its error if it has one."""
+        self._device._dispatcher.check_caller()
         wait_cells(self._device._dispatcher, [self._ref.get().cell], timeout)
         return self
 

@@ -22,7 +22,7 @@ from .tape import Tracker, matching, private_tape, tensors_in
 class ForwardAccumulator(Tracker):
     """Carries tangents along with the ops of a ``with`` block. `primals` and `tangents` are matching trees."""
 
-    dispatches = True
+    _dispatches = True
 
     def __init__(self, primals: Any, tangents: Any) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class ForwardAccumulator(Tracker):
         inner = listeners[listeners.index(self) :] if self in listeners else []
         results: list[Any]
         try:
-            with recording.paused([each for each in inner if each.dispatches]):
+            with recording.paused([each for each in inner if each._dispatches]):
                 results = [error] * len(outputs) if error or not outputs else self._push(record, tangents, outputs)
         except LookupError as missing:  # It matters only if someone asks for a tangent that needs it.
             results = [missing.with_traceback(None)] * len(outputs)

@@ -48,7 +48,7 @@ def matching(tree: Any, structure: Any, likes: Sequence[Any], role: str) -> list
 class Tracker:
     """What tapes and accumulators share: following values through ops, views and writes."""
 
-    dispatches = False
+    _dispatches = False
     _watches_variables = False
     _tracked: Any
     _linked: MutableSet[Value]
@@ -67,7 +67,7 @@ class Tracker:
         is_variable = self._watches_variables and value.lineage is not None and value.lineage.is_variable
         return is_variable and value.spec is not None and value.spec.dtype.kind == "f"
 
-    def wants(self, inputs: Sequence[Value]) -> bool:
+    def _wants(self, inputs: Sequence[Value]) -> bool:
         value: Value | None
         for value in inputs:
             while value is not None:
@@ -90,16 +90,16 @@ class Tracker:
         if value.path:
             self._watched_views.setdefault(value.ancestry()[0], []).append(value)
 
-    def record(self, op: Op, outputs: Sequence[Value]) -> None:
+    def _record(self, op: Op, outputs: Sequence[Value]) -> None:
         for position, _ in op.targets:  # From here on, a watched view is read out of a new base.
             root = op.inputs[position].ancestry()[0]
             if root not in self._tracked:
                 for view in self._watched_views.pop(root, ()):
                     self._linked.add(view)
                     self._add(replacement_record(None, view, root))
-        self.add_records(op.inputs, records_of(op, outputs, differentiate))
+        self._add_records(op.inputs, records_of(op, outputs, differentiate))
 
-    def add_records(self, inputs: Sequence[Value], records: Sequence[Record]) -> None:
+    def _add_records(self, inputs: Sequence[Value], records: Sequence[Record]) -> None:
         for value in inputs:
             self._follow(value)
         for record in records:

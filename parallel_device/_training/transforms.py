@@ -63,19 +63,19 @@ def register_gradient(function_or_op: Callable[..., Any], backward: Callable[...
 class _Outsiders:
     """Notes the values that a function uses without being given them."""
 
-    dispatches = False
+    _dispatches = False
 
     def __init__(self, given: Sequence[Value]) -> None:
         self._inside = set(given)
         self.found: dict[Value, None] = {}
 
-    def wants(self, inputs: Sequence[Value]) -> bool:
+    def _wants(self, inputs: Sequence[Value]) -> bool:
         return True
 
     def note(self, used: Iterable[Value]) -> None:
         self.found.update({value: None for value in used if self._inside.isdisjoint(value.ancestry())})
 
-    def record(self, op: Op, outputs: Sequence[Value]) -> None:
+    def _record(self, op: Op, outputs: Sequence[Value]) -> None:
         self.note(op.inputs)
         self._inside.update(outputs)
 
@@ -95,7 +95,7 @@ def custom_gradient(fn: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callab
 
     @functools.wraps(fn, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        trackers = sorted(recording.listening(), key=lambda each: each.dispatches)
+        trackers = sorted(recording.listening(), key=lambda each: each._dispatches)
         if not trackers:
             return call(args, kwargs)[0]
         leaves, structure = flatten(args)
@@ -124,8 +124,8 @@ def custom_gradient(fn: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callab
             return from_user(device, name, returned, template, inputs)  # type: ignore[arg-type]
 
         for tracker in trackers:
-            if isinstance(tracker, Tracker) and tracker.wants(inputs):
-                tracker.add_records(inputs, [Record(name, inputs, outputs, pull, needs_totals=True)])
+            if isinstance(tracker, Tracker) and tracker._wants(inputs):
+                tracker._add_records(inputs, [Record(name, inputs, outputs, pull, needs_totals=True)])
         return result
 
     return wrapper

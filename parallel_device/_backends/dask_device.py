@@ -152,7 +152,7 @@ class RemoteWorker:
         """Fail every step that the worker has not finished. That cancels them on the others, which frees those."""
         with self._lock:
             self._loss = self._loss or (
-                f"{self._device.name} was lost ({str(cause) or type(cause).__name__}), with the components that it held. "
+                f"{self._device.name} was lost ({str(cause) or type(cause).__name__}), with its components. "
                 "Open a new ParallelDevice on devices(client), and load a checkpoint."
             )
             while self._sent:

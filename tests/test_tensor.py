@@ -245,6 +245,7 @@ def test_a_string_scalar_has_room_for_its_text(dev):
     box[0] = xp.array(words[1])
     assert_components(box, ["bcd", "a"], ["g", "ef"])
     assert_components(words[0] + words[1], "abcd", "efg")
+    assert dev.gather(words[0]).tolist() == ["a", "ef"]
 
 
 def test_text_decides_the_unit_of_a_date(dev):

@@ -4,11 +4,15 @@ import itertools
 import numbers
 import re
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._runtime.device import Device
+from .._status import import_extra
 from .cpu import CpuDevice, usable_cores
 from .nested import NestedDevice
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 MOST_DEVICES = 1024
 ENTRY_POINT = "parallel_device.backends"
@@ -98,3 +102,11 @@ def resolve_devices(wanted: Any, parallel_type: type) -> list[Device]:
                     "only with others of the same client, and nested devices must all have the same length."
                 )
     return devices
+
+
+def devices(client: "Client") -> list[Device]:
+    """One device per worker of a Dask client's cluster, for ``ParallelDevice(devices(client))``."""
+    import_extra("distributed", "dask")
+    from .dask_device import devices_of
+
+    return devices_of(client)

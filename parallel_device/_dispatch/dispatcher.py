@@ -35,6 +35,9 @@ T = TypeVar("T")
 WINDOW = 128
 """The most steps that are held back for fusion."""
 
+_LONG = 2**19
+_HEAD_START_SECONDS = 1e-4
+
 _LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
 _serials = itertools.count()
 
@@ -45,6 +48,11 @@ def call_site() -> Site:
     while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back is not None:
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
+
+
+def _is_long(op: Op) -> bool:
+    """Whether it is sure to take far longer than a head start."""
+    return any(value.spec is not None and value.spec.total >= _LONG for value in op.inputs) and not op.small
 
 
 class Dispatcher:
@@ -105,6 +113,9 @@ class Dispatcher:
         if outputs is None:
             outputs = self.block(partial(self.try_dispatch, op, site), self.changed)
             assert outputs is not None
+        if len(self.in_flight) == 1 and not self._window and _is_long(op):
+            # A caller that goes on dispatching would keep the GIL, and the workers from starting, for milliseconds.
+            time.sleep(_HEAD_START_SECONDS)
         if not self.is_async and op.is_awaited:
             if (step := outputs[0].cell.step) is not None:
                 self.block(lambda: step.done, step.waiters)

@@ -150,7 +150,13 @@ def gather(device: "ParallelDevice", tree: Any, axis: int) -> Any:
             continue
         joining = _Gather(operator.index(axis))
         joining.result([array.shape for array in arrays], arrays[0].dtype, device.devices)
-        results.append(np.concatenate([joining.prepare(array) for array in arrays], axis, dtype=arrays[0].dtype))
+        results.append(
+            np.concatenate(
+                [joining.prepare(array) for array in arrays],
+                axis,
+                dtype=None if arrays[0].dtype.kind in "SU" else arrays[0].dtype,
+            )
+        )
     return structure.unflatten(results)
 
 

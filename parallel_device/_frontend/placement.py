@@ -150,13 +150,8 @@ def gather(device: "ParallelDevice", tree: Any, axis: int) -> Any:
             continue
         joining = _Gather(operator.index(axis))
         joining.result([array.shape for array in arrays], arrays[0].dtype, device.devices)
-        results.append(
-            np.concatenate(
-                [joining.prepare(array) for array in arrays],
-                axis,
-                dtype=None if arrays[0].dtype.kind in "SU" else arrays[0].dtype,
-            )
-        )
+        dtype = None if arrays[0].dtype.kind in "SU" else arrays[0].dtype  # A string scalar is as wide as its text.
+        results.append(np.concatenate([joining.prepare(array) for array in arrays], axis, dtype=dtype))
     return structure.unflatten(results)
 
 

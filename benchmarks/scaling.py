@@ -4,6 +4,7 @@ import argparse
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import tracemalloc
 
@@ -104,7 +105,9 @@ def first_calls(fusion):
 
 def import_time():
     program = "import time, numpy; t = time.perf_counter(); import parallel_device; print(time.perf_counter() - t)"
-    seconds = statistics.median(float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(7))
+    with tempfile.TemporaryDirectory() as cache:  # An installed package has its bytecode, whatever the environment.
+        command = [sys.executable, "-E", "-X", f"pycache_prefix={cache}", "-c", program]
+        seconds = statistics.median(float(subprocess.check_output(command)) for _ in range(7))
     print(f"\nImporting, after NumPy: {duration(seconds)}")
 
 

@@ -172,6 +172,28 @@ def test_ctrl_c_ends_a_wait_and_cancels_the_unfinished_ops(wait):
 
 
 @posix
+def test_a_timeout_that_runs_out_during_a_signal_handler_still_ends_the_wait(dev):
+    def signal_once_asleep():
+        while sys._current_frames()[main].f_code.co_name != "wait_for" and not over.wait(0.001):
+            pass
+        if not over.wait(timeout / 10):
+            signal.pthread_kill(main, signal.SIGUSR1)
+
+    main, over, timeout = threading.get_ident(), threading.Event(), 0.2
+    sender = threading.Thread(target=signal_once_asleep)
+    previous = signal.signal(signal.SIGUSR1, lambda *details: over.wait(timeout))
+    try:
+        with occupied(dev) as busy:
+            sender.start()
+            with pytest.raises(pdev.DeadlineExceededError):
+                busy.join(timeout)
+    finally:
+        over.set()
+        sender.join()
+        signal.signal(signal.SIGUSR1, previous)
+
+
+@posix
 def test_ctrl_c_under_trio_cancels_the_unfinished_ops():
     result = run_script("""
         import signal, threading, trio, trio.testing

@@ -9,10 +9,10 @@ import atexit
 import os
 import sys
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable
-from queue import Empty
 
 from .._runtime.waiting import Waiters, locked, wait_for, wait_for_async, wake
 from .._status import OK, Status
@@ -48,14 +48,12 @@ class Lifecycle:
         _lifecycles.add(weakref.ref(self, _lifecycles.discard))
 
     def _keep_house(self) -> None:
-        dispatcher, seen = self._dispatcher, None
-        while True:
-            try:
-                if not dispatcher.keeper.get(timeout=None if seen is None else SILENCE_SECONDS):
-                    break
-                seen = dispatcher.last_id
-            except Empty:
-                seen = dispatcher.flush_if_silent(seen or 0)
+        dispatcher = self._dispatcher
+        while dispatcher.keeper.get():
+            seen: int | None = dispatcher.last_id
+            while seen is not None and dispatcher.keeper.empty():
+                time.sleep(SILENCE_SECONDS)
+                seen = dispatcher.flush_if_silent(seen)
         self._refuse_ops()
         wait_for(lambda: not dispatcher.in_flight, (dispatcher.changed,))
         self._has_drained = True

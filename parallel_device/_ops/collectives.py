@@ -176,7 +176,7 @@ class AllGather(Collective):
         return [resized(stacked[0], self.axis, sum(shape[self.axis] for shape in stacked))] * len(shapes), dtype
 
     def prepare(self, component: Any) -> Any:
-        return component if component.shape else component.reshape(1)
+        return component if component.shape else np.reshape(component, 1)
 
     def assemble(self, pieces: list[Any], own: Any, target: int, shapes: Shapes, out: Any) -> Any:
         return join(pieces, self.axis, out)

@@ -2,7 +2,8 @@
 
 A KeyboardInterrupt can surface between any two lines on the main thread. ``threading.Condition`` and
 ``threading.Event`` are written in Python and can be left holding their lock, so the host waits on a
-``SimpleQueue``, which is written in C.
+plain lock. ``SimpleQueue.get`` is no substitute: before Python 3.13, it never returns if its timeout runs
+out while the thread is preempted or handling a signal.
 """
 
 import math
@@ -11,8 +12,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import repeat, starmap
 from operator import call
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -42,21 +43,21 @@ def wait_for(attempt: Callable[[], T], sources: Sequence[Waiters], timeout: floa
     """Call `attempt` after each wake from `sources` until its result is true. Returns the last result."""
     if timeout is not None and math.isnan(timeout):
         raise ValueError("timeout is NaN. Give a number of seconds, or None to wait without limit.")
-    deadline = None if timeout is None else time.monotonic() + timeout
-    gate: SimpleQueue[None] = SimpleQueue()
-    waiter = partial(gate.put, None)
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    gate = threading.Lock()
+    gate.acquire()
+    # The waiter is ``armed.pop("open", tuple)()`` with no bytecode: it opens the gate once, however often it is called.
+    armed: dict[str, Callable[[], object]] = {"open": gate.release}
+    waiter = partial(next, map(call, starmap(armed.pop, repeat(("open", tuple)))))
     try:
         # Registering before the first attempt means that no change can fall between look and sleep.
         for source in sources:
             source.add(waiter)
         while not (result := attempt()):
-            left = None if deadline is None else min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
-            if left is not None and left <= 0:
+            if (left := deadline - time.monotonic()) <= 0:
                 break
-            try:
-                gate.get(timeout=left)
-            except Empty:
-                pass
+            if gate.acquire(timeout=left if left < threading.TIMEOUT_MAX else -1):
+                armed["open"] = gate.release
         return result
     finally:
         for source in sources:

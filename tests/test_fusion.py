@@ -1,15 +1,16 @@
 """Compiled, blocked and unfused execution against NumPy, bit for bit."""
 
 import contextlib
+import threading
 import tracemalloc
 import warnings
 
 import numpy as np
 import pytest
-from support import occupied, run_script
+from support import PATIENCE, occupied, run_script
 
 import parallel_device as pdev
-from parallel_device._fusion import compiled, execute
+from parallel_device._fusion import codegen, compiled, execute
 from parallel_device._fusion.pool import Pool
 
 LENGTH = 2**16 + 4099
@@ -148,6 +149,41 @@ def test_broadcast_strided_and_transposed_operands(dev):
 
     results = check(dev, program, awkward("float64", 4, (523, 300)), awkward("float64", 5, (523, 300)))
     assert dev.unpack(results[2])[0].flags.f_contiguous
+
+
+@pytest.mark.parametrize("tail", [0, 1, 63])
+def test_outputs_that_are_written_past_the_cache(dev, tail):
+    def program(a, b):
+        return a * b - a, (a + b > 0) & (a < 1), (a - b).astype(np.float32)
+
+    length = 2 * (codegen.STREAMED_BYTES // 16 + tail)
+    a, b = awkward("float64", 0, length), awkward("float64", 1, length)
+    check(dev, program, a, b)
+
+    def into_slice(a, b):
+        out = np.zeros_like(a)
+        out[tail:] = a[tail:] * b[tail:] + 1
+        return (out,)
+
+    check(dev, into_slice, a, b)
+
+
+@pytest.mark.parametrize("second", [np.copy, np.asfortranarray, lambda a: a[1:], lambda a: a[:1], lambda a: a[0, 0]])
+def test_a_device_follows_anothers_plan_only_if_their_arrays_are_alike(dev, second):
+    def program(a):
+        return (a * a + 1) / 3, (a - 2).max()
+
+    first, gate = np.random.default_rng(0).random((300, 301)), threading.Event()
+    parts = [first, second(first + 1)]
+    x = dev.pack(parts)
+    with one_batch(dev):
+        dev.start(lambda: pdev.device_index() == 0 or gate.wait(PATIENCE))
+        results = program(x)
+        dev.start(gate.set)
+    for components, part in zip(dev.unpack(results), parts):
+        for got, wanted in zip(components, program(np.array(part))):
+            assert_same_bits(got, wanted)
+            assert got.strides == wanted.strides
 
 
 def test_numpy_calls_between_compiled_segments(dev):

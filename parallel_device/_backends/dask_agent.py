@@ -151,7 +151,7 @@ class _Station:
                 cell.step = None
             del self._steps[step.id]
             step.inputs, step.outputs, step.claims, step.errors = [], [], (), {}
-            step.kernel = None  # type: ignore[assignment]
+            step.kernel = step.pattern = None  # type: ignore[assignment]
         self._tell("finished", len(steps), time.perf_counter() - began, any(step.fused for step in steps), remarks)
 
     def _check_structure(self, step: Step) -> None:

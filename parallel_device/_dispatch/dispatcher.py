@@ -149,10 +149,10 @@ class Dispatcher:
     def _publish(self, op: Op, site: Site) -> list[Value] | None:
         if self.closed is not None:
             raise DeviceClosedError(self.closed)
-        if self.in_flight and self._is_full():
+        if (len(self.in_flight) >= self._op_limit or self._snapshot_bytes >= self._byte_limit) and self._is_full():
             self._flush()
             return None
-        inputs, replicated, is_sound = op.inputs, True, True
+        inputs, sources, replicated, is_sound = op.inputs, [], True, True
         for position, holder in op.targets:
             if inputs[position].cell is not holder.value.cell:
                 inputs[position] = inputs[position].rebased(holder.value)
@@ -161,10 +161,11 @@ class Dispatcher:
                 value = inputs[position] = value.current()
             replicated &= value.replicated
             is_sound &= value.cell.failure is None
+            sources.append((value.cell, value.path))
             if op.recorders:
                 value.cell.holds += 1
 
-        step = op.step = Step(op.name, op.kernel, [(value.cell, value.path) for value in inputs], [], site)
+        step = op.step = Step(op.name, op.kernel, sources, [], site)
         step.id = self.last_id + 1
         step.small = op.small and type(op.kernel) is Call
         step.is_function = type(op.kernel) is Invoke
@@ -172,12 +173,15 @@ class Dispatcher:
         if op.targets:
             outputs = self._prepare_write(op, step, replicated, changes)
         else:
-            flags = op.replicated or itertools.repeat(replicated)
-            outputs = [Value(Cell([None] * self.count), spec, flag) for spec, flag in zip(op.specs, flags)]
+            outputs = []
+            for position, spec in enumerate(op.specs):
+                is_replicated = op.replicated[position] if op.replicated else replicated
+                outputs.append(Value(Cell([None] * self.count), spec, is_replicated))
             step.specs = op.specs
             if op.specs[0] is None:
                 step.outlines = {}
-        step.outputs = [value.cell for value in outputs]
+        for value in outputs:
+            step.outputs.append(value.cell)
         step.on_retire = op.on_retire
         if op.recorders:
             for cell in step.outputs:
@@ -338,7 +342,7 @@ class Dispatcher:
         return failure
 
     def _retire(self, step: Step) -> None:
-        failure = self._conclude(step)
+        failure = self._conclude(step) if step.outlines or step.is_doomed() else None
         self.monitor.ops_fused += step.fused
         for cell in step.outputs:
             cell.failure = failure
@@ -389,7 +393,8 @@ class Dispatcher:
 
     def check_can_wait(self) -> None:
         """Refuse a caller that cannot wait, and so cannot dispatch either."""
-        self.check_caller()
+        if current.slot is not None:
+            self.check_caller()
         if self.is_forked:
             self.check_open()
         if self.lock._is_owned():

@@ -20,6 +20,12 @@ DENSE, STRIDED, CONSTANT, SCALAR = "dense", "strided", "constant", "scalar"
 SUMMED = "summed"
 """The last output of a flat kernel may be an array of one element, which gets the sum of the results."""
 
+STREAMED_BYTES = 2**24
+"""A kernel that touches this much evicts its own output, so it may as well skip the read that each store costs."""
+
+_LINE = 64
+_CHUNK = 64
+
 
 class Input(NamedTuple):
     dtype: DType
@@ -202,9 +208,10 @@ class _Writer:
     def address(self, array: int, dtype: DType, motion: str) -> str:
         if motion in (DENSE, SUMMED):
             return self.emit(f"getelementptr {_stored_type(dtype)}, ptr %p{array}, i64 %i")
-        if motion == STRIDED:
-            return self.emit(f"getelementptr i8, ptr %p{array}, i64 {self.emit(f'mul i64 %i, %s{array}')}")
-        return f"%p{array}"
+        return self.advanced(array, "%i") if motion == STRIDED else f"%p{array}"
+
+    def advanced(self, array: int, steps: str) -> str:
+        return self.emit(f"getelementptr i8, ptr %p{array}, i64 {self.emit(f'mul i64 {steps}, %s{array}')}")
 
     def field(self, array: str, position: int) -> str:
         """A pointer-sized field of a PyArrayObject: 0 is its data, 2 its lengths, 3 its strides."""
@@ -266,18 +273,48 @@ def _row(segment: Segment, out: _Writer, arrays: int, count: int) -> None:
     out.lines += ["done:", "ret i32 %digested", "}"]
 
 
+def _flat(segment: Segment, out: _Writer, arrays: int, count: int) -> None:
+    """A whole flat run. If it is long, aligned outputs are made in chunks on the stack and written past the cache."""
+    first = arrays - len(segment.outputs)
+    sizes = {array: segment.instructions[at].dtype.itemsize for array, (at, _) in enumerate(segment.outputs, first)}
+    signature = "".join(f", ptr %p{array}, i64 %s{array}" for array in range(count))
+    out.lines += [f"define internal void @flat(i64 %n{signature}) alwaysinline {{", "start:", "%sink = alloca i32"]
+    buffers = {array: out.emit(f"alloca [{_CHUNK * size} x i8], align {_LINE}") for array, size in sizes.items()}
+    read = sum(dtype.itemsize for dtype, motion in segment.inputs if motion in (DENSE, STRIDED))
+    streams = out.emit(f"icmp sge i64 %n, {STREAMED_BYTES // (read + sum(sizes.values()))}")
+    for array in sizes:
+        skew = out.emit(f"and i64 {out.emit(f'ptrtoint ptr %p{array} to i64')}, {_LINE - 1}")
+        streams = out.emit(f"and i1 {streams}, {out.emit(f'icmp eq i64 {skew}, 0')}")
+    out.lines += ["br label %chunk", "chunk:", "%i = phi i64 [0, %start], [%next, %copy]", "%left = sub i64 %n, %i"]
+    is_chunk = out.emit(f"and i1 {streams}, {out.emit(f'icmp sgt i64 %left, {_CHUNK}')}")
+    pointers = [out.advanced(array, "%i") for array in range(count)]
+    passed = pointers.copy()
+    for array, buffer in buffers.items():
+        passed[array] = out.emit(f"select i1 {is_chunk}, ptr {buffer}, ptr {pointers[array]}")
+    length = out.emit(f"select i1 {is_chunk}, i64 {_CHUNK}, i64 %left")
+    out.lines.append(f"store volatile i32 {out.emit(f'call i32 @row(i64 {length}{_passing(passed)})')}, ptr %sink")
+    out.lines += [f"br i1 {is_chunk}, label %copy, label %done", "copy:"]
+    line = f"<{_LINE // 8} x i64>"
+    for array, size in sizes.items():
+        for offset in range(0, _CHUNK * size, _LINE):
+            source = out.emit(f"getelementptr i8, ptr {buffers[array]}, i64 {offset}")
+            target = out.emit(f"getelementptr i8, ptr {pointers[array]}, i64 {offset}")
+            value = out.emit(f"load {line}, ptr {source}, align {_LINE}")
+            out.lines.append(f"store {line} {value}, ptr {target}, align {_LINE}, !nontemporal !{{i32 1}}")
+    out.lines += [f"%next = add i64 %i, {_CHUNK}", "br label %chunk", "done:", "fence seq_cst", "ret void", "}"]
+
+
+def _passing(pointers: Sequence[str]) -> str:
+    return "".join(f", ptr {pointer}, i64 %s{array}" for array, pointer in enumerate(pointers))
+
+
 def _pairwise(segment: Segment, out: _Writer, arrays: int, count: int) -> None:
     """The sum of a run of over 64 results, added in NumPy's order: halves, down to eight lanes over 128 at most."""
     kind = _type(segment.instructions[segment.outputs[-1][0]].dtype)
     lanes = f"<8 x {kind}>"
 
     def arguments(skip: str, buffer: str) -> str:
-        pointers = [
-            out.emit(f"getelementptr i8, ptr %p{array}, i64 {out.emit(f'mul i64 {skip}, %s{array}')}")
-            for array in range(count)
-        ]
-        pointers[arrays - 1] = buffer
-        return "".join(f", ptr {pointer}, i64 %s{array}" for array, pointer in enumerate(pointers))
+        return _passing([buffer if array == arrays - 1 else out.advanced(array, skip) for array in range(count)])
 
     signature = "".join(f", ptr %p{array}, i64 %s{array}" for array in range(count))
     out.lines += [f"define internal {kind} @pairwise(i64 %n{signature}) {{", "start:"]
@@ -316,6 +353,8 @@ def source_of(segment: Segment) -> str:
     _row(segment, out, arrays, count)
     if is_summed := any(motion == SUMMED for _, motion in segment.outputs):
         _pairwise(segment, out, arrays, count)
+    if is_flat := segment.ndim == 1 and all(motion == DENSE for _, motion in segment.outputs):
+        _flat(segment, out, arrays, count)
 
     out.lines += [f"define i32 @kernel({', '.join(f'ptr %a{array}' for array in range(count))}) {{", "start:"]
     sink = out.emit("alloca i32")
@@ -335,6 +374,8 @@ def source_of(segment: Segment) -> str:
         kind = _type(segment.instructions[segment.outputs[-1][0]].dtype)
         total = out.emit(f"call {kind} @pairwise(i64 {lengths[0]}{passed})")
         out.lines.append(f"store {kind} {total}, ptr {pointers[arrays - 1]}")
+    elif is_flat:
+        out.lines.append(f"call void @flat(i64 {lengths[0]}{passed})")
     else:
         out.lines.append(f"store volatile i32 {out.emit(f'call i32 @row(i64 {lengths[-1]}{passed})')}, ptr {sink}")
     for axis in reversed(outer):

@@ -1,12 +1,13 @@
 """Finding a run of steps that can be computed together, a block at a time."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .._ops.call import Call, Kind, Operand
+from .._ops.call import Call, Cast, Kind, Operand
 from .._ops.inference import infer
 from .._ops.layout import Shape
 from .._ops.spec import Form, form_of, spec_of
@@ -17,7 +18,15 @@ SMALLEST = 2**14
 """Below this many elements a device, planning costs more than it saves."""
 
 _MOST_NODES = 128
-_PYTHON_SCALARS: dict[type, np.dtype[Any] | type] = {int: int, float: float, complex: complex, bool: np.dtype(bool)}
+_PYTHON_SCALARS = {
+    kind: OperandType(np.dtype(bool) if kind is bool else kind, True) for kind in (bool, int, float, complex)
+}
+_operand_type = functools.lru_cache(maxsize=256)(OperandType)
+
+
+@functools.lru_cache(maxsize=1024)
+def _node(function: Any, args: tuple[int, ...], dtype: np.dtype[Any]) -> Node | None:
+    return Node(function, args, dtype) if can_fuse(function, dtype) else None
 
 
 def is_elementwise(step: Step) -> bool:
@@ -41,16 +50,40 @@ class Group:
         self._operand_types: list[OperandType] = []
         self._results: dict[Cell, int] = {}
         self._fetched: dict[tuple[Cell, int], int] = {}
+        self._sources: list[tuple[int, Cell, Path, Any]] = []
+        """For each operand that was fetched: its position, where from, and its shape, strides and dtype."""
+
+    def _with(self, slot: Slot, operands: list[Any]) -> "Group":
+        twin = object.__new__(Group)
+        twin.__dict__.update(self.__dict__, _slot=slot, operands=operands)
+        return twin
+
+    def pattern(self) -> "Group":
+        """The finished group without its arrays, for other slots to `follow`. It must not write."""
+        operands = self.operands.copy()
+        for position, *_ in self._sources:
+            operands[position] = None
+        return self._with(self._slot, operands)
+
+    def follow(self, slot: Slot) -> "Group | None":
+        """The same group on another slot, if its arrays are laid out alike."""
+        operands = self.operands.copy()
+        for position, cell, path, layout in self._sources:
+            if cell.is_doomed():
+                return None
+            array = operands[position] = slot.fetch(cell, path)
+            if (array.shape, array.strides, array.dtype) != layout:
+                return None
+        return self._with(slot, operands)
 
     def depends_on(self, step: Step) -> bool:
         """Whether `step` reads a result of the group."""
         return any(cell in self._results for cell, _ in step.inputs)
 
     def _add_operand(self, operand: Any) -> int:
-        kind = _PYTHON_SCALARS.get(type(operand))
         self.operands.append(operand)
         self._operand_types.append(
-            OperandType(operand.dtype, not operand.shape) if kind is None else OperandType(kind, True)
+            _PYTHON_SCALARS.get(type(operand)) or _operand_type(operand.dtype, not operand.shape)
         )
         return -len(self.operands)
 
@@ -59,14 +92,13 @@ class Group:
         if register is None:
             register = self._fetched.get((cell, id(path)))
         if register is None:
-            register = self._fetched[cell, id(path)] = self._add_operand(self._slot.fetch(cell, path))
+            array = self._slot.fetch(cell, path)
+            register = self._fetched[cell, id(path)] = self._add_operand(array)
+            self._sources.append((~register, cell, path, (array.shape, getattr(array, "strides", None), array.dtype)))
         return register
 
     def _form(self, register: int) -> Form:
         return self.forms[register] if register >= 0 else form_of(self.operands[~register])
-
-    def _kind(self, register: int) -> str:
-        return np.dtype(self.nodes[register].dtype if register >= 0 else self._operand_types[~register].kind).kind
 
     def add(self, step: Step, claim: Callable[[Step], None]) -> bool:
         """Take in an elementwise step, if it fits. `claim` gives a write its buffer."""
@@ -78,6 +110,7 @@ class Group:
         if node is None:
             del self.operands[known:], self._operand_types[known:]
             self._fetched = {key: register for key, register in self._fetched.items() if ~register < known}
+            del self._sources[len(self._fetched) :]
             return False
         self._results[step.outputs[0]] = len(self.nodes)
         self.steps.append(step)
@@ -95,9 +128,11 @@ class Group:
                 args.append(self._add_operand(arg))
                 continue
             cell, path = step.inputs[arg.position]
-            if path and cell in self._results:
+            if (register := self._results.get(cell)) is None:
+                register = self._register(cell, path)
+            elif path:
                 return None
-            args.append(self._register(cell, path))
+            args.append(register)
 
         spec = step.specs[0] if step.specs else None
         if step.claims:
@@ -116,15 +151,21 @@ class Group:
 
         if form.shape != self.shape if self.nodes else math.prod(form.shape) < SMALLEST:
             return None
-        if form.strides is None or not can_fuse(call.function, form.dtype, map(self._kind, args)):
+        if form.strides is None or (node := _node(call.function, tuple(args), form.dtype)) is None:
             return None
+        if type(call.function) is Cast and form.dtype.kind != "c" and self._is_complex(args[0]):
+            return None  # That cast warns.
         if call.function is np.power and args[1] < 0 and np.shape(self.operands[~args[1]]) not in ((), form.shape):
             return None  # NumPy has shortcuts for an exponent that is constant along its inner loop.
         self.shape = form.shape
         self.forms.append(form)
         if step.claims:
             self.target = target
-        return Node(call.function, tuple(args), form.dtype)
+        return node
+
+    def _is_complex(self, register: int) -> bool:
+        kind = self.nodes[register].dtype if register >= 0 else self._operand_types[~register].kind
+        return np.dtype(kind).kind == "c"
 
     def _can_write(self, step: Step) -> bool:
         """A write can join only if it leaves the operands intact, since the group may have to be replayed."""

@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._ops.call import Cast
-
 DType = np.dtype[Any]
 
 
@@ -125,11 +123,11 @@ def blocked_schedule(plan: Plan) -> Schedule:
     return Schedule(lambda registers, flags: stages, *assign_scratch(plan, phases, phases, in_place=True))
 
 
-def can_fuse(function: Any, dtype: DType, argument_kinds: Iterable[str]) -> bool:
+def can_fuse(function: Any, dtype: DType) -> bool:
     """Whether a call gives the same results and warnings in blocks as it does whole."""
     if dtype.kind not in "biufc" or not dtype.isnative:
         return False
     if isinstance(function, np.ufunc):
         # Other packages' ufuncs report errors in their own ways, and integer powers raise part way.
         return getattr(np, function.__name__, None) is function and not (function is np.power and dtype.kind in "iu")
-    return not (isinstance(function, Cast) and dtype.kind != "c" and "c" in argument_kinds)  # That cast warns.
+    return True

@@ -125,8 +125,21 @@ class StepRunner:
             finish([step])
         return end
 
-    def _fuse(self, steps: list[Step], start: int, ran: set[Step]) -> tuple[int, bool]:
-        """Try a group. Small independent steps among its own are run ahead of it, and added to `ran`."""
+    def _follow(self, steps: list[Step], start: int) -> tuple[Group, int] | None:
+        """The group that another slot found here, and its end. Slots plan in turn, under the GIL, so this adds up."""
+        if (pattern := steps[start].pattern) is None or not self._slot.device._holds_numpy:
+            return None
+        end = start + len(pattern.steps) + (pattern.reduction is not None)
+        if end > len(steps) or any(step.aborted for step in steps[start:end]):
+            return None
+        try:
+            group = pattern.follow(self._slot)
+        except Exception:  # The step that takes the view will raise this again.
+            return None
+        return None if group is None else (group, end)
+
+    def _gather(self, steps: list[Step], start: int, ran: set[Step]) -> tuple[Group, int]:
+        """Find a group, and its end. Small independent steps among its own are run ahead of it, and added to `ran`."""
         group, end = Group(self._slot), start
         while end < len(steps) and group.target is None and group.reduction is None:
             step = steps[end]
@@ -135,11 +148,21 @@ class StepRunner:
             if step.small and not step.claims and not group.depends_on(step):
                 self._run_alone(step)
                 ran.add(step)
+            elif is_elementwise(step):
+                if not group.add(step, self._claim):
+                    break
             elif group.reduced_by(step) is not None and self._slot.device._holds_numpy:
                 group.reduction = step
-            elif not (is_elementwise(step) and group.add(step, self._claim)):
+            else:
                 break
             end += 1
+        if group.nodes and group.target is None and not ran and self._slot.device._holds_numpy:
+            steps[start].pattern = group.pattern()
+        return group, end
+
+    def _fuse(self, steps: list[Step], start: int, ran: set[Step]) -> tuple[int, bool]:
+        """Try a group. Returns its end, and whether its results are in."""
+        group, end = self._follow(steps, start) or self._gather(steps, start, ran)
         if not group.nodes:
             return start + 1, False
         try:

@@ -5,6 +5,7 @@ assembles its pieces. They use only NumPy calls, so they work on any back end's 
 """
 
 import bisect
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -57,6 +58,7 @@ def _split_shape(shape: Shape, axis: int, count: int, index: int) -> Shape:
     return resized(shape, axis, part.stop - part.start)
 
 
+@functools.lru_cache(maxsize=256)
 def fold_dtypes(op: str, dtype: DType) -> tuple[DType, DType]:
     """The dtypes of the result and of the accumulator, as ``np.<op>`` has them."""
     result: DType = getattr(np, op)(np.zeros((1, 1), dtype), axis=0).dtype

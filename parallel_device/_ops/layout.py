@@ -39,7 +39,8 @@ def is_row_major(strides: Strides) -> bool:
     return all(outer > inner for outer, inner in itertools.pairwise(moving))
 
 
-def order_of(strides: Sequence[int]) -> tuple[int, ...]:
+@functools.lru_cache(maxsize=1024)
+def order_of(strides: Strides) -> tuple[int, ...]:
     """The axes from slowest to fastest."""
     return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])))
 

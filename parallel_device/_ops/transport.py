@@ -215,7 +215,7 @@ def _read_peers(collective: Collective, slot: Slot, leaf: _Leaf, private: bool) 
         arrays = [shared, *leaf.prepared]
         if all(array.flags.c_contiguous for array in arrays):
             arrays = [array.reshape(-1) for array in arrays]
-        axis = int(np.argmax(arrays[0].shape))
+        axis = arrays[0].shape.index(max(arrays[0].shape))
         out, *slices = (along(array, axis, split_range(array.shape[axis], count, index)) for array in arrays)
         fold(collective.op, slices, out)
     return shared

@@ -85,6 +85,8 @@ class Step:
     is_function = False
     """It runs a user's code, which may use queues."""
     fused = False
+    pattern: Any = None
+    """The fused group that begins with it, as some slot found it."""
     aborted = False
     cancelled_by_user = False
     done = False
@@ -114,7 +116,7 @@ class Step:
         """A finished op holds none of its arguments, though a slot or a PendingOp may still hold it."""
         self.inputs, self.outputs = [], []
         self.claims = self.on_retire = ()
-        self.kernel = self.rendezvous = self.outlines = None  # type: ignore[assignment]
+        self.kernel = self.rendezvous = self.outlines = self.pattern = None  # type: ignore[assignment]
         self.context = _NO_CONTEXT
 
     def abort(self) -> None:

@@ -101,9 +101,10 @@ class _CallBackward:
         self._function = getattr(kernel, "function", None)
         self._keys = [op.wrapper, self._function]
         self._is_built_in = isinstance(kernel, Call) or op.is_builtin
+        self._takes_trees = isinstance(kernel, Invoke)
         self._args: Any = ()
         self._kwargs: Any = {}
-        if isinstance(kernel, Invoke):
+        if self._takes_trees:
             self._args, self._kwargs = kernel.structure.unflatten(kernel.leaves)
         elif isinstance(kernel, Call):
             self._args, self._kwargs = kernel.args, kernel.kwargs
@@ -122,14 +123,18 @@ class _CallBackward:
         is_on_host = type(leaf) is HostOperand and isinstance(value.cell.parts[0], np.ndarray)
         return value.cell.parts[0].copy() if is_on_host else device._wrap(value)
 
+    def _with_tensors(self, device: Any, arguments: Any) -> Any:
+        if not self._takes_trees:
+            return substitute(arguments, lambda leaf: self._tensor(device, leaf))
+        leaves, structure = flatten(arguments)
+        return structure.unflatten([self._tensor(device, leaf) for leaf in leaves])
+
     def __call__(self, device: Any, upstream: list[Any], wanted: list[bool]) -> Sequence[Any]:
         gs, ys = filled_in(device, self._outputs, upstream)
         g, y = (gs[0], ys[0]) if len(ys) == 1 else (tuple(gs), tuple(ys))
         options = {name: each for name, each in self._kwargs.items() if name != "out" or not self._is_built_in}
-        leaves, structure = flatten((self._args, options))
-        filled: Any = structure.unflatten([self._tensor(device, leaf) for leaf in leaves])
-        args, kwargs = filled
-        if (rule := self.users_rule()) is not None:
+        args, kwargs = self._with_tensors(device, (self._args, options))
+        if registered and (rule := self.users_rule()) is not None:
             places = self._places(self._args, self._kwargs)
             if any(want and isinstance(places.get(position), str) for position, want in enumerate(wanted)):
                 raise no_gradient(self._name, "with respect to a keyword argument")

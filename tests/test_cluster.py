@@ -127,6 +127,8 @@ def test_errstate_and_builtin_errors_travel(dev):
         failed.wait()
     with pytest.raises(np.linalg.LinAlgError):
         np.linalg.inv(x[:3] * 0).wait()
+    with pytest.raises(np.exceptions.AxisError, match="axis 5 is out of bounds"):
+        dev.run(np.sum, x, axis=5)
 
 
 def test_queue_errors_reach_a_remote_function(dev):

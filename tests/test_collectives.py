@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from collective_cases import DEFINITIONS, DTYPES, FOLDS, GLOBAL_OPS, Case, random_array, random_case
 from numpy.testing import assert_allclose, assert_array_equal
-from support import PATIENCE, assert_components, occupied
+from support import PATIENCE, assert_components, occupied, run_script
 
 import parallel_device as pdev
 from parallel_device._runtime.rendezvous import LocalGroup
@@ -229,6 +229,21 @@ def test_bad_calls_are_refused_on_the_host_and_in_functions(dev, call, kind, mes
     with pytest.raises(kind, match=message):
         dev.run(call, x)
     assert int(pdev.all_reduce(dev.device_ids)) == 1
+
+
+def test_every_device_gets_a_whole_error_even_with_tblib_installed():
+    result = run_script("""
+        import tblib.pickling_support
+        tblib.pickling_support.install()
+        def attempt(part):
+            try:
+                pdev.all_gather(part, 2)
+            except np.exceptions.AxisError as error:
+                return "out of bounds" in str(error)
+        with pdev.ParallelDevice(3) as dev:
+            print(dev.gather(dev.run(attempt, np.ones(2))).sum())
+    """)
+    assert result.stdout == "3\n", result.stderr
 
 
 def test_calls_in_the_wrong_place_are_refused(dev):

@@ -226,6 +226,27 @@ def test_objects_masks_and_foreign_tensors_are_refused(dev, use):
                 (calls.get(use) or getattr(dev, use))(bad)
 
 
+@pytest.mark.parametrize(
+    ("mistake", "remedy"),
+    [
+        (lambda dev, x: x.sum() / x.shape[0], r"x\.shapes"),
+        (lambda dev, x: pdev.Variable(x).assign_sub(None), "unconnected"),
+        (lambda dev, x: x.reshape(x.shape[0], -1), "-1 in reshape"),
+        (lambda dev, x: np.broadcast_to(x[:1], shape=x.shape), "differs between devices"),
+        (lambda dev, x: dev.numpy.ones(x.shape), "zeros_like"),
+        (lambda dev, x: dev.default_rng(0).normal(size=x.shape), "like=x"),
+        (lambda dev, x: dev.default_rng(0).normal(np.zeros(3), size=x.shape), "like=x"),
+        (lambda dev, x: float(x.mean()), "global_reduce"),
+        (lambda dev, x: dev.gather(x.T), "axis along which"),
+        (lambda dev, x: dev.shard([(1, 2), (3, 4)]), r"np\.array"),
+        (lambda dev, x: dev.shard(np.ones((4, 2)), np.ones(4)), "tuple of them"),
+    ],
+)
+def test_common_mistakes_are_told_the_remedy(dev, mistake, remedy):
+    with pytest.raises((TypeError, ValueError), match=remedy):
+        mistake(dev, dev.shard(np.ones((5, 3))))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS and /proc")
 def test_limits_are_refused_without_using_memory():
     result = run_script("""

@@ -226,7 +226,7 @@ def test_a_timeout_names_the_busy_devices_and_cancels_nothing(dev):
         with pytest.raises(TimeoutError, match=r"busy: cpu:1\.") as caught:
             wait(timeout=0.01)
         assert isinstance(caught.value, pdev.DeadlineExceededError)
-    with pytest.raises(pdev.DeadlineExceededError):
+    with pytest.raises(pdev.DeadlineExceededError, match=r"behind <lambda>, dispatched at .*test_errors"):
         dev.wait(-1)
     with pytest.raises(ValueError, match="NaN"):
         dev.wait(float("nan"))

@@ -1,6 +1,7 @@
 """Ctrl-C at each line of dispatch and of waiting, in turn."""
 
 import contextlib
+import gc
 import itertools
 import os
 import sys
@@ -30,6 +31,7 @@ def interrupt(action, line):
         return trace
 
     previous = sys.gettrace()
+    gc.disable()  # Python itself swallows an interrupt in the finaliser of an earlier device.
     sys.settrace(trace)
     try:
         action()
@@ -37,6 +39,7 @@ def interrupt(action, line):
         return where[0]
     finally:
         sys.settrace(previous)
+        gc.enable()
     assert not where, f"the interrupt in {where} was swallowed"
     return None
 

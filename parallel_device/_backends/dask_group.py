@@ -4,13 +4,12 @@ The device thread sends and waits. The worker's event loop delivers. A lock guar
 """
 
 import asyncio
-import copy
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from .._runtime.rendezvous import mismatch, overdue
+from .._runtime.rendezvous import mismatch, overdue, twin
 from .._runtime.step import Slot
 from .._runtime.waiting import Waiters, wake
 from .._status import DeviceLostError
@@ -96,7 +95,7 @@ class RemoteGroup:
         with post.lock:
             box = post.box(step.id)
             if box.broken is not None:
-                raise copy.copy(box.broken)
+                raise twin(box.broken)
             number, box.rounds = box.rounds, box.rounds + 1
             arrived = box.arrived.setdefault(number, {})
             arrived[slot.index] = tag, outgoing[slot.index]
@@ -124,7 +123,7 @@ class RemoteGroup:
             step.block(bool, post.changed, _VERDICT_SECONDS)
             box.broken = DeviceLostError(f"{slot.device.name} cannot reach {slot.devices[lost[0]].name} for {tag}.")
         if box.broken is not None:
-            raise copy.copy(box.broken)
+            raise twin(box.broken)
         with post.lock:
             del box.arrived[number]
         return [arrived[source][1] for source in everyone]

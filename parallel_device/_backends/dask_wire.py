@@ -99,7 +99,8 @@ def pack_error(error: BaseException) -> tuple[bytes | None, str, str, Any]:
         text = str(error)
     with contextlib.suppress(Exception):
         tblib.pickling_support.install(error)
-        pickled = cloudpickle.dumps(error)
+        state: Any = object.__getstate__(error)  # tblib leaves out slots, where AxisError keeps its message.
+        pickled = cloudpickle.dumps((error, state[1] if type(state) is tuple else {}))
     return pickled, type(error).__name__, text, error.__traceback__ and tblib.Traceback(error.__traceback__).to_dict()
 
 
@@ -107,6 +108,9 @@ def unpack_error(packed: tuple[bytes | None, str, str, Any]) -> BaseException:
     """The exception, or one with its name, text and traceback if it could not be pickled."""
     pickled, name, text, traceback = packed
     with contextlib.suppress(Exception):
-        return cloudpickle.loads(pickled)  # type: ignore[no-any-return]
+        error, slots = cloudpickle.loads(pickled)
+        for slot, value in slots.items():
+            object.__setattr__(error, slot, value)
+        return error  # type: ignore[no-any-return]
     stand_in: BaseException = type(name, (RuntimeError,), {"__module__": "builtins"})(text)
     return stand_in.with_traceback(traceback and tblib.Traceback.from_dict(traceback).as_traceback())

@@ -103,7 +103,8 @@ class Dispatcher:
         if slot is not None and slot.home is self:
             raise RuntimeError(
                 "A device cannot be used from one of its own workers, which would then wait for itself. Pass "
-                "tensors to the function as arguments, and it gets this device's components as plain arrays."
+                "tensors to the function as arguments, and it gets this device's components as plain arrays. "
+                "Inside a function or a callback, make arrays with numpy, and not with dev.numpy."
             )
 
     def dispatch(self, op: Op) -> list[Value]:

@@ -46,8 +46,10 @@ class holding:
 
 def _overdue(dispatcher: Dispatcher, step: Step, timeout: float | None) -> DeadlineExceededError:
     busy = [label(dispatcher.devices, index) for index, done in enumerate(dispatcher.progress) if done < step.id]
+    first = locked(dispatcher.lock, lambda: next(iter(dispatcher.in_flight), step))
+    behind = f"It waits behind {first.name}, dispatched at {first.site[0]}:{first.site[1]}. " * (first.id < step.id)
     return DeadlineExceededError(
-        f"{step.name} did not finish within {timeout} s: still busy: {', '.join(busy) or 'none'}. "
+        f"{step.name} did not finish within {timeout} s: still busy: {', '.join(busy) or 'none'}. {behind}"
         "Nothing was cancelled, so you can wait again."
     )
 

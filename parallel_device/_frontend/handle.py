@@ -41,7 +41,8 @@ class Handle:
             raise NotReplicatedError(
                 f"{purpose} needs one value, but this tensor is not replicated: each device holds its own. Use "
                 "dev.gather(x) to join them, dev.unpack(x) to list them, or all_reduce(x) to combine them. "
-                "To index a host array with a tensor, place it first: dev.replicate(host)[x]."
+                "For a mean or other statistic of the whole, use global_reduce(data, op); if the values are equal, "
+                "broadcast(x). To index a host array with a tensor, place it first: dev.replicate(host)[x]."
             )
         return value
 

@@ -106,10 +106,6 @@ def _shape(shape: Any) -> Any:
     shape = concrete(shape)
     if any(type(leaf) is PerDevice for leaf in leaves_of(shape)):
         return shape if np.iterable(shape) else PerDevice(tuple(map(as_shape, shape.values)))
-    if np.iterable(shape) and None in shape:
-        raise ValueError(
-            f"The shape {shape} has a length that differs between devices. Use zeros_like(x) or full_like(x, value)."
-        )
     if min(shape := as_shape(shape), default=0) < 0:
         raise ValueError("negative dimensions are not allowed")
     return shape

@@ -60,7 +60,14 @@ def shard(device: "ParallelDevice", leaf: Any, axis: int, copy: bool) -> Any:
     dispatcher = device._dispatcher
     whole = _own_replicated(device, leaf, "shard") if isinstance(leaf, Handle) else host_array(leaf)
     if whole.ndim == 0:
-        raise ValueError("shard needs an array with an axis to split: got a 0-d one. Use replicate() for scalars.")
+        raise ValueError(
+            "shard needs an array with an axis to split: got a 0-d one. Use replicate() for scalars. A tuple, or a "
+            "list of anything but numbers, is a tree of separate arrays: to make it one, use np.array()."
+        )
+    if np.ndim(axis):
+        raise TypeError(
+            "The second argument of shard is an axis: got an array. To shard several, pass a tuple of them."
+        )
     axis = normalize_axis_index(operator.index(axis), whole.ndim)
     parts = [split_range(whole.shape[axis], dispatcher.count, index) for index in range(dispatcher.count)]
     if isinstance(whole, Handle):

@@ -11,6 +11,7 @@ from .._dispatch.value import Op, Value
 from .._ops.call import PerDevice, fill, leaves_of, substitute
 from .._ops.draws import OUT_POSITION, SIZE_POSITION, Draw, in_memory_order, state_of
 from .._ops.inference import as_shape
+from .._ops.layout import refuse_uneven
 from .._ops.spec import Spec, dense_form, spec_of
 from .._runtime.step import Cell
 from .._status import NotReplicatedError
@@ -85,6 +86,7 @@ class Generator:
         if position is not None:
             is_positional = len(args) > position
             size = concrete(args[position] if is_positional else kwargs.get("size"))
+            refuse_uneven(size)
             if like is not None and size is not None:
                 raise TypeError(f"{method} takes size or like, not both.")
             if (model := out if like is None and size is None else like) is not None:

@@ -93,6 +93,11 @@ def plain(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
             )
         array = np.asarray(array)
     if array.dtype.hasobject:
+        if array.shape == () and array.item() is None:
+            raise TypeError(
+                "None was given in place of an array or a number. x.size and x.shape hold None where the devices' "
+                "lengths differ, and x.shapes has each device's. An unconnected source's gradient is None too."
+            )
         raise TypeError(
             f"An array of Python objects (dtype {array.dtype}) cannot be a component: it cannot be snapshotted. "
             "Convert it to a numeric or fixed-width dtype."

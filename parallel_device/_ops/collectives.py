@@ -126,7 +126,8 @@ class Collective:
         compared = shapes if except_axis is None or not ranks_agree else [resized(s, except_axis, 0) for s in shapes]
         if len(set(compared)) > 1:
             rule = "the same shape" if except_axis is None else f"shapes that differ only on axis {except_axis}"
-            raise ValueError(f"{self.name} needs {rule} on every device: got {listing(names, shapes)}.")
+            remedy = "" if except_axis is None else " Give it the axis along which the tensor was sharded."
+            raise ValueError(f"{self.name} needs {rule} on every device: got {listing(names, shapes)}.{remedy}")
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from . import catalog
 from .call import Call, Kind, Method, Operand, PerDevice, fill, identity, leaves_of, scalar_power, substitute
 from .catalog import Function
-from .layout import dense_strides, hollow, is_row_major, miniature, order_of, overlaps_itself
+from .layout import dense_strides, hollow, is_row_major, miniature, order_of, overlaps_itself, refuse_uneven
 from .spec import Form, Spec, dense_form, spec_of
 
 Args = tuple[Any, ...]
@@ -401,4 +401,5 @@ def structure_of(call: Call, specs: Sequence[Spec]) -> optree.PyTreeSpec | None:
 
 def as_shape(shape: Any) -> tuple[int, ...]:
     """A ``shape`` argument as a tuple of ints."""
+    refuse_uneven(shape)
     return tuple(map(operator.index, shape)) if np.iterable(shape) else (operator.index(shape),)

@@ -17,6 +17,15 @@ Strides = tuple[int, ...]
 Array = np.ndarray[Any, Any]
 
 
+def refuse_uneven(shape: Any) -> None:
+    """Explain the `None` that the shape of uneven shards brings into a ``shape`` argument."""
+    if type(shape) in (tuple, list) and any(length is None for length in shape):
+        raise ValueError(
+            f"The shape {shape} has a length that differs between devices. Use zeros_like(x) or full_like(x, value), "
+            "like=x in a draw, or -1 in reshape."
+        )
+
+
 def normalized(shape: Shape, strides: Sequence[int]) -> Strides:
     if 0 in shape:
         return (0,) * len(shape)

@@ -9,7 +9,7 @@ import numpy as np
 
 from .call import Method, fill
 from .catalog import Function, by_name
-from .layout import Array, dense_strides, hollow, normalized, order_of
+from .layout import Array, dense_strides, hollow, normalized, order_of, refuse_uneven
 from .spec import Form, Spec, dense_form, spec_of
 
 
@@ -106,6 +106,8 @@ def _outcome_on(view: View, form: Form, index: int) -> tuple[Form, bool | None, 
 
 def outcome_of(view: View, spec: Spec) -> Outcome:
     """Settle view or copy, per component, as NumPy would. Raises NumPy's errors."""
+    if view.function in (np.reshape, np.broadcast_to):
+        refuse_uneven(view.args[0] if view.args else view.kwargs.get("shape"))
     if spec.uniform and not view.varies:
         form, shares, writable = _outcome_on(view, spec.forms[0], 0)
         count = len(spec.forms)

@@ -3,7 +3,6 @@
 Only workers call this. A rendezvous belongs to one step, so a broken one cannot affect the next op.
 """
 
-import copy
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -27,6 +26,12 @@ class Group(Protocol):
 
     def leave(self) -> None:
         """Say that this device's function has returned."""
+
+
+def twin(error: Exception) -> Exception:
+    """An equal error for another thread to raise, since two cannot share one traceback."""
+    # Not copy.copy: once Dask has installed tblib, that loses the slots in which AxisError keeps its message.
+    return type(error)(*error.args)
 
 
 def _names(devices: Sequence[Device], indices: Iterable[int]) -> str:
@@ -106,7 +111,7 @@ class LocalGroup:
         """Join the open round. Returns it, and whether this device completed it."""
         state, slot = self._state(), self._slot
         if state.broken is not None:
-            raise copy.copy(state.broken)
+            raise twin(state.broken)
         meeting = state.round = state.round or _Round(tag)
         if meeting.tag != tag or state.returned:
             tags = {**dict.fromkeys(meeting.payloads, meeting.tag), slot.index: tag, **dict.fromkeys(state.returned)}
@@ -126,7 +131,7 @@ class LocalGroup:
             try:
                 meeting.end(combine([meeting.payloads.pop(index) for index in range(len(slot.devices))]))
             except Exception as error:
-                meeting.end(error=copy.copy(error))
+                meeting.end(error=twin(error))
                 raise
         elif not slot.step.block(lambda: meeting.outcome, meeting.waiters, self._timeout):
             with self._lock:
@@ -136,7 +141,7 @@ class LocalGroup:
             slot.step.block(lambda: meeting.outcome, meeting.waiters, None)  # Everyone came; the last is combining.
         assert meeting.outcome is not None
         if meeting.outcome.error is not None:
-            raise copy.copy(meeting.outcome.error)  # Two threads cannot share one traceback.
+            raise twin(meeting.outcome.error)
         value: T = meeting.outcome.value
         return value
 

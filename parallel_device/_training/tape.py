@@ -194,7 +194,8 @@ class GradientTape(Tracker):
         ):
             raise NotReplicatedError(
                 "A source is replicated, so it is one value, but the target is one value per device. Reduce the loss, "
-                "with all_reduce(loss), and not the gradient. For a gradient per device, use dev.pack([w] * len(dev))."
+                "and not the gradient: all_reduce(loss) for a sum, or global_reduce(terms, 'mean') for a mean. "
+                "For a gradient per device, use dev.pack([w] * len(dev))."
             )
         with recording.paused([self]):
             likes = [device._wrap(end) for end in ends]

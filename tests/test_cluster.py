@@ -1,6 +1,7 @@
 """What only a cluster can show. Functions here are local, so that they travel by value."""
 
 import gc
+import linecache
 import os
 import signal
 import sys
@@ -155,6 +156,7 @@ def test_closing_releases_a_remote_function_and_frees_the_workers(client):
 
 def test_worker_memory_is_flat_over_5000_ops(dev):
     def usage():
+        linecache.clearcache()  # Dask's profiler reads the source of whatever it samples.
         gc.collect()
         return psutil.Process().memory_info().rss, sys.getallocatedblocks()
 

@@ -174,6 +174,8 @@ def compare(dev, source, variant, extras, replicated=False):
 def test_agrees_with_numpy_on_each_device(dev, name, tmp_path_factory):
     extras = {"f": SUBJECTS[name]}
     variants = ["plain", "columns first"] if name.startswith("ufunc") and name not in table.UFUNCS else VARIANTS
+    if name.startswith(("numpy.fft.irfft", "numpy.fft.hfft")):  # Of no entries, NumPy's is uninitialised memory.
+        variants = [variant for variant in variants if variant != "empty"]
     cases = [(source, variant, False) for source in PER_DEVICE.get(name, ()) for variant in variants]
     if name in REPLICATED:
         cases += [(source, "plain", True) for source in REPLICATED[name]]

@@ -335,6 +335,10 @@ class Source:
         finally:
             self.released.set()
 
+    def is_let_go(self):
+        # Without the GIL, the thread that made an object has to run for it to be freed.
+        return any(self.released.wait(PATIENCE / 1000) for _ in range(1000))
+
 
 def test_prefetch_shards_trees_in_order_without_the_workers(dev):
     with occupied(dev):
@@ -355,7 +359,7 @@ def test_prefetch_reads_exactly_depth_ahead(dev, depth):
     assert [dev.gather(next(stream)).tolist() for _ in range(2)] == [[0, 0], [1, 1]]
     assert all(source.read.acquire(timeout=PATIENCE) for _ in range(depth + 2))
     stream.close()
-    assert source.released.wait(PATIENCE)
+    assert source.is_let_go()
     assert (source.count, list(stream)) == (depth + 2, [])
 
 
@@ -370,7 +374,7 @@ def test_prefetch_lets_go_of_its_source_however_deep_it_is(dev, ending):
         dev.close()
         with pytest.raises(pdev.DeviceClosedError):
             next(stream)
-    assert source.released.wait(PATIENCE)
+    assert source.is_let_go()
 
 
 @pytest.mark.parametrize("kind", [OSError, KeyboardInterrupt])

@@ -176,6 +176,8 @@ class _IndexTrick:
 class Namespace:
     """Stands in for a NumPy module. Ufuncs, types and constants are NumPy's own."""
 
+    __array_api_version__ = ARRAY_API_VERSIONS[-1]
+
     def __init__(self, device: "ParallelDevice", module: Any = np) -> None:
         self._device = device
         self._module = module

@@ -1,7 +1,6 @@
 """What only a cluster can show. Functions here are local, so that they travel by value."""
 
 import gc
-import linecache
 import os
 import signal
 import sys
@@ -102,6 +101,25 @@ def test_an_unpicklable_exception_keeps_its_name_text_and_traceback(dev):
     assert traceback.extract_tb(caught.value.__traceback__)[-1].name == "fail"
 
 
+def test_slots_travel_along_the_chain_and_one_that_cannot_is_left_out(dev):
+    def chained():
+        try:
+            np.ones(2).sum(axis=4)
+        except ValueError as cause:
+            raise RuntimeError("outer") from cause
+
+    def holding_a_lock():
+        error = np.exceptions.AxisError(4, 1)
+        error.ndim = threading.Lock()
+        raise error
+
+    with pytest.raises(RuntimeError, match="outer") as caught:
+        dev.run(chained)
+    assert "axis 4 is out of bounds" in str(caught.value.__cause__)
+    with pytest.raises(np.exceptions.AxisError):
+        dev.run(holding_a_lock)
+
+
 def test_what_cannot_travel_fails_only_its_op(dev):
     class Unloadable:
         def __reduce__(self):
@@ -156,7 +174,6 @@ def test_closing_releases_a_remote_function_and_frees_the_workers(client):
 
 def test_worker_memory_is_flat_over_5000_ops(dev):
     def usage():
-        linecache.clearcache()  # Dask's profiler reads the source of whatever it samples.
         gc.collect()
         return psutil.Process().memory_info().rss, sys.getallocatedblocks()
 
@@ -169,12 +186,15 @@ def test_worker_memory_is_flat_over_5000_ops(dev):
 
     psutil = pytest.importorskip("psutil")
     x = churn(dev.replicate(np.zeros(4000)), 5)
-    before = dev.gather(dev.run(usage))
-    x = churn(x, 50)
-    size, blocks = np.subtract(dev.gather(dev.run(usage)), before).max(axis=1)
+    readings = [dev.gather(dev.run(usage))]
+    for _ in range(10):
+        x = churn(x, 5)
+        readings.append(dev.gather(dev.run(usage)))
+    sizes, blocks = np.diff(readings, axis=0).transpose(1, 0, 2)
     assert_array_equal(x, np.full(4000, 55 * 98))
-    assert size < 30e6  # The results come to 160 MB.
-    assert blocks < 4000  # Fewer than one Python object per op.
+    assert sizes.sum(axis=0).max() < 30e6  # The results come to 160 MB.
+    # A leak shows in every stretch of 500 ops. Dask's own caches, such as its profiler's, fill in a few bursts.
+    assert np.median(blocks, axis=0).max() < 400
 
 
 def test_a_large_all_reduce_sends_about_two_arrays_per_worker(client):

@@ -246,6 +246,25 @@ def test_every_device_gets_a_whole_error_even_with_tblib_installed():
     assert result.stdout == "3\n", result.stderr
 
 
+def test_an_error_that_cannot_be_copied_still_reaches_every_device(dev):
+    class Overflow(ArithmeticError):
+        def __init__(self, kind, flag):
+            super().__init__(kind)
+
+        def __copy__(self):
+            raise TypeError("cannot be copied")
+
+    def handler(kind, flag):
+        raise Overflow(kind, flag)
+
+    def attempt():
+        with np.errstate(over="call", call=handler), pytest.raises(Overflow):
+            pdev.all_reduce(np.full(4, 1e308))
+        return True
+
+    assert dev.unpack(dev.start(attempt).join(PATIENCE)) == [True, True]
+
+
 def test_calls_in_the_wrong_place_are_refused(dev):
     with pytest.raises(TypeError, match="takes tensors"):
         pdev.all_reduce(np.ones(2))

@@ -306,9 +306,8 @@ class RemoteWorker:
 
     def _note(self, step: Step, remark: Remark) -> None:
         dispatcher, index = self._dispatcher, self._index
-        behind = [
-            each for each in dispatcher.workers if each is not self and dispatcher.progress[each._index] < step.id
-        ]
+        peers = [each for each in dispatcher.workers if isinstance(each, RemoteWorker) and each is not self]
+        behind = [each for each in peers if dispatcher.progress[each._index] < step.id]
         if remark.error is not None:
             step.fail(index, error := unpack_error(remark.error))
             for worker in behind if isinstance(error, DeadlineExceededError) else ():

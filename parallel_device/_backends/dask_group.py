@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from .._runtime.rendezvous import mismatch, overdue, twin
+from .._runtime.exceptions import twin
+from .._runtime.rendezvous import mismatch, overdue
 from .._runtime.step import Slot
 from .._runtime.waiting import Waiters, wake
 from .._status import DeviceLostError

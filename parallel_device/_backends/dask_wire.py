@@ -11,6 +11,7 @@ from distributed.protocol.serialize import Serialize
 
 from .._ops.call import Call, Kind
 from .._ops.layout import order_of
+from .._runtime.exceptions import chain_of, restore_slots, slots_of
 
 
 class Parcel:
@@ -99,8 +100,8 @@ def pack_error(error: BaseException) -> tuple[bytes | None, str, str, Any]:
         text = str(error)
     with contextlib.suppress(Exception):
         tblib.pickling_support.install(error)
-        state: Any = object.__getstate__(error)  # tblib leaves out slots, where AxisError keeps its message.
-        pickled = cloudpickle.dumps((error, state[1] if type(state) is tuple else {}))
+        pickled = cloudpickle.dumps((error, []))  # This stands if some slot cannot be pickled.
+        pickled = cloudpickle.dumps((error, [(link, slots_of(link)) for link in chain_of(error)]))
     return pickled, type(error).__name__, text, error.__traceback__ and tblib.Traceback(error.__traceback__).to_dict()
 
 
@@ -108,9 +109,9 @@ def unpack_error(packed: tuple[bytes | None, str, str, Any]) -> BaseException:
     """The exception, or one with its name, text and traceback if it could not be pickled."""
     pickled, name, text, traceback = packed
     with contextlib.suppress(Exception):
-        error, slots = cloudpickle.loads(pickled)
-        for slot, value in slots.items():
-            object.__setattr__(error, slot, value)
+        error, links = cloudpickle.loads(pickled)
+        for link, slots in links:
+            restore_slots(link, slots)
         return error  # type: ignore[no-any-return]
     stand_in: BaseException = type(name, (RuntimeError,), {"__module__": "builtins"})(text)
     return stand_in.with_traceback(traceback and tblib.Traceback.from_dict(traceback).as_traceback())

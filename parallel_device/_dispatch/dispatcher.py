@@ -22,8 +22,10 @@ from .._ops.call import Call
 from .._ops.functions import Invoke, check_outlines
 from .._ops.spec import Spec
 from .._runtime.device import Device
-from .._runtime.failure import Failure, Ledger, detach, resolve
+from .._runtime.exceptions import detach
+from .._runtime.failure import Failure, Ledger, resolve
 from .._runtime.step import Cell, Site, Step, current, follow, label
+from .._runtime.thread import DeviceThread, Worker
 from .._runtime.waiting import Waiters, atomically, locked, wait_for, wake
 from .._status import CancelledError, DeviceClosedError, status_of
 from . import recording
@@ -65,8 +67,7 @@ class Dispatcher:
         self.holds_numpy = all(device._holds_numpy for device in devices)
         self.is_local = self.holds_numpy and not any(device._is_remote for device in devices)
         """Components are NumPy arrays in this process."""
-        self.workers: Sequence[Any] = ()
-        """One `Worker` per slot."""
+        self.workers: Sequence[Worker] = ()
         self.lock: Any = threading.RLock()  # A finaliser may run, and read, inside a dispatch.
         self.in_flight: deque[Step] = deque()
         self.last_id = 0
@@ -276,6 +277,7 @@ class Dispatcher:
                     cell.parts = parts
             else:
                 for index, worker in enumerate(self.workers):  # noqa: B007
+                    assert isinstance(worker, DeviceThread)
                     worker.run_here(step)
             return
         except Exception as error:

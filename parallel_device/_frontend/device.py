@@ -26,7 +26,7 @@ from .._dispatch.value import Value
 from .._ops.collectives import choose
 from .._ops.spec import Spec
 from .._runtime.device import Device
-from .._runtime.failure import add_note
+from .._runtime.exceptions import add_note
 from .._runtime.step import label
 from .._runtime.waiting import locked
 from .._status import Status

@@ -3,7 +3,6 @@
 Everything here is called under the dispatch lock, except `Failure.throw`.
 """
 
-import contextlib
 import traceback
 import weakref
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from typing import NoReturn
 
 from .._status import OK, CancelledError, Status, StatusCode, preferred, rank, status_of
 from .device import Device
+from .exceptions import add_note, chain_of
 from .step import Step, label
 
 _LISTED = 8
@@ -30,34 +30,6 @@ class Failure:
         raise self.error.with_traceback(self._traceback)
 
 
-def add_note(error: BaseException, note: str) -> None:
-    """Add a note once: the same exception object may be raised by many ops."""
-    with contextlib.suppress(Exception):  # Some exceptions are frozen.
-        if note not in getattr(error, "__notes__", ()):
-            error.add_note(note)
-
-
-def _forget_locals(error: BaseException) -> None:
-    """A traceback's frames hold the op's arguments, and a finished op must not."""
-    seen: set[int] = set()
-    pending: list[BaseException | None] = [error]
-    while pending:
-        if (link := pending.pop()) is not None and id(link) not in seen:
-            seen.add(id(link))
-            traceback.clear_frames(link.__traceback__)
-            pending += [link.__cause__, link.__context__]
-            pending += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
-
-
-def detach(error: BaseException, handled: BaseException | None) -> None:
-    """Unchain an error from the exception that the dispatching thread happened to be handling."""
-    link: BaseException | None = error
-    while handled is not None and link is not None:
-        if link.__context__ is handled:
-            link.__context__ = None
-        link = link.__context__
-
-
 def resolve(step: Step, devices: Sequence[Device]) -> Failure | None:
     """Collect the status of every device and of every input, and pick the one to report."""
     inherited = [cell.failure for cell, _ in step.inputs if cell.failure is not None]
@@ -65,7 +37,8 @@ def resolve(step: Step, devices: Sequence[Device]) -> Failure | None:
         return None
     own = []
     for index, error in sorted(step.errors.items()):
-        _forget_locals(error)
+        for link in chain_of(error):  # A traceback's frames hold the op's arguments, and a finished op must not.
+            traceback.clear_frames(link.__traceback__)
         where = {"device": devices[index].name, "device_index": index} if index >= 0 else {}
         own.append(status_of(error, op=step.name, step_id=step.id, **where))
     own = own or [status_of(CancelledError(f"{step.name} was cancelled"), op=step.name, step_id=step.id)]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from .._status import CollectiveMismatchError, DeadlineExceededError
 from .device import Device
+from .exceptions import twin
 from .step import Slot, label
 from .waiting import Waiters, wake
 
@@ -26,12 +27,6 @@ class Group(Protocol):
 
     def leave(self) -> None:
         """Say that this device's function has returned."""
-
-
-def twin(error: Exception) -> Exception:
-    """An equal error for another thread to raise, since two cannot share one traceback."""
-    # Not copy.copy: once Dask has installed tblib, that loses the slots in which AxisError keeps its message.
-    return type(error)(*error.args)
 
 
 def _names(devices: Sequence[Device], indices: Iterable[int]) -> str:

@@ -1,0 +1,54 @@
+"""Handling exception objects, which may be of a user's classes."""
+
+import contextlib
+import copy
+from typing import Any
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Add a note once: the same exception object may be raised by many ops."""
+    with contextlib.suppress(Exception):  # Some exceptions are frozen.
+        if note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+
+
+def detach(error: BaseException, handled: BaseException | None) -> None:
+    """Unchain an error from the exception that the dispatching thread happened to be handling."""
+    link: BaseException | None = error
+    while handled is not None and link is not None:
+        if link.__context__ is handled:
+            link.__context__ = None
+        link = link.__context__
+
+
+def chain_of(error: BaseException) -> list[BaseException]:
+    """An error with its causes, contexts and members."""
+    found: dict[int, BaseException] = {}
+    pending: list[BaseException | None] = [error]
+    while pending:
+        if (link := pending.pop()) is not None and id(link) not in found:
+            found[id(link)] = link
+            pending += [link.__cause__, link.__context__]
+            pending += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+    return list(found.values())
+
+
+def slots_of(error: BaseException) -> dict[str, Any]:
+    """What copying and pickling lose once Dask has installed tblib. AxisError keeps its message there."""
+    state = object.__getstate__(error)
+    return state[1] if type(state) is tuple else {}
+
+
+def restore_slots(error: BaseException, slots: dict[str, Any]) -> None:
+    for name, value in slots.items():
+        object.__setattr__(error, name, value)
+
+
+def twin(error: Exception) -> Exception:
+    """A copy for another thread to raise, with a traceback of its own; or the error, if it cannot be copied."""
+    try:
+        other = copy.copy(error)
+    except Exception:
+        return error
+    restore_slots(other, slots_of(error))
+    return other

@@ -25,6 +25,8 @@ STREAMED_BYTES = 2**24
 
 _LINE = 64
 _CHUNK = 64
+_WIDE = '"prefer-vector-width"="512"'
+"""On Intel's cores, LLVM would leave half of each AVX-512 register unused. Other targets ignore this."""
 
 
 class Input(NamedTuple):
@@ -317,7 +319,7 @@ def _pairwise(segment: Segment, out: _Writer, arrays: int, count: int) -> None:
         return _passing([buffer if array == arrays - 1 else out.advanced(array, skip) for array in range(count)])
 
     signature = "".join(f", ptr %p{array}, i64 %s{array}" for array in range(count))
-    out.lines += [f"define internal {kind} @pairwise(i64 %n{signature}) {{", "start:"]
+    out.lines += [f"define internal {kind} @pairwise(i64 %n{signature}) {_WIDE} {{", "start:"]
     out.lines += [f"%buffer = alloca [128 x {kind}], align 64", "%sink = alloca i32"]
     out.lines += [f"br i1 {out.emit('icmp sgt i64 %n, 128')}, label %split, label %leaf", "split:"]
     half = out.emit(f"and i64 {out.emit('lshr i64 %n, 1')}, -8")
@@ -356,7 +358,8 @@ def source_of(segment: Segment) -> str:
     if is_flat := segment.ndim == 1 and all(motion == DENSE for _, motion in segment.outputs):
         _flat(segment, out, arrays, count)
 
-    out.lines += [f"define i32 @kernel({', '.join(f'ptr %a{array}' for array in range(count))}) {{", "start:"]
+    signature = ", ".join(f"ptr %a{array}" for array in range(count))
+    out.lines += [f"define i32 @kernel({signature}) {_WIDE} {{", "start:"]
     sink = out.emit("alloca i32")
     out.emit("call i32 @feclearexcept(i32 63)")
     pointers = [out.field(f"%a{array}", 0) for array in range(count)]

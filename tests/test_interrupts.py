@@ -115,7 +115,7 @@ def sweep(dev, action, size, is_occupied, allowed):
     ("name", "size"), [(name, 2) for name in READS] + [("elementwise", LARGE), ("collective", LARGE)]
 )
 def test_an_interrupted_op_leaves_its_input_alone(dev, name, size, is_occupied):
-    assert "locked" in sweep(dev, READS[name], size, is_occupied, [{1}])
+    assert {"apply_now", "locked"} & sweep(dev, READS[name], size, is_occupied, [{1}])
 
 
 @pytest.mark.parametrize("is_occupied", [False, True], ids=["idle", "occupied"])

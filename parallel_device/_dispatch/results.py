@@ -125,9 +125,20 @@ def components(
     return found
 
 
+def _if_finished(dispatcher: Dispatcher, values: Sequence[Value], indices: Sequence[int] | None) -> list[list[Any]]:
+    """`components` if there is nothing to wait for, or none. The dispatch lock keeps writes out, in place of holds."""
+    for value in values:
+        cell = value.cell
+        if cell.step or cell.failure or cell.moved_to:
+            return []
+    return components(dispatcher, values, indices)
+
+
 def read(dispatcher: Dispatcher, values: Sequence[Value], indices: Sequence[int] | None = None) -> list[list[Any]]:
     """Wait for values, and give their `components`. A later write sees the references to them, and copies."""
     dispatcher.check_caller()
+    if dispatcher.is_local and (found := locked(dispatcher.lock, _if_finished, dispatcher, values, indices)):
+        return found
     with holding(dispatcher, values) as held:
         wait_cells(dispatcher, [value.cell for value in held])
         return components(dispatcher, held, indices)

@@ -73,8 +73,9 @@ def elementwise(device: "ParallelDevice", function: Any, args: Sequence[Any]) ->
     dispatcher = device._dispatcher
     spec = device._memo.get(tuple(key))
     is_small = spec is not None and spec.total <= SMALL
-    if is_small and dispatcher.is_local:
-        result = locked(dispatcher.lock, dispatcher.apply_now, function, operands, spec)
+    if spec is not None and is_small and dispatcher.is_local:
+        # This is `locked`, without the cost of calling it.
+        with dispatcher.lock: result = dispatcher.apply_now(function, operands, spec)  # noqa: E701 # fmt: skip
         if result is not None:
             return device._wrap(result)
 

@@ -30,7 +30,9 @@ def _unary(ufunc: np.ufunc) -> Unary:
 
 def _forward(ufunc: np.ufunc) -> Binary:
     def method(self: Handle, other: Any) -> Any:
-        return NotImplemented if _opts_out(other) else elementwise(self._device, ufunc, (self, other))
+        if type(other) is not type(self) and _opts_out(other):
+            return NotImplemented
+        return elementwise(self._device, ufunc, (self, other))
 
     return method
 

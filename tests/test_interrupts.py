@@ -115,7 +115,9 @@ def sweep(dev, action, size, is_occupied, allowed):
     ("name", "size"), [(name, 2) for name in READS] + [("elementwise", LARGE), ("collective", LARGE)]
 )
 def test_an_interrupted_op_leaves_its_input_alone(dev, name, size, is_occupied):
-    assert {"apply_now", "locked"} & sweep(dev, READS[name], size, is_occupied, [{1}])
+    # A small elementwise op on an idle device takes the lock without calling `locked`.
+    is_inline = name in ("elementwise", "host operand") and size == 2 and not is_occupied
+    assert ("apply_now" if is_inline else "locked") in sweep(dev, READS[name], size, is_occupied, [{1}])
 
 
 @pytest.mark.parametrize("is_occupied", [False, True], ids=["idle", "occupied"])

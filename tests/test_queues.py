@@ -358,7 +358,7 @@ def test_prefetch_reads_exactly_depth_ahead(dev, depth):
     stream = dev.prefetch(source, depth)
     assert [dev.gather(next(stream)).tolist() for _ in range(2)] == [[0, 0], [1, 1]]
     assert all(source.read.acquire(timeout=PATIENCE) for _ in range(depth + 2))
-    stream.close()
+    stream._close()
     assert source.is_let_go()
     assert (source.count, list(stream)) == (depth + 2, [])
 
@@ -407,7 +407,7 @@ def test_closing_releases_a_consumer_whose_source_is_stuck(dev, background, clos
     stream = dev.prefetch(iter(unstuck.wait, True))
     waiting = background(next, stream)
     try:
-        (stream if closing == "stream" else dev).close()
+        stream._close() if closing == "stream" else dev.close()
         assert type(waiting.exception(PATIENCE)) is kind
     finally:
         unstuck.set()

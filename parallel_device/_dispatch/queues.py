@@ -69,8 +69,10 @@ class Queues:
         return self.by_name[name]
 
     def close_all(self) -> None:
-        for stream in locked(self.dispatcher.lock, lambda: [*self.by_name.copy().values(), *self.readers]):
-            stream.close()
+        for lanes in locked(self.dispatcher.lock, self.by_name.copy).values():
+            lanes.close()
+        for reader in locked(self.dispatcher.lock, self.readers.copy):
+            reader._close()
 
     def function_ended(self, failure: Failure | None, *, is_joined: bool) -> None:
         """A retire hook of every function."""

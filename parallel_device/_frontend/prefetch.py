@@ -74,13 +74,13 @@ class Prefetcher(Iterator[Any]):
         if error is None:
             wake(self._buffer.changed)
             return batch
-        self.close()
+        self._close()
         try:
             raise error
         finally:
             del error, outcome  # A cycle through the traceback would keep a dropped device open.
 
-    def close(self) -> None:
-        """Stop reading. Dropping the iterator, or closing the device, does this too."""
+    def _close(self) -> None:
+        """Stop reading. Dropping the iterator does this too."""
         self._has_ended |= self._dispatcher.closed is None
         self._buffer.stop()

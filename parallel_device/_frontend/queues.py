@@ -27,17 +27,17 @@ class Queue:
     def __init__(self, device: "ParallelDevice | None", name: str, lanes: Lanes | None) -> None:
         self._device = device
         self._lanes = lanes
-        self.name = name
+        self._name = name
 
     def __reduce__(self) -> Any:
         """On a remote worker, a queue is only its name."""
-        return Queue, (None, self.name, None)
+        return Queue, (None, self._name, None)
 
     def _own_slot(self) -> Slot | None:
         slot = current.slot
         is_inside = slot is not None and (self._device is None or slot.home is self._device._dispatcher)
         if self._device is None and not is_inside:
-            raise RuntimeError(f"This copy of the queue {self.name!r} works only inside a function on its device.")
+            raise RuntimeError(f"This copy of the queue {self._name!r} works only inside a function on its device.")
         return slot if is_inside else None
 
     def put(self, x: Any, timeout: float | None = None) -> None:
@@ -47,7 +47,7 @@ class Queue:
             leaves = [host_array(leaf) if type(leaf) is list else leaf for leaf in leaves]
             parts = keep(leaves, slot)
             slot.device.synchronize(parts)
-            return slot.home.queues.lanes(self.name).put_entry(slot.step, slot.index, structure, parts, timeout)  # type: ignore[no-any-return]
+            return slot.home.queues.lanes(self._name).put_entry(slot.step, slot.index, structure, parts, timeout)  # type: ignore[no-any-return]
         assert self._device is not None and self._lanes is not None
         dispatcher = self._device._dispatcher
         values = [
@@ -61,14 +61,14 @@ class Queue:
     def get(self, timeout: float | None = None) -> Any:
         """Take the oldest item, waiting while there is none. Raises `QueueClosedError` once closed and drained."""
         if (slot := self._own_slot()) is not None:
-            item = slot.home.queues.lanes(self.name).get_entry(slot.step, slot.index, timeout)
+            item = slot.home.queues.lanes(self._name).get_entry(slot.step, slot.index, timeout)
             parts = [slot.fetch(value.cell, value.path) for value in item.values] if type(item) is Row else item.parts
             return item.structure.unflatten([lend(part, slot) for part in parts])
         assert self._device is not None and self._lanes is not None
         items = self._lanes.get_row(timeout)
         if type(row := items[0]) is Row and all(item is row for item in items):
             return row.structure.unflatten([_reissued(self._device, value) for value in row.values])
-        return _packed(self._device, items, self.name)
+        return _packed(self._device, items, self._name)
 
     def close(self) -> None:
         """Refuse further items. Those already in the queue can still be taken. On the host, it does not wait.
@@ -76,7 +76,7 @@ class Queue:
         Inside a function it closes that device's lane, and the other lanes close when the function ends.
         """
         if (slot := self._own_slot()) is not None:
-            slot.home.queues.lanes(self.name).close_lane(slot.step, slot.index)
+            slot.home.queues.lanes(self._name).close_lane(slot.step, slot.index)
         else:
             assert self._lanes is not None
             self._lanes.close()
@@ -92,7 +92,7 @@ class Queue:
             yield item
 
     def __repr__(self) -> str:
-        return f"<Queue {self.name!r}>"
+        return f"<Queue {self._name!r}>"
 
 
 def _reissued(device: "ParallelDevice", value: Value) -> Any:

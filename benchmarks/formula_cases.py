@@ -92,8 +92,8 @@ def with_tensorflow(program, data):
 
 def memory_only(program, data):
     """Two threads that read the inputs and write a preallocated output, with two additions between."""
-    from parallel_device._fusion.codegen import DENSE, Input, Instruction, Segment
-    from parallel_device._fusion.jit import Kernel
+    from parallel_device._compiler.codegen import DENSE, Input, Instruction, Segment
+    from parallel_device._compiler.jit import Kernel
 
     double = np.dtype(np.float64)
     additions = tuple(Instruction(np.add, args, (double,) * 3, double) for args in [(~0, ~1), (0, ~2)])

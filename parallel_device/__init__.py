@@ -1,6 +1,6 @@
 """Run plain NumPy code on many devices at once."""
 
-from ._frontend.collectives import (
+from ._api.collectives import (
     all_gather,
     all_reduce,
     all_to_all,
@@ -11,9 +11,13 @@ from ._frontend.collectives import (
     halo,
     reduce_scatter,
 )
-from ._frontend.device import ParallelDevice
-from ._frontend.pending import PendingOp, check_cancelled, device_count, device_index, op
-from ._frontend.tensor import ParallelTensor
+from ._api.device import ParallelDevice
+from ._api.functions import check_cancelled, device_count, device_index, op
+from ._api.variable import Variable, assign
+from ._autodiff.forward import ForwardAccumulator
+from ._autodiff.tape import GradientTape
+from ._autodiff.transforms import custom_gradient, register_gradient, stop_gradient, value_and_grad
+from ._checkpoint.tree import CheckpointReader, load, save
 from ._status import (
     CancelledError,
     CheckpointError,
@@ -27,11 +31,8 @@ from ._status import (
     Status,
     StatusCode,
 )
-from ._training.checkpoint import CheckpointReader, load, save
-from ._training.forward import ForwardAccumulator
-from ._training.tape import GradientTape
-from ._training.transforms import custom_gradient, register_gradient, stop_gradient, value_and_grad
-from ._training.variable import Variable, assign
+from ._tensor.pending import PendingOp
+from ._tensor.tensor import ParallelTensor
 
 __all__ = [
     "CancelledError",

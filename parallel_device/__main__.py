@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from . import ParallelDevice
-from ._fusion.compiled import is_installed
+from ._compiler.compiled import is_installed
 
 _LENGTH = 2**23
 

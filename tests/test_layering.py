@@ -6,7 +6,7 @@ import pytest
 from support import ROOT, run_script
 
 PACKAGE = ROOT / "parallel_device"
-LAYERS = ["_status", "_runtime", "_ops", "_fusion", "_dispatch", "_backends", "_frontend", "_training"]
+LAYERS = "_status _program _runtime _ops _compiler _dispatch _backends _tensor _api _autodiff _checkpoint".split()
 
 
 def imports_of(path):

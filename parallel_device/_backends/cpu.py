@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import threadpoolctl
 
-from .._ops.layout import read_only
+from .._program.layout import read_only
 from .._runtime.device import Device
 from .._runtime.waiting import locked
 

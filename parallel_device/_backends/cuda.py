@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .._fusion.plan import Plan
+from .._compiler.plan import Plan
 from .._runtime.device import Device
 from .cuda_calls import call_on_cupy
 from .cuda_source import KernelSource, source_of

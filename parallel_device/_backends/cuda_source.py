@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._fusion.codegen import loop_dtypes
-from .._fusion.plan import DType, Node, Plan
+from .._compiler.codegen import loop_dtypes
+from .._compiler.plan import Node, Plan
 from .._ops.call import Cast
+from .._program.types import DType
 
 
 class KernelSource(NamedTuple):

@@ -21,7 +21,7 @@ import numpy as np
 
 from .._dispatch.queues import Entry
 from .._ops.functions import Bundle
-from .._ops.spec import form_of
+from .._program.spec import form_of
 from .._runtime.step import Cell, Slot, Step, follow
 from .._runtime.waiting import Waiters, wait_for, wake
 from .cpu import CpuDevice

@@ -10,7 +10,7 @@ import tblib.pickling_support
 from distributed.protocol.serialize import Serialize
 
 from .._ops.call import Call, Kind
-from .._ops.layout import order_of
+from .._program.layout import order_of
 from .._runtime.exceptions import chain_of, restore_slots, slots_of
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from .._fusion.compiled import Compiler, is_installed
-from .._fusion.pool import TOTAL_BYTES, Pool
-from .._fusion.runner import StepRunner
+from .._compiler.compiled import Compiler, is_installed
+from .._compiler.pool import TOTAL_BYTES, Pool
+from .._compiler.runner import StepRunner
 from .._runtime.device import Device
 from .._runtime.rendezvous import Group, LocalGroup
 from .._runtime.step import Slot

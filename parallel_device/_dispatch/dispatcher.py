@@ -20,7 +20,7 @@ import numpy as np
 
 from .._ops.call import Call
 from .._ops.functions import Invoke, check_outlines
-from .._ops.spec import Spec
+from .._program.spec import Spec
 from .._runtime.device import Device
 from .._runtime.exceptions import detach
 from .._runtime.failure import Failure, Ledger, resolve

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
-from .._ops.spec import Spec, describe
 from .._ops.views import View, outcome_of
+from .._program.spec import Spec, describe
 from .._runtime.step import Cell, Step, Unplaced, follow, label
 from .._runtime.waiting import locked, wait_for_async
 from .._status import DeadlineExceededError, Status, rank, status_of

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from .._ops.spec import Spec
+from .._program.spec import Spec
 from .._runtime.failure import Failure
 from .._runtime.step import Cell, Kernel, Path, Step
 

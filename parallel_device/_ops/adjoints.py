@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .collectives import AllToAll, Collective, DType, Halo, Permute, Shapes, along, fold, join, split_range
-from .layout import Shape
+from .._program.types import DType, Shape
+from .collectives import AllToAll, Collective, Halo, Permute, Shapes, along, fold, join, split_range
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from .._program.types import Function
 from .call import Cast, Method
-
-Function = Callable[..., Any]
 
 
 def _functions(module: Any, names: str) -> frozenset[Function]:

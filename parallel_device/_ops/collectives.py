@@ -14,8 +14,8 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from .layout import Shape
-from .spec import listing
+from .._program.spec import listing
+from .._program.types import DType, Shape
 
 FOLDS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -29,7 +29,6 @@ FOLDS: dict[str, np.ufunc] = {
 HALO_MODES = ("constant", "edge", "wrap", "reflect")
 
 Shapes = Sequence[Shape]
-DType = np.dtype[Any]
 
 
 def choose(what: str, value: Any, choices: Any) -> None:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from .._program.template import fill
 from .._runtime.step import Slot
-from .call import adopt, fill
+from .call import adopt
 
 SIZE_POSITION = {
     name: position

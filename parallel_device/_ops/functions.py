@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import optree
 
+from .._program.layout import read_only
+from .._program.spec import common_dtype, listing
+from .._program.template import Operand
+from .._program.trees import flatten
 from .._runtime.step import Slot, Unplaced
-from .call import Operand, adopt, name_of
-from .layout import read_only
+from .call import adopt, name_of
 from .ownership import is_exclusive
-from .spec import common_dtype, listing
-from .trees import flatten
 
 
 class Bundle(NamedTuple):

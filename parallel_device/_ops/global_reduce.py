@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from .collectives import FOLDS, Collective, DType, Shapes, choose, fold, resized
-from .layout import Shape
+from .._program.types import DType, Shape
+from .collectives import FOLDS, Collective, Shapes, choose, fold, resized
 
 _SEARCHES = {"argmin": np.min, "argmax": np.max}
 _MOMENTS = ("mean", "var", "std")

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from .layout import hollow, is_row_major
-from .spec import Form, dense_form
+from .._program.layout import hollow, is_row_major
+from .._program.spec import Form, dense_form
 
 
 def _is_advanced(entry: Any) -> bool:

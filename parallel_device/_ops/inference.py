@@ -12,14 +12,13 @@ import numpy as np
 import optree
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from .._program.layout import dense_strides, hollow, is_row_major, miniature, order_of, overlaps_itself, refuse_uneven
+from .._program.spec import Form, Spec, dense_form, spec_of
+from .._program.template import Operand, PerDevice, fill, leaves_of, substitute
+from .._program.types import Args, Function, Kwargs
 from . import catalog
-from .call import Call, Kind, Method, Operand, PerDevice, fill, identity, leaves_of, scalar_power, substitute
-from .catalog import Function
-from .layout import dense_strides, hollow, is_row_major, miniature, order_of, overlaps_itself, refuse_uneven
-from .spec import Form, Spec, dense_form, spec_of
+from .call import Call, Kind, Method, identity, scalar_power
 
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 Rule = Callable[[Function, Args, Kwargs], list[Form] | None]
 """From a call on forms to the forms of its results, or `None` if they cannot be told."""
 

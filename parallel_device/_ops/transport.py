@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._program.spec import common_dtype, listing
+from .._program.types import Shape
 from .._runtime.rendezvous import Group, LocalGroup
 from .._runtime.step import Slot, label
 from .collectives import AllGather, AllReduce, Broadcast, Collective, Permute, ReduceScatter, along, fold, split_range
 from .global_reduce import GlobalReduce
-from .layout import Shape
-from .spec import common_dtype, listing
 
 SMALL_BYTES = 2**16
 """A component up to this size travels with the first rendezvous."""

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .call import Method, fill
-from .catalog import Function, by_name
-from .layout import Array, dense_strides, hollow, normalized, order_of, refuse_uneven
-from .spec import Form, Spec, dense_form, spec_of
+from .._program.layout import dense_strides, hollow, normalized, order_of, refuse_uneven
+from .._program.spec import Form, Spec, dense_form, spec_of
+from .._program.template import fill
+from .._program.types import Array, Function
+from .call import Method
+from .catalog import by_name
 
 
 @dataclass(slots=True, eq=False)

@@ -1,0 +1,1 @@
+"""ParallelDevice and what hangs on it: placement, functions, collectives, queues, draws and variables."""

@@ -1,0 +1,324 @@
+"""ParallelDevice: the public face of a dispatcher and its workers."""
+
+import contextlib
+import json
+import math
+import numbers
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial
+from types import TracebackType
+from typing import Any, Self, overload
+
+import numpy as np
+
+from .._backends.cpu import CpuDevice, blas_budget
+from .._backends.local import FUSION_MODES, compiler_for, local_workers
+from .._backends.registry import resolve_devices
+from .._dispatch import results
+from .._dispatch.dispatcher import Dispatcher
+from .._dispatch.lifecycle import Lifecycle
+from .._dispatch.monitor import Trace
+from .._dispatch.queues import Queues
+from .._dispatch.value import Value
+from .._ops.collectives import choose
+from .._program.spec import Spec
+from .._runtime.device import Device
+from .._runtime.exceptions import add_note
+from .._runtime.step import label
+from .._runtime.waiting import locked
+from .._status import Status
+from .._tensor import pending
+from .._tensor.handle import DeviceCore
+from .._tensor.namespace import Namespace
+from .._tensor.operands import host_value
+from .._tensor.pending import PendingOp
+from .._tensor.reference import Reference
+from .._tensor.tensor import ParallelTensor
+from . import functions, placement
+from .prefetch import Prefetcher
+from .queues import Queue
+from .random import Generator
+
+Tree = dict[Any, Any] | tuple[Any, ...] | list[Any]
+"""For type hints: what may give a tree of results. Anything else is one array, and gives one tensor."""
+
+_MEMO_SIZE = 4096
+_new_tensor = partial(object.__new__, ParallelTensor)
+
+
+def _limit(name: str, value: Any, kind: type = numbers.Integral) -> float:
+    if value is None:
+        return math.inf
+    if not isinstance(value, kind) or isinstance(value, bool):
+        raise TypeError(f"{name} must be {'an integer' if kind is numbers.Integral else 'a number'}: got {value!r}.")
+    if not value > 0:  # type: ignore[operator]
+        raise ValueError(f"{name} must be positive: got {value}.")
+    return value  # type: ignore[return-value]
+
+
+def _raise(status: Status) -> None:
+    if status.error is not None:
+        raise status.error
+
+
+class ParallelDevice(DeviceCore):
+    """Several devices that run the same NumPy program, each on its own data and its own worker thread.
+
+    Args:
+        devices: `None` for one CPU device per usable core; a count; or names such as ``"cpu:0"`` and
+            ``"cuda:1"``, `Device` objects and other ParallelDevices. A name may repeat.
+        is_async: If false, every op finishes, or raises, before it returns.
+        fusion: ``"auto"``, ``"blocked"`` (no compiled kernels) or ``"off"``. It changes speed, not results.
+        in_flight_limit: Dispatch waits while this many ops are unfinished. `None` for no limit.
+        in_flight_bytes: It also waits while unfinished ops hold this many bytes of host snapshots.
+        collective_timeout: Seconds that a device waits for its peers in a collective.
+    """
+
+    def __init__(
+        self,
+        devices: "int | str | Device | ParallelDevice | Iterable[str | Device | ParallelDevice] | None" = None,
+        *,
+        is_async: bool = True,
+        fusion: str = "auto",
+        in_flight_limit: int | None = 1024,
+        in_flight_bytes: int | None = 2**30,
+        collective_timeout: float | None = None,
+    ) -> None:
+        choose("fusion", fusion, FUSION_MODES)
+        op_limit = _limit("in_flight_limit", in_flight_limit)
+        byte_limit = _limit("in_flight_bytes", in_flight_bytes, numbers.Real)
+        _limit("collective_timeout", collective_timeout, numbers.Real)
+        slots = resolve_devices(devices, ParallelDevice)
+        self._dispatcher = dispatcher = Dispatcher(
+            slots, is_async=bool(is_async), fuses=fusion != "off", op_limit=op_limit, byte_limit=byte_limit
+        )
+        dispatcher.queues = Queues(dispatcher)
+        self._names = tuple(slot.name for slot in slots)
+        self._memo: dict[Hashable, Spec] = {}
+        self._turns: Any = None
+        self._assigning = threading.RLock()
+        # These refer to the device, which must be freed, and so closed, as soon as it is dropped.
+        self._namespace: Callable[[], Namespace | None] = lambda: None
+        self._queues: weakref.WeakValueDictionary[str, Queue] = weakref.WeakValueDictionary()
+
+        if slots[0]._is_remote:
+            dispatcher.workers = slots[0]._connect(dispatcher, fusion, collective_timeout)  # type: ignore[attr-defined]
+            self._compilers: Sequence[Any] = dispatcher.workers
+        else:
+            compiler = compiler_for(fusion)
+            dispatcher.workers = local_workers(dispatcher, fusion, compiler, collective_timeout)
+            self._compilers = [] if compiler is None else [compiler]
+        if (cpus := sum(type(slot) is CpuDevice for slot in slots)) > 1:
+            blas_budget.claim(dispatcher.serial, cpus)
+        self._lifecycle = Lifecycle(dispatcher, partial(blas_budget.release, dispatcher.serial))
+        weakref.finalize(self, self._lifecycle.abandon).atexit = False
+
+    def _wrap(self, value: Value) -> ParallelTensor:
+        tensor = _new_tensor()
+        tensor._device = self
+        tensor._ref = Reference(value)
+        return tensor
+
+    def _remember(self, key: Hashable, spec: Spec) -> None:
+        if len(self._memo) >= _MEMO_SIZE:
+            self._memo.clear()
+        self._memo[key] = spec
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """The name of each device."""
+        return self._names
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return f"ParallelDevice({list(self._names)})"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A ParallelDevice cannot be pickled or copied. Pass its tensors to functions as arguments.")
+
+    @property
+    def device_ids(self) -> ParallelTensor:
+        """A 0-d tensor that holds `i` on device `i`."""
+        self._dispatcher.check_open()
+        return self._wrap(host_value(self._dispatcher, list(np.arange(len(self))), replicated=False))
+
+    @property
+    def numpy(self) -> Any:
+        """NumPy's namespace, with creation functions that make replicated tensors on this device."""
+
+        def cached() -> Namespace:
+            if (namespace := self._namespace()) is None:
+                self._namespace = weakref.ref(namespace := Namespace(self))
+            return namespace
+
+        return locked(self._dispatcher.lock, cached)
+
+    def default_rng(self, seed: Any = None) -> Generator:
+        """A generator whose device `i` draws from ``default_rng(SeedSequence(seed).spawn(len(self))[i])``."""
+        sequence = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
+        return Generator(self, [np.random.default_rng(child) for child in sequence.spawn(len(self))])
+
+    @overload
+    def pack(self, components: Iterable[Tree], *, copy: bool = True) -> Any: ...
+    @overload
+    def pack(self, components: Iterable[object], *, copy: bool = True) -> ParallelTensor: ...
+    def pack(self, components: Iterable[Any], *, copy: bool = True) -> Any:
+        """A tensor from one array per device, or a tree of tensors from one tree per device. Does not wait.
+
+        Shapes may differ, and dtypes may not. With ``copy=False`` the memory is borrowed: leave it unchanged.
+        """
+        return placement.pack(self, components, copy)
+
+    @overload
+    def shard(self, x: Tree, axis: int = 0, *, copy: bool = True) -> Any: ...
+    @overload
+    def shard(self, x: object, axis: int = 0, *, copy: bool = True) -> ParallelTensor: ...
+    def shard(self, x: Any, axis: int = 0, *, copy: bool = True) -> Any:
+        """``np.array_split`` of an array, or of each in a tree, over the devices. Does not wait."""
+        return placement.map_leaves(self, x, lambda leaf: placement.shard(self, leaf, axis, copy))
+
+    @overload
+    def replicate(self, x: Tree, *, copy: bool = True) -> Any: ...
+    @overload
+    def replicate(self, x: object, *, copy: bool = True) -> ParallelTensor: ...
+    def replicate(self, x: Any, *, copy: bool = True) -> Any:
+        """The same array, or tree of arrays, on every device. Does not wait."""
+        return placement.map_leaves(self, x, lambda leaf: placement.replicate(self, leaf, copy))
+
+    def unpack(self, x: Any) -> list[Any]:
+        """Wait for `x`, and list its components, or one tree per device. They are read-only and never change."""
+        return placement.unpack(self, x)
+
+    @overload
+    def gather(self, x: ParallelTensor, axis: int = 0) -> np.ndarray[Any, Any]: ...
+    @overload
+    def gather(self, x: Any, axis: int = 0) -> Any: ...
+    def gather(self, x: Any, axis: int = 0) -> Any:
+        """Wait for `x`, and join its components in a new NumPy array. A replicated tensor gives its one value."""
+        return placement.gather(self, x, axis)
+
+    def start(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PendingOp:
+        """Call `fn` on each device's worker, with that device's components for tensors. Does not wait."""
+        return pending.start(self, fn, args, kwargs, is_joined=False)
+
+    @overload
+    def run(self, fn: Callable[..., None], /, *args: Any, **kwargs: Any) -> None: ...
+    @overload
+    def run(self, fn: Callable[..., Tree], /, *args: Any, **kwargs: Any) -> Any: ...
+    @overload
+    def run(self, fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> ParallelTensor: ...
+    def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`start`, and then wait for the result."""
+        return pending.start(self, fn, args, kwargs).join()
+
+    async def run_async(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`run` as a trio checkpoint, which awaits its turn at the in-flight limits. Cancelling cancels the op."""
+        return await functions.run_async(self, fn, args, kwargs)
+
+    def wait_status(self, timeout: float | None = None) -> Status:
+        """Wait for the ops dispatched so far. Returns the preferred unreported error, or the timeout, as a status."""
+        return results.wait_status(self._dispatcher, timeout)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Wait for the ops dispatched so far, and raise the preferred error that has not been reported."""
+        _raise(self.wait_status(timeout))
+
+    async def wait_async(self) -> None:
+        """`wait` as a trio checkpoint. Cancelling ends the wait and leaves the ops running."""
+        step, through = results.last_step(self._dispatcher)
+        await results.wait_step_async(self._dispatcher, step)
+        _raise(results.status_after_waiting(self._dispatcher, through))
+
+    def close(self) -> None:
+        """Close the queues, wait, raise as `wait` does, and stop the workers. Closing twice is fine."""
+        _raise(self._lifecycle.close())
+
+    async def aclose(self) -> None:
+        """`close` as a trio checkpoint. Cancelling cancels the unfinished ops, and the device still closes."""
+        _raise(await self._lifecycle.aclose())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        _leave(error, self._lifecycle.close(cancel=error is not None))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        import trio
+
+        if error is None:
+            return await self.aclose()
+        with contextlib.suppress(trio.Cancelled):  # The body's exception propagates; the next checkpoint is cancelled.
+            _leave(error, await self._lifecycle.aclose(cancel=True))
+        return None
+
+    def queue(self, name: str, capacity: int = 16) -> Queue:
+        """The FIFO queue of this name, with one lane per device. The first call sets its capacity."""
+        if not isinstance(name, str):
+            raise TypeError(f"A queue's name must be a string: got {name!r}.")
+        _limit("capacity", capacity)
+
+        def named() -> Queue:
+            if name not in self._dispatcher.queues.by_name:
+                self._dispatcher.check_open()
+            return self._queues.setdefault(
+                name, Queue(self, name, self._dispatcher.queues.named(name, capacity or math.inf))
+            )
+
+        return locked(self._dispatcher.lock, named)
+
+    def prefetch(self, batches: Iterable[Any], depth: int = 2, axis: int = 0) -> Iterator[Any]:
+        """Iterate over host batches, sharded, reading up to `depth` ahead in the background."""
+        self._dispatcher.check_open()
+        if _limit("depth", depth) == math.inf:
+            raise TypeError("depth must be an integer: got None.")
+        return Prefetcher(self, batches, depth, axis)
+
+    def stats(self) -> dict[str, Any]:
+        """Counters since the device was opened. Does not wait."""
+        dispatcher = self._dispatcher
+        return locked(
+            dispatcher.lock,
+            lambda: {
+                "ops_dispatched": dispatcher.last_id,
+                "ops_failed": dispatcher.monitor.ops_failed,
+                "ops_in_flight": len(dispatcher.in_flight),
+                "ops_fused": dispatcher.monitor.ops_fused,
+                "kernels_compiled": sum(compiler.count for compiler in self._compilers),
+                "busy_seconds": list(dispatcher.monitor.busy_seconds),
+                "queue_depth": [
+                    min(dispatcher.last_id - done, len(dispatcher.in_flight)) for done in dispatcher.progress
+                ],
+            },
+        )
+
+    @contextlib.contextmanager
+    def profile(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Write the ops of the block to `path` as a Chrome trace, which Perfetto opens. Waits on exit."""
+        dispatcher = self._dispatcher
+        with open(path, "w", encoding="utf-8") as file:  # A bad path should fail before the work, not after it.
+            trace = Trace(dispatcher.last_id)
+            locked(dispatcher.lock, dispatcher.monitor.traces.append, trace)
+            try:
+                yield
+                results.wait_step(dispatcher, results.last_step(dispatcher)[0])
+            finally:
+                locked(dispatcher.lock, dispatcher.monitor.traces.remove, trace)
+                json.dump(trace.as_json([label(dispatcher.devices, index) for index in range(len(self))]), file)
+
+
+def _leave(body_error: BaseException | None, status: Status) -> None:
+    """End a ``with`` block. An error that the body's would hide is mentioned on it."""
+    if body_error is None:
+        _raise(status)
+    elif status.error is not None and status.error is not body_error:
+        place = f" on {status.device}" if status.device else ""
+        add_note(body_error, f"{status.op} had also failed{place}: {type(status.error).__name__}: {status.message}")

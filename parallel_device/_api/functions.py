@@ -1,0 +1,106 @@
+"""Users' functions on every device: run_async, op, and the calls for use inside them."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, overload
+
+from .._dispatch.dispatcher import call_site
+from .._dispatch.results import wait_step_async
+from .._dispatch.value import Op, Value
+from .._program.trees import flatten
+from .._runtime.step import Site, Slot, current
+from .._runtime.waiting import wait_for_async
+from .._tensor.handle import Handle
+from .._tensor.pending import PendingOp, function_op
+from .device import ParallelDevice
+
+
+async def _start_in_turn(device: "ParallelDevice", op: Op, site: Site) -> PendingOp:
+    import trio
+
+    dispatcher = device._dispatcher
+    outputs: list[Value] = []
+
+    def attempt() -> list[Value]:
+        outputs.extend(dispatcher.try_dispatch(op, site) or ())
+        return outputs
+
+    if device._turns is None:
+        device._turns = trio.lowlevel.RunVar("turn")
+    turn = device._turns.get(None)
+    if turn is None:
+        device._turns.set(turn := trio.Lock())
+    await trio.lowlevel.checkpoint_if_cancelled()
+    if turn.locked() or not attempt():
+        async with turn:  # Tasks go in order, and only the first is woken by each op that retires.
+            await wait_for_async(attempt, dispatcher.changed)
+    return PendingOp(device, op, outputs[0])
+
+
+async def run_async(device: "ParallelDevice", fn: Any, args: Any, kwargs: Any) -> Any:
+    pending = await _start_in_turn(device, function_op(device, fn, args, kwargs, None, is_joined=True), call_site())
+    try:
+        await wait_step_async(device._dispatcher, pending._step)
+    except BaseException:
+        pending.cancel()
+        raise
+    return pending.join()
+
+
+@overload
+def op(fn: Callable[..., Any], *, outputs: int = 1) -> Callable[..., Any]: ...
+
+
+@overload
+def op(*, outputs: int = 1) -> Callable[[Callable[..., Any]], Callable[..., Any]]: ...
+
+
+def op(fn: Callable[..., Any] | None = None, *, outputs: int = 1) -> Callable[..., Any]:
+    """Wrap a function of arrays as an op that runs on each component and does not wait.
+
+    `fn` returns one array, or a tuple of `outputs` arrays. With no tensor among its arguments, the op just
+    calls `fn`. As a decorator, write ``@op`` or ``@op(outputs=2)``.
+    """
+    if operator.index(outputs) < 1:
+        raise ValueError(f"outputs must be at least 1: got {outputs}. For a function with no result, use dev.start().")
+    if fn is None:
+        return functools.partial(op, outputs=outputs)
+    if not callable(fn):
+        raise TypeError(f"op wraps a function: got {type(fn).__name__}.")
+
+    @functools.wraps(fn, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        tensor = next((leaf for leaf in flatten((args, kwargs))[0] if isinstance(leaf, Handle)), None)
+        if tensor is None:
+            return fn(*args, **kwargs)
+        device = tensor._device
+        request = function_op(device, fn, args, kwargs, outputs, is_joined=False)
+        request.wrapper = wrapper
+        results = tuple(map(device._wrap, device._dispatcher.dispatch(request)))
+        return results if outputs > 1 else results[0]
+
+    return wrapper
+
+
+def running_slot(caller: str) -> Slot:
+    """The slot whose function is running on this thread."""
+    slot = current.slot
+    if slot is None:
+        raise RuntimeError(f"{caller} works only inside a function that was given to dev.run(), dev.start() or op().")
+    return slot
+
+
+def device_index() -> int:
+    """Inside a function: the position of the device that it is running on."""
+    return running_slot("device_index()").index
+
+
+def device_count() -> int:
+    """Inside a function: the number of devices."""
+    return len(running_slot("device_count()").devices)
+
+
+def check_cancelled() -> None:
+    """Inside a function: raise `CancelledError` if its op has been cancelled, or has failed on another device."""
+    running_slot("check_cancelled()").step.check_cancelled()

@@ -1,0 +1,167 @@
+"""Moving trees of arrays between the host and the devices."""
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence, Sized
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from .._dispatch.results import on_host, read
+from .._dispatch.value import Value
+from .._ops.call import pick
+from .._ops.collectives import AllGather, along, split_range
+from .._program.spec import common_dtype, describe, listing, spec_of
+from .._program.template import PerDevice
+from .._program.trees import flatten, is_number_list
+from .._runtime.step import Cell, Unplaced
+from .._tensor.apply import apply, materialize
+from .._tensor.handle import Handle
+from .._tensor.operands import host_array, host_value, snapshot
+from .._tensor.views import sliced
+
+if TYPE_CHECKING:
+    from .device import ParallelDevice
+
+
+def _leaves(tree: Any) -> tuple[list[Any], Any]:
+    return flatten(tree, is_number_list)
+
+
+def map_leaves(device: "ParallelDevice", tree: Any, place: Callable[[Any], Any]) -> Any:
+    device._dispatcher.check_open()
+    leaves, structure = _leaves(tree)
+    return structure.unflatten([place(leaf) for leaf in leaves])
+
+
+def _sent(device: "ParallelDevice", value: Value) -> Any:
+    """A tensor for host data. Idle devices that are not CPUs fetch it now; busy ones when they first need it."""
+    dispatcher = device._dispatcher
+    if not dispatcher.is_local and not dispatcher.in_flight:
+        value = materialize(device, "place", value, value.spec)
+    return device._wrap(value)
+
+
+def _own_replicated(device: "ParallelDevice", tensor: Handle, verb: str) -> Any:
+    tensor._value_on(device)
+    tensor._replicated_value(f"{verb}()")
+    return tensor[...] if tensor._spec().scalar else tensor  # type: ignore[index]
+
+
+def replicate(device: "ParallelDevice", leaf: Any, copy: bool) -> Any:
+    dispatcher = device._dispatcher
+    if isinstance(leaf, Handle):
+        return _own_replicated(device, leaf, "replicate").copy("K")
+    array = snapshot(dispatcher, host_array(leaf), copy)
+    return _sent(device, host_value(dispatcher, [array] * dispatcher.count, replicated=True, copied=copy))
+
+
+def shard(device: "ParallelDevice", leaf: Any, axis: int, copy: bool) -> Any:
+    dispatcher = device._dispatcher
+    whole = _own_replicated(device, leaf, "shard") if isinstance(leaf, Handle) else host_array(leaf)
+    if whole.ndim == 0:
+        raise ValueError(
+            "shard needs an array with an axis to split: got a 0-d one. Use replicate() for scalars. A tuple, or a "
+            "list of anything but numbers, is a tree of separate arrays: to make it one, use np.array()."
+        )
+    if np.ndim(axis):
+        raise TypeError(
+            "The second argument of shard is an axis: got an array. To shard several, pass a tuple of them."
+        )
+    axis = normalize_axis_index(operator.index(axis), whole.ndim)
+    parts = [split_range(whole.shape[axis], dispatcher.count, index) for index in range(dispatcher.count)]
+    if isinstance(whole, Handle):
+        return sliced(whole, axis, PerDevice(tuple(parts))).copy("K")
+    arrays = [snapshot(dispatcher, along(whole, axis, part), copy) for part in parts]
+    return _sent(device, host_value(dispatcher, arrays, replicated=False, copied=copy))
+
+
+def pack(device: "ParallelDevice", components: Any, copy: bool) -> Any:
+    dispatcher = device._dispatcher
+    dispatcher.check_open()
+    if isinstance(components, dict | str) or not np.iterable(components):
+        raise TypeError(f"pack takes a sequence of one component per device: got {type(components).__name__}.")
+    given = len(components) if isinstance(components, Sized) else None
+    components = list(itertools.islice(components, dispatcher.count + 1))  # An iterator may never end.
+    if len(components) != dispatcher.count:
+        got = given or ("more" if len(components) > dispatcher.count else len(components))
+        raise ValueError(
+            f"pack needs one component per device: got {got} for {dispatcher.count} devices. "
+            "To split one array over the devices, use shard()."
+        )
+    columns, structures = zip(*map(_leaves, components))
+    if any(structure != structures[0] for structure in structures):
+        raise ValueError(f"pack needs the same tree for every device: got {listing(device.devices, structures)}.")
+    return structures[0].unflatten([_pack_leaf(device, leaves, copy) for leaves in zip(*columns)])
+
+
+def _pack_leaf(device: "ParallelDevice", leaves: Sequence[Any], copy: bool) -> Any:
+    dispatcher = device._dispatcher
+    is_native = [slot._owns(leaf) for slot, leaf in zip(dispatcher.devices, leaves)]
+    arrays = [
+        leaf if native else _own_replicated(device, leaf, "pack") if isinstance(leaf, Handle) else host_array(leaf)
+        for leaf, native in zip(leaves, is_native)
+    ]
+    if len({array.dtype for array in arrays}) > 1:
+        common_dtype([array.dtype.newbyteorder("=") for array in arrays], device.devices, "The components of a tensor")
+        arrays = [array.astype(array.dtype.newbyteorder("="), copy=False) for array in arrays]
+    if any(isinstance(array, Handle) and not native for array, native in zip(arrays, is_native)):
+        tensors = [array if isinstance(array, Handle) else replicate(device, array, copy) for array in arrays]
+        forms = [tensor._spec().forms[index]._replace(strides=None) for index, tensor in enumerate(tensors)]
+        position = PerDevice(tuple(range(len(tensors))))
+        return apply(device, pick, (position, tensors), name="pack", spec=spec_of(forms)).copy("K")
+    if not any(is_native):
+        arrays = [snapshot(dispatcher, array, copy) for array in arrays]
+        return _sent(device, host_value(dispatcher, arrays, replicated=False, copied=copy))
+    arrays = [
+        slot._private_copy(array) if native else snapshot(dispatcher, array, copy)
+        for slot, array, native in zip(dispatcher.devices, arrays, is_native)
+    ]
+    parts = [array if native else Unplaced(array) for array, native in zip(arrays, is_native)]
+    return _sent(device, Value(Cell(parts), describe(arrays), False))
+
+
+def _tensors_in(device: "ParallelDevice", tree: Any, verb: str) -> tuple[list[Value], Any]:
+    leaves, structure = flatten(tree)
+    for leaf in leaves:
+        if not isinstance(leaf, Handle):
+            raise TypeError(f"{verb} takes a tensor or a tree of tensors: got {type(leaf).__name__} among them.")
+    return [leaf._value_on(device) for leaf in leaves], structure
+
+
+def unpack(device: "ParallelDevice", tree: Any) -> list[Any]:
+    dispatcher = device._dispatcher
+    values, structure = _tensors_in(device, tree, "unpack")
+    if not dispatcher.holds_numpy:
+        values = [
+            materialize(device, "place", value, value.spec) if Unplaced in map(type, value.cell.parts) else value
+            for value in values
+        ]
+    return [
+        structure.unflatten([slot._lend(part.host if type(part) is Unplaced else part) for part in parts])
+        for slot, parts in zip(dispatcher.devices, read(dispatcher, values))
+    ]
+
+
+def gather(device: "ParallelDevice", tree: Any, axis: int) -> Any:
+    dispatcher = device._dispatcher
+    values, structure = _tensors_in(device, tree, "gather")
+    indices = [0] if all(value.replicated for value in values) else None
+    results = []
+    for value, parts in zip(values, zip(*read(dispatcher, values, indices))):
+        arrays = [
+            on_host(dispatcher, part, index) for index, part in enumerate(parts[:1] if value.replicated else parts)
+        ]
+        if value.replicated:
+            results.append(np.array(arrays[0]))
+            continue
+        joining = _Gather(operator.index(axis))
+        joining.result([array.shape for array in arrays], arrays[0].dtype, device.devices)
+        dtype = None if arrays[0].dtype.kind in "SU" else arrays[0].dtype  # A string scalar is as wide as its text.
+        results.append(np.concatenate([joining.prepare(array) for array in arrays], axis, dtype=dtype))
+    return structure.unflatten(results)
+
+
+class _Gather(AllGather):
+    name = "gather"

@@ -1,0 +1,135 @@
+"""Named queues between the host and running functions."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from .._dispatch.queues import Entry, Lanes, Row
+from .._dispatch.results import hold, on_host, read
+from .._dispatch.value import Value
+from .._ops.functions import keep, lend
+from .._program.spec import common_dtype, describe, listing
+from .._program.trees import flatten, is_number_list
+from .._runtime.step import Cell, Slot, Unplaced, current
+from .._status import QueueClosedError
+from .._tensor.handle import Handle
+from .._tensor.operands import host_array, replicated_snapshot
+
+if TYPE_CHECKING:
+    from .device import ParallelDevice
+
+
+class Queue:
+    """A FIFO queue with one lane per device. Make one with `ParallelDevice.queue`.
+
+    On the host it moves whole tensors, or trees of them. Inside a function it moves that device's component.
+    """
+
+    def __init__(self, device: "ParallelDevice | None", name: str, lanes: Lanes | None) -> None:
+        self._device = device
+        self._lanes = lanes
+        self._name = name
+
+    def __reduce__(self) -> Any:
+        """On a remote worker, a queue is only its name."""
+        return Queue, (None, self._name, None)
+
+    def _own_slot(self) -> Slot | None:
+        slot = current.slot
+        is_inside = slot is not None and (self._device is None or slot.home is self._device._dispatcher)
+        if self._device is None and not is_inside:
+            raise RuntimeError(f"This copy of the queue {self._name!r} works only inside a function on its device.")
+        return slot if is_inside else None
+
+    def put(self, x: Any, timeout: float | None = None) -> None:
+        """Add an item, waiting while the queue is full. The item itself need not be finished."""
+        leaves, structure = flatten(x, is_number_list)
+        if (slot := self._own_slot()) is not None:
+            leaves = [host_array(leaf) if type(leaf) is list else leaf for leaf in leaves]
+            parts = keep(leaves, slot)
+            slot.device.synchronize(parts)
+            return slot.home.queues.lanes(self._name).put_entry(slot.step, slot.index, structure, parts, timeout)  # type: ignore[no-any-return]
+        assert self._device is not None and self._lanes is not None
+        dispatcher = self._device._dispatcher
+        values = [
+            hold(dispatcher, leaf._value_on(self._device))
+            if isinstance(leaf, Handle)
+            else replicated_snapshot(dispatcher, leaf)
+            for leaf in leaves
+        ]
+        return self._lanes.put_row(Row(structure, values), timeout)
+
+    def get(self, timeout: float | None = None) -> Any:
+        """Take the oldest item, waiting while there is none. Raises `QueueClosedError` once closed and drained."""
+        if (slot := self._own_slot()) is not None:
+            item = slot.home.queues.lanes(self._name).get_entry(slot.step, slot.index, timeout)
+            parts = [slot.fetch(value.cell, value.path) for value in item.values] if type(item) is Row else item.parts
+            return item.structure.unflatten([lend(part, slot) for part in parts])
+        assert self._device is not None and self._lanes is not None
+        items = self._lanes.get_row(timeout)
+        if type(row := items[0]) is Row and all(item is row for item in items):
+            return row.structure.unflatten([_reissued(self._device, value) for value in row.values])
+        return _packed(self._device, items, self._name)
+
+    def close(self) -> None:
+        """Refuse further items. Those already in the queue can still be taken. On the host, it does not wait.
+
+        Inside a function it closes that device's lane, and the other lanes close when the function ends.
+        """
+        if (slot := self._own_slot()) is not None:
+            slot.home.queues.lanes(self._name).close_lane(slot.step, slot.index)
+        else:
+            assert self._lanes is not None
+            self._lanes.close()
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            try:
+                item = self.get()
+            except QueueClosedError:
+                if self._lanes is not None and not self._lanes.is_closing():
+                    raise  # It is the failure of a function that used another queue.
+                return
+            yield item
+
+    def __repr__(self) -> str:
+        return f"<Queue {self._name!r}>"
+
+
+def _reissued(device: "ParallelDevice", value: Value) -> Any:
+    """A tensor for a value that was put. It is held, so the first write to it makes a copy."""
+    tensor = device._wrap(value)
+    if not value.path:
+        return tensor
+    if not value.is_ready() or value.cell.failure is not None:
+        return tensor.copy("K")
+    # A function may be occupying the workers, so the view is copied without them.
+    dispatcher = device._dispatcher
+    parts, arrays = [], []
+    for index, (slot, (part,)) in enumerate(zip(dispatcher.devices, read(dispatcher, [value]))):
+        is_native = slot._owns(part)
+        arrays.append(slot._private_copy(part) if is_native else on_host(dispatcher, part, index).copy("K"))
+        parts.append(arrays[-1] if is_native or dispatcher.is_local else Unplaced(arrays[-1]))
+    return device._wrap(Value(Cell(parts), describe(arrays), value.replicated))
+
+
+def _packed(device: "ParallelDevice", items: list[Row | Entry], name: str) -> Any:
+    """One item from the head of each lane, as tensors."""
+    structures = [item.structure for item in items]
+    if any(structure != structures[0] for structure in structures):
+        raise ValueError(
+            f"The devices put different trees in the queue {name!r}: {listing(device.devices, structures)}."
+        )
+    columns = []
+    for index, item in enumerate(items):
+        if isinstance(item, Row):
+            (parts,) = read(device._dispatcher, item.values, [index])
+            is_remote = device._dispatcher.devices[index]._is_remote  # Then reading has brought them to the host.
+            columns.append([Unplaced(part) if is_remote and type(part) is not Unplaced else part for part in parts])
+        else:
+            columns.append(item.parts)
+    tensors = []
+    for leaves in zip(*columns):
+        arrays = [part.host if type(part) is Unplaced else part for part in leaves]
+        common_dtype([array.dtype for array in arrays], device.devices, f"An item of the queue {name!r}")
+        tensors.append(device._wrap(Value(Cell(list(leaves)), describe(arrays), False)))
+    return structures[0].unflatten(tensors)

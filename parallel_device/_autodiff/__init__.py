@@ -1,0 +1,1 @@
+"""Gradients: tapes, accumulators and their rules."""

@@ -1,0 +1,132 @@
+"""Gradients as functions, and users' own rules."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from .._dispatch import recording
+from .._dispatch.results import hold
+from .._dispatch.value import Op, Value
+from .._ops.call import name_of
+from .._program.template import Operand
+from .._program.trees import flatten, is_number_list
+from .._tensor.handle import Handle
+from .engine import Record
+from .records import filled_in, from_user, no_gradient, registered
+from .shaping import fresh
+from .tape import Tracker, private_tape, tensors_in
+
+Tree = TypeVar("Tree")
+
+
+def stop_gradient(x: Tree) -> Tree:
+    """The same values, through which no gradient flows. `x` may be a tree. Does not wait."""
+    leaves, structure = flatten(x)
+    with recording.paused():
+        return structure.unflatten([fresh(leaf) if isinstance(leaf, Handle) else leaf for leaf in leaves])  # type: ignore[return-value]
+
+
+def value_and_grad(fn: Callable[..., Any], has_aux: bool = False) -> Callable[..., tuple[Any, Any]]:
+    """A function that returns ``fn(*args)`` and its gradient for the first argument, a tree. It does not wait.
+
+    With `has_aux`, `fn` returns ``(target, aux)``, and the result is ``((target, aux), gradient)``.
+    """
+
+    @functools.wraps(fn, updated=())
+    def evaluate(first: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        leaves, structure = flatten(first, is_number_list)
+        known = next((leaf for leaf in flatten((leaves, args, kwargs))[0] if isinstance(leaf, Handle)), None)
+        if known is not None:
+            leaves = [leaf if isinstance(leaf, Handle) else known._device.replicate(leaf) for leaf in leaves]
+        # Tensors of their own, so that a use of the same one through another argument does not count.
+        own = [fresh(leaf) for leaf in tensors_in(leaves, "The leaves of the first argument")[0]]
+        with private_tape() as tape:
+            tape.watch(own)
+            result = fn(structure.unflatten(own), *args, **kwargs)
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError(f"With has_aux=True, {name_of(fn)} must return (target, aux): got {type(result).__name__}.")
+        return result, structure.unflatten(tape.gradient(result[0] if has_aux else result, own, unconnected="zero"))
+
+    return evaluate
+
+
+def register_gradient(function_or_op: Callable[..., Any], backward: Callable[..., Any]) -> None:
+    """Give a NumPy function, an `op`, or a function that is run on the devices a gradient.
+
+    ``backward(upstream, result, *args, **kwargs)`` gets tensors, and returns one gradient per positional
+    argument, as a tuple if there are several.
+    """
+    if not (callable(function_or_op) and callable(backward)):
+        raise TypeError(f"register_gradient takes two functions: got {function_or_op!r} and {backward!r}.")
+    registered[function_or_op] = backward
+
+
+class _Outsiders:
+    """Notes the values that a function uses without being given them."""
+
+    _dispatches = False
+
+    def __init__(self, given: Sequence[Value]) -> None:
+        self._inside = set(given)
+        self.found: dict[Value, None] = {}
+
+    def _wants(self, inputs: Sequence[Value]) -> bool:
+        return True
+
+    def note(self, used: Iterable[Value]) -> None:
+        self.found.update({value: None for value in used if self._inside.isdisjoint(value.ancestry())})
+
+    def _record(self, op: Op, outputs: Sequence[Value]) -> None:
+        self.note(op.inputs)
+        self._inside.update(outputs)
+
+
+def custom_gradient(fn: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:
+    """Decorate a function that returns ``(result, backward)``.
+
+    ``backward(upstream)`` returns one gradient per positional argument, as a tuple if there are several.
+    """
+    name = name_of(fn)
+
+    def call(args: Any, kwargs: Any) -> tuple[Any, Any]:
+        returned = fn(*args, **kwargs)
+        if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):
+            raise TypeError(f"{name} has a custom gradient, so it must return (result, backward).")
+        return returned
+
+    @functools.wraps(fn, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        trackers = sorted(recording.listening(), key=lambda each: each._dispatches)
+        if not trackers:
+            return call(args, kwargs)[0]
+        leaves, structure = flatten(args)
+        given: list[Value] = []
+        for position, leaf in enumerate(leaves):
+            if isinstance(leaf, Handle):
+                leaves[position] = Operand(len(given))
+                given.append(hold(leaf._device._dispatcher, leaf._ref.get()))
+        # The ops inside stay on record: `backward` may use their results, and be differentiated in turn.
+        recording.start(outsiders := _Outsiders(given))
+        try:
+            result, backward = call(args, kwargs)
+        finally:
+            recording.stop(outsiders)
+        outsiders.note(each._ref.get() for each in flatten(result)[0] if isinstance(each, Handle))
+        results, result_structure = flatten(result := stop_gradient(result))
+        outputs = [hold(each._device._dispatcher, each._ref.get()) for each in results if isinstance(each, Handle)]
+        inputs, template = [*given, *outsiders.found], structure.unflatten(leaves)
+        is_tensor = [isinstance(each, Handle) for each in results]
+
+        def pull(device: Any, upstream: list[Any], wanted: list[bool]) -> list[Any]:
+            if any(wanted[len(given) :]):
+                raise no_gradient(name, "with respect to a tensor that is not one of its positional arguments")
+            grads = iter(filled_in(device, outputs, upstream)[0])
+            returned = backward(result_structure.unflatten([next(grads) if flag else None for flag in is_tensor]))
+            return from_user(device, name, returned, template, inputs)  # type: ignore[arg-type]
+
+        for tracker in trackers:
+            if isinstance(tracker, Tracker) and tracker._wants(inputs):
+                tracker._add_records(inputs, [Record(name, inputs, outputs, pull, needs_totals=True)])
+        return result
+
+    return wrapper

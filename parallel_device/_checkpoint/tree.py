@@ -1,0 +1,231 @@
+"""Saving and loading trees."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._api.device import ParallelDevice
+from .._api.random import Generator
+from .._api.variable import Variable
+from .._dispatch.results import on_host, read
+from .._program.types import Array
+from .._status import CheckpointError
+from .._tensor.handle import Handle
+from .._tensor.operands import host_array, is_array_like
+from .file import PathLike, damage_in, open_file, read_array, read_header, write_file
+
+DEEPEST = 100
+
+_JSON_SCALARS = (str, int, float, bool, type(None))
+_BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+_LARGEST_POOL = 256
+_LARGEST_SEED = 1024
+"""In 32-bit words. Mixing a seed into its pool takes time that grows with both."""
+
+
+def _plain_state(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _plain_state(each) for key, each in state.items()}
+    if isinstance(state, list | tuple | range):
+        return [_plain_state(each) for each in state]
+    return state.tolist() if isinstance(state, np.ndarray | np.generic) else state
+
+
+def _generator(state: dict[str, Any]) -> np.random.Generator:
+    if state["bit_generator"] not in _BIT_GENERATORS:
+        raise TypeError(f"A checkpoint holds generators of {', '.join(_BIT_GENERATORS)}: got {state['bit_generator']}.")
+    # NumPy uses these two as indices, unchecked.
+    if not (0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4):
+        raise ValueError("A generator's position is outside its buffer.")
+    source = getattr(np.random, state["bit_generator"])(_seed_sequence(state["seed"]) if "seed" in state else 0)
+    source.state = {key: each for key, each in state.items() if key != "seed"}
+    return np.random.Generator(source)
+
+
+def _seed_sequence(seed: dict[str, Any]) -> np.random.SeedSequence:
+    """What ``Generator.spawn`` derives new streams from."""
+    entropy = seed["entropy"]
+    numbers = [*(entropy if isinstance(entropy, list) else [entropy]), *seed["spawn_key"]]
+    if seed["pool_size"] > _LARGEST_POOL or sum(each.bit_length() // 32 + 1 for each in numbers) > _LARGEST_SEED:
+        raise ValueError(
+            f"A generator in a checkpoint can have a seed of {_LARGEST_SEED} words and a pool of {_LARGEST_POOL}, "
+            "and this one has more. Seed it with less."
+        )
+    return np.random.SeedSequence(**seed)
+
+
+def _state_of(generator: np.random.Generator) -> dict[str, Any]:
+    state: dict[str, Any] = dict(generator.bit_generator.state)
+    if isinstance(seed := generator.bit_generator.seed_seq, np.random.SeedSequence):
+        state["seed"] = seed.state
+    plain: dict[str, Any] = _plain_state(state)
+    _generator(plain)  # What could not be loaded is refused now.
+    return plain
+
+
+class _Saver:
+    def __init__(self) -> None:
+        self.arrays: dict[str, Array] = {}
+
+    def _add(self, name: str, array: Any) -> str:
+        if name in self.arrays or name == "__metadata__":
+            raise ValueError(
+                f"Two entries of the checkpoint would both be named {name!r}. Keys are joined with '/', and each "
+                "device's component adds its number. Rename one of them."
+            )
+        self.arrays[name] = np.asarray(array)
+        return name
+
+    def describe(self, node: Any, keys: tuple[str, ...]) -> Any:
+        name = "/".join(keys) if keys else "value"
+        if len(keys) > DEEPEST:
+            raise ValueError(f"A checkpoint's tree can be at most {DEEPEST} levels deep, and must not contain itself.")
+        if isinstance(node, Handle):
+            return self._tensor(node, name)
+        if isinstance(node, np.generic) or is_array_like(node):
+            return {"scalar" if isinstance(node, np.generic) else "array": self._add(name, host_array(node))}
+        if isinstance(node, _JSON_SCALARS):
+            return {"value": node}
+        if isinstance(node, dict):
+            if odd := [key for key in node if not isinstance(key, _JSON_SCALARS)]:
+                raise TypeError(f"The keys in a checkpoint must be strings or numbers: got {odd[0]!r} in {name!r}.")
+            return {"dict": [[key, self.describe(each, (*keys, str(key)))] for key, each in node.items()]}
+        if isinstance(node, list | tuple):
+            children = [self.describe(each, (*keys, str(place))) for place, each in enumerate(node)]
+            return {"list" if isinstance(node, list) else "tuple": children}
+        if isinstance(node, Generator):
+            return {"generators": node._states()}
+        if isinstance(node, np.random.Generator):
+            return {"generator": _state_of(node)}
+        raise TypeError(
+            f"A checkpoint holds tensors, arrays, generators and JSON scalars in dicts, lists and tuples: "
+            f"got {type(node).__name__} at {name!r}."
+        )
+
+    def _tensor(self, tensor: Handle, name: str) -> Any:
+        dispatcher = tensor._device._dispatcher
+        value = tensor._ref.get()
+        parts = read(dispatcher, [value], [0] if value.replicated else None)
+        names = [
+            self._add(name if value.replicated else f"{name}/{index}", on_host(dispatcher, part, index))
+            for index, (part,) in enumerate(parts)
+        ]
+        return {"tensor": names, "replicated": value.replicated, "variable": isinstance(tensor, Variable)}
+
+
+def save(path: PathLike, tree: Any) -> None:
+    """Wait for a tree, and write it as one safetensors file, atomically. `path` may be an fsspec URL."""
+    saver = _Saver()
+    description = saver.describe(tree, ())
+    write_file(path, saver.arrays, description)
+
+
+class CheckpointReader:
+    """Looks into a checkpoint without a device, reading no more than it is asked for.
+
+    Names are the keys of the tree joined with ``/``. An entry that is not replicated is ``name/0``, ``name/1``, ...
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        self._path = os.fspath(path)
+        with open_file(self._path) as file:
+            self._entries, _ = read_header(file, self._path)
+        self.shapes: dict[str, tuple[int, ...]] = {name: entry.shape for name, entry in self._entries.items()}
+        self.dtypes: dict[str, np.dtype[Any]] = {name: entry.dtype for name, entry in self._entries.items()}
+
+    def read(self, name: str) -> Array:
+        """One array, with its checksum verified."""
+        if name not in self._entries:
+            raise KeyError(f"{self._path} has no entry {name!r}. Its names are the keys of .shapes.")
+        with open_file(self._path) as file:
+            try:
+                return read_array(file, self._path, name, self._entries[name])
+            except CheckpointError as error:
+                error.add_note("If the file was saved again after this reader was made, make a new reader.")
+                raise
+
+
+Builder = Callable[[], Any]
+
+
+class _Loader:
+    """First reads and checks everything, and only then places it, so that the two kinds of error stay apart."""
+
+    def __init__(self, array: Callable[[str], Array], device: ParallelDevice, reshard_axis: int | None) -> None:
+        self._array = array
+        self._device = device
+        self._axis = reshard_axis
+
+    def parse(self, node: dict[str, Any], depth: int = 0) -> Builder:
+        if depth > DEEPEST:
+            raise ValueError(f"its tree is over {DEEPEST} levels deep")
+        if "tensor" in node:
+            names, arrays = node["tensor"], [self._array(name) for name in node["tensor"]]
+            if len({array.dtype for array in arrays}) != 1 or (node["replicated"] and len(arrays) > 1):
+                raise ValueError(f"the arrays {names} are not the components of one tensor")
+            is_replicated, wrap = node["replicated"], Variable if node["variable"] else lambda tensor: tensor
+            return lambda: wrap(self._device.replicate(arrays[0]) if is_replicated else self._spread(names[0], arrays))
+        ((kind, content),) = node.items()
+        if kind == "dict":
+            items = {key: self.parse(each, depth + 1) for key, each in content}
+            return lambda: {key: build() for key, build in items.items()}
+        if kind in ("list", "tuple"):
+            builders = [self.parse(each, depth + 1) for each in content]
+            return lambda: (list if kind == "list" else tuple)(build() for build in builders)
+        if kind == "generators":
+            if {state["bit_generator"] for state in content} != {"PCG64"}:
+                raise ValueError("the generators of a device must be PCG64")
+            saved = [_generator(state) for state in content]
+            return lambda: self._generators(saved)
+        readers: dict[str, Callable[[Any], Any]]
+        readers = {"value": lambda each: each, "array": self._array, "scalar": lambda name: self._array(name)[()]}
+        value = _generator(content) if kind == "generator" else readers[kind](content)
+        return lambda: value
+
+    def _check_count(self, what: str, count: int) -> None:
+        if count != len(self._device) and self._axis is None:
+            raise ValueError(
+                f"{what} was saved from {count} devices, and is being loaded on {len(self._device)}. "
+                "Pass reshard_axis to join its components along that axis and split them again."
+            )
+
+    def _spread(self, name: str, arrays: list[Array]) -> Any:
+        self._check_count(repr(name.removesuffix("/0")), len(arrays))
+        if len(arrays) == len(self._device) or self._axis is None:
+            return self._device.pack(arrays)
+        try:
+            whole = np.concatenate([np.atleast_1d(array) for array in arrays], self._axis, dtype=arrays[0].dtype)
+        except ValueError as error:
+            raise ValueError(
+                f"The components of {name.removesuffix('/0')!r} cannot be joined along reshard_axis={self._axis}: "
+                f"their shapes are {[array.shape for array in arrays]}. Load it on {len(arrays)} devices."
+            ) from error
+        return self._device.shard(whole, self._axis)
+
+    def _generators(self, saved: list[np.random.Generator]) -> Generator:
+        """Devices that the checkpoint did not have get streams far ahead of those that it did."""
+        self._check_count("A generator", len(saved))
+        sources: list[Any] = [each.bit_generator for each in saved]
+        extra = [
+            sources[index % len(saved)].jumped(index // len(saved)) for index in range(len(saved), len(self._device))
+        ]
+        return Generator(self._device, [*saved, *map(np.random.Generator, extra)][: len(self._device)])
+
+
+def load(path: PathLike, dev: ParallelDevice, *, reshard_axis: int | None = None) -> Any:
+    """The tree that `save` wrote, with its tensors on `dev`.
+
+    Entries that are not replicated need as many devices as they were saved from, or `reshard_axis`.
+    """
+    if not isinstance(dev, ParallelDevice):
+        raise TypeError(f"load needs a ParallelDevice: got {type(dev).__name__}. Without one, use CheckpointReader.")
+    path = os.fspath(path)
+    with open_file(path) as file:
+        entries, description = read_header(file, path)
+        # Each entry is used once, so a file cannot ask for more memory than its length.
+        loader = _Loader(lambda name: read_array(file, path, name, entries.pop(name)), dev, reshard_axis)
+        with damage_in(path):
+            build = loader.parse(description)
+    return build()

@@ -1,1 +1,0 @@
-"""What users touch: ParallelDevice, ParallelTensor, dev.numpy, collectives, queues and the trio calls."""

@@ -1,0 +1,1 @@
+"""What to compute, as frozen data: specs, instructions and programs."""

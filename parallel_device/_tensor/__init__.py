@@ -1,0 +1,1 @@
+"""ParallelTensor: references, views, writes, and the protocols through which NumPy reaches them."""

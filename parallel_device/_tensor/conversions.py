@@ -1,0 +1,127 @@
+"""Turning a replicated tensor into a host value. All of these wait."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._dispatch.results import components, holding, on_host, wait_step
+from .._program.layout import read_only
+from .._program.types import Array
+from .._runtime.step import Unplaced, label
+from .handle import Handle
+
+_DLPACK_CPU = (1, 0)
+
+
+def _of_host_value(name: str) -> Callable[..., Any]:
+    def method(self: Handle, *args: Any, **kwargs: Any) -> Any:
+        return getattr(read_only(self._on_host(f"{name}()")), name)(*args, **kwargs)
+
+    method.__name__, method.__doc__ = name, f"As ``ndarray.{name}``, for a replicated tensor. Waits."
+    return method
+
+
+class Conversions(Handle):
+    __slots__ = ()
+
+    item = _of_host_value("item")
+    tolist = _of_host_value("tolist")
+    tobytes = _of_host_value("tobytes")
+    tofile = _of_host_value("tofile")
+    dump = _of_host_value("dump")
+    dumps = _of_host_value("dumps")
+
+    @property
+    def data(self) -> memoryview:
+        """A read-only buffer of a replicated tensor's value. Waits."""
+        return read_only(self._on_host("data")).data  # type: ignore[no-any-return]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(read_only(self._on_host("Conversion to a NumPy array")), dtype, copy=copy)
+
+    def _number(self, purpose: str) -> Any:
+        value = self._on_host(purpose)
+        return value if value.ndim else value[()]
+
+    def __bool__(self) -> bool:
+        return bool(self._number("A truth value"))
+
+    def __int__(self) -> int:
+        return int(self._number("int()"))
+
+    def __float__(self) -> float:
+        return float(self._number("float()"))
+
+    def __complex__(self) -> complex:
+        return complex(self._number("complex()"))
+
+    def __trunc__(self) -> int:
+        return math.trunc(self._number("math.trunc()").item())  # type: ignore[no-any-return]
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self._number("round()")) if ndigits is None else np.round(self, ndigits)
+
+    def __index__(self) -> int:
+        spec = self._known_spec()
+        if spec is not None and (any(spec.shapes) or spec.dtype.kind not in "iu"):  # NumPy asks every index this.
+            self._replicated_value("Use as an index")
+            raise TypeError("only integer scalar arrays can be converted to a scalar index")
+        return operator.index(self._number("Use as an index"))
+
+    def __hash__(self) -> int:
+        if not self._spec().scalar:
+            raise TypeError(f"unhashable type: {type(self).__name__!r}")
+        return hash(self._number("hash()"))
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self._number("A number format"), format_spec) if format_spec else str(self)
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        # PyTorch writes through an export even if it is marked read-only, so by default it gets a copy.
+        array = self._on_host("DLPack export")
+        array = read_only(array) if copy is False else np.array(array, array.dtype.newbyteorder("="))
+        return array.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "A tensor cannot be pickled. Store it with parallel_device.save(), or take dev.gather(x). "
+            "To give it to a function on a cluster, pass it as an argument."
+        )
+
+    def _shown(self, indices: list[int] | None) -> list[Any] | str:
+        """The components, or why they cannot be shown. Raises nothing, and reports nothing."""
+        dispatcher = self._device._dispatcher
+        try:
+            with holding(dispatcher, [self._ref.get()]) as (value,):
+                wait_step(dispatcher, value.cell.step)
+                if (failure := value.cell.failure) is not None:
+                    status = failure.status
+                    place = f" on {status.device}" if status.device else ""
+                    return f"failed{place} in {status.op}: {type(status.error).__name__}: {status.message}"
+                parts = [part for (part,) in components(dispatcher, [value], indices)]
+                if indices:
+                    return [on_host(dispatcher, parts[0], 0)]
+                return [part.host if type(part) is Unplaced else part for part in parts]
+        except Exception as error:
+            return f"unavailable: {error}"
+
+    def __repr__(self) -> str:
+        shown, devices = self._shown(None), self._device._dispatcher.devices
+        if isinstance(shown, str):
+            return f"<{type(self).__name__} {shown}>"
+        lines = []
+        for index, part in enumerate(shown):
+            prefix = f"  {label(devices, index)}: "
+            lines.append(prefix + str(part).replace("\n", "\n" + " " * len(prefix)))
+        details = f"dtype={shown[0].dtype}{', replicated' if self._ref.value.replicated else ''}"
+        return "\n".join([f"{type(self).__name__}({details},", *lines, ")"])
+
+    def __str__(self) -> str:
+        shown = self._shown([0]) if self._ref.get().replicated else ""
+        return repr(self) if isinstance(shown, str) else str(shown[0])

@@ -1,0 +1,82 @@
+"""The core of a tensor, which the modules that implement its ops can import."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+from .._dispatch.dispatcher import Dispatcher
+from .._dispatch.results import known_spec, on_host, read, spec_of_value
+from .._dispatch.value import Value
+from .._program.spec import Spec
+from .._status import NotReplicatedError
+
+if TYPE_CHECKING:
+    from .._api.device import ParallelDevice
+    from .reference import Reference
+
+
+class DeviceCore(ABC):
+    """The core of a ParallelDevice, which the modules that implement a tensor's ops can import."""
+
+    _dispatcher: Dispatcher
+    _memo: dict[Hashable, Spec]
+
+    @abstractmethod
+    def _wrap(self, value: Value) -> "Handle":
+        """A new tensor."""
+
+    @abstractmethod
+    def replicate(self, x: Any, *, copy: bool = True) -> Any: ...
+
+    @abstractmethod
+    def unpack(self, x: Any) -> list[Any]: ...
+
+
+class Handle:
+    """A device, and a mutable reference to a value on it."""
+
+    __slots__ = ("__weakref__", "_device", "_ref")
+    _device: "ParallelDevice"
+    _ref: "Reference"
+
+    def _spec(self) -> Spec:
+        """The shapes and dtype, waiting if they are not known yet."""
+        value = self._ref.get()
+        return value.spec or spec_of_value(self._device._dispatcher, value)
+
+    def _known_spec(self) -> Spec | None:
+        return known_spec(self._device._dispatcher, self._ref.get())
+
+    def _value_on(self, device: "ParallelDevice") -> Value:
+        if self._device is not device:
+            raise TypeError(
+                f"A tensor of {self._device!r} cannot be used with another ParallelDevice, {device!r}. "
+                "Move it through the host, with gather() or unpack()."
+            )
+        return self._ref.get()
+
+    def _replicated_value(self, purpose: str) -> Value:
+        value = self._ref.get()
+        if not value.replicated:
+            raise NotReplicatedError(
+                f"{purpose} needs one value, but this tensor is not replicated: each device holds its own. Use "
+                "dev.gather(x) to join them, dev.unpack(x) to list them, or all_reduce(x) to combine them. "
+                "For a mean or other statistic of the whole, use global_reduce(data, op); if the values are equal, "
+                "broadcast(x). To index a host array with a tensor, place it first: dev.replicate(host)[x]."
+            )
+        return value
+
+    def _on_host(self, purpose: str) -> Any:
+        """Wait for the one value of a replicated tensor: a NumPy array that must not be written, or a scalar."""
+        dispatcher = self._device._dispatcher
+        return on_host(dispatcher, read(dispatcher, [self._replicated_value(purpose)], [0])[0][0], 0)
+
+
+class Flat:
+    """The core of ``x.flat``, which as an operand is the flattened tensor."""
+
+    def __init__(self, base: Any) -> None:
+        self.base = base
+
+    def copy(self) -> Any:
+        return self.base.flatten()

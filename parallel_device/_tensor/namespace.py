@@ -1,0 +1,205 @@
+"""``dev.numpy``: NumPy's namespace, with every array that it makes placed on the device."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import optree
+
+from .._ops.inference import as_shape
+from .._ops.views import contiguous
+from .._program.template import PerDevice, leaves_of
+from .apply import apply
+from .functions import astype, call_function, check_placement
+from .handle import Handle
+from .operands import as_array, concrete, has_tensor, host_array
+from .views import take_view
+
+if TYPE_CHECKING:
+    from .._api.device import ParallelDevice
+
+ARRAY_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
+
+CREATORS = frozenset(
+    getattr(np, name)
+    for name in "array asarray asanyarray ascontiguousarray asfortranarray require zeros ones empty full arange eye "
+    "identity tri fromfunction frombuffer fromfile fromiter fromstring loadtxt genfromtxt".split()
+)
+"""The functions that take ``like=``."""
+
+_DISPATCHER = type(np.sum)
+_PER_DEVICE = {
+    *(np.arange, np.eye, np.identity, np.tri, np.indices, np.fft.fftfreq, np.fft.rfftfreq),
+    *(np.bartlett, np.blackman, np.hamming, np.hanning, np.kaiser),
+}
+"""NumPy does not hand these over when given a tensor, but they make sense per device."""
+
+
+def _placed(device: "ParallelDevice", result: Any) -> Any:
+    """A host function's result, with its plain arrays replicated."""
+
+    def place(leaf: Any) -> Any:
+        return device.replicate(leaf) if type(leaf) is np.ndarray and not leaf.dtype.hasobject else leaf
+
+    return optree.tree_map(place, result) if isinstance(result, tuple | list) else place(result)  # type: ignore[arg-type]
+
+
+def _array(
+    device: "ParallelDevice",
+    object: Any,
+    dtype: Any = None,
+    *,
+    copy: bool | None = True,
+    order: Any = "K",
+    subok: bool = False,
+    ndmin: int = 0,
+) -> Any:
+    if not isinstance(object, Handle) and not has_tensor(object):
+        data = host_array(object) if hasattr(object, "__dlpack__") else object
+        array = np.array(data, dtype, copy=None, order=order, ndmin=ndmin)
+        if copy is False:
+            raise ValueError("Host data cannot become a tensor without a copy. Use dev.replicate(x, copy=False).")
+        return device.replicate(array)
+    given = tensor = as_array(object)
+    tensor._value_on(device)
+    order = (order or "K").upper()
+    if tensor._is_scalar:
+        is_text = tensor.dtype.kind in "SU"  # Its scalars are indexed as Python's strings are.
+        tensor = apply(device, np.array, (tensor, tensor.dtype)) if is_text else tensor[...]
+    if dtype is not None or order != "K":
+        tensor = astype(tensor, tensor.dtype if dtype is None else dtype, order, copy=False)
+    if copy is False and tensor is not object:
+        raise ValueError("Unable to avoid copy while creating an array as requested.")
+    if copy and tensor is given:
+        tensor = tensor.copy("K")
+    return tensor[(None,) * (ndmin - tensor.ndim)] if ndmin and ndmin > tensor.ndim else tensor
+
+
+def _asarray(
+    device: "ParallelDevice", a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None = None
+) -> Any:
+    return _array(device, a, dtype, copy=copy, order=order)
+
+
+def _contiguous(order: str) -> Any:
+    return lambda device, a, dtype=None: take_view(_array(device, a, dtype, copy=None, ndmin=1), contiguous, order)
+
+
+def _require(device: "ParallelDevice", a: Any, dtype: Any = None, requirements: Any = None) -> Any:
+    np.require(np.empty(0), None, requirements)
+    letters = {name[0].upper() for name in requirements or ()}
+    order = next(iter(letters & {"C", "F"}), "K")
+    tensor = _array(device, a, dtype, copy=None, order=order)
+    return tensor if all(tensor.flags[letter] for letter in letters - {"E"}) else tensor.copy(order)
+
+
+def _filled(function: Any) -> Any:
+    def create(device: "ParallelDevice", shape: Any, dtype: Any = None, order: Any = "C") -> Any:
+        return apply(device, function, (_shape(shape), np.dtype(dtype), order))
+
+    return create
+
+
+def _shape(shape: Any) -> Any:
+    shape = concrete(shape)
+    if any(type(leaf) is PerDevice for leaf in leaves_of(shape)):
+        return shape if np.iterable(shape) else PerDevice(tuple(map(as_shape, shape.values)))
+    if min(shape := as_shape(shape), default=0) < 0:
+        raise ValueError("negative dimensions are not allowed")
+    return shape
+
+
+def _full(device: "ParallelDevice", shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C") -> Any:
+    if not np.isscalar(fill_value):
+        spread = take_view(_asarray(device, fill_value), np.broadcast_to, _shape(shape))
+        return astype(spread, spread.dtype if dtype is None else dtype, order)
+    return apply(device, np.full, (_shape(shape), fill_value, dtype, order))
+
+
+_OWN: dict[Callable[..., Any], Callable[..., Any]] = {
+    np.array: _array,
+    np.asarray: _asarray,
+    np.asanyarray: _asarray,
+    np.from_dlpack: lambda device, x, /, *, copy=None: _array(device, x, copy=copy),
+    np.ascontiguousarray: _contiguous("C"),
+    np.asfortranarray: _contiguous("F"),
+    np.require: _require,
+    np.zeros: _filled(np.zeros),
+    np.empty: _filled(np.zeros),
+    np.ones: _filled(np.ones),
+    np.full: _full,
+    np.empty_like: lambda device, prototype, *args, **kwargs: np.empty_like(
+        _asarray(device, prototype), *args, **kwargs
+    ),
+    np.isscalar: lambda device, element: (
+        element._spec().scalar if isinstance(element, Handle) else np.isscalar(element)
+    ),
+}
+
+
+def _bound(device: "ParallelDevice", function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        check_placement(device, kwargs.pop("device", None))
+        kwargs.pop("like", None)
+        if function in _OWN:
+            return _OWN[function](device, *args, **kwargs)
+        if has_tensor((args, kwargs)):
+            if isinstance(function, _DISPATCHER):  # NumPy itself would not look inside lists.
+                return call_function(device, function, args, kwargs)
+            if function in _PER_DEVICE:
+                return apply(device, function, *concrete((args, kwargs)))
+        return _placed(device, function(*args, **kwargs))
+
+    return call
+
+
+def _concatenated(name: str, key: Any) -> Any:
+    return operator.getitem(getattr(np, name), key)
+
+
+class _IndexTrick:
+    """``mgrid``, ``ogrid``, ``r_`` and ``c_``."""
+
+    def __init__(self, device: "ParallelDevice", name: str) -> None:
+        self._device = device
+        self._name = name
+
+    def __getitem__(self, key: Any) -> Any:
+        if self._name in ("r_", "c_") and has_tensor(key):
+            return apply(self._device, _concatenated, (self._name, key), name=self._name)
+        return _placed(self._device, getattr(np, self._name)[key])
+
+
+class Namespace:
+    """Stands in for a NumPy module. Ufuncs, types and constants are NumPy's own."""
+
+    __array_api_version__ = ARRAY_API_VERSIONS[-1]
+
+    def __init__(self, device: "ParallelDevice", module: Any = np) -> None:
+        self._device = device
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "random":
+            raise AttributeError(
+                "dev.numpy has no random module, since every device would draw the same numbers. "
+                "Use dev.default_rng(seed), which gives each device a stream of its own."
+            )
+        found = getattr(self._module, name)
+        if name in ("linalg", "fft") and self._module is np:
+            found = Namespace(self._device, found)
+        elif name in ("mgrid", "ogrid", "r_", "c_"):
+            found = _IndexTrick(self._device, name)
+        elif callable(found) and not isinstance(found, type | np.ufunc) and not name.startswith("_"):
+            found = _bound(self._device, found)
+        self.__dict__[name] = found
+        return found
+
+    def __dir__(self) -> list[str]:
+        return [name for name in dir(self._module) if name != "random"]
+
+    def __repr__(self) -> str:
+        return f"<{self._module.__name__} on {self._device!r}>"

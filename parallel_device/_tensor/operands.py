@@ -1,0 +1,158 @@
+"""Turning arguments into the inputs of an op. Host data is snapshotted here."""
+
+import array as stdlib_array
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from .._dispatch.dispatcher import Dispatcher
+from .._dispatch.results import on_host, read, spec_of_value
+from .._dispatch.value import Holder, Value
+from .._ops.call import plain
+from .._program.layout import read_only
+from .._program.spec import form_of, spec_of
+from .._program.template import Operand, PerDevice, leaves_of, substitute
+from .._program.types import Array
+from .._runtime.step import Cell, Unplaced
+from .handle import Flat, Handle
+
+if TYPE_CHECKING:
+    from .._api.device import ParallelDevice
+
+_DLPACK_CPU = 1
+_CONSTANTS = frozenset({int, float, bool, complex, str, bytes, type(None), type(...), type})
+
+
+def is_array_like(thing: Any) -> bool:
+    """Whether it is host data other than a scalar or a plain sequence."""
+    if isinstance(thing, np.ndarray | memoryview | bytearray | stdlib_array.array):
+        return True
+    return not isinstance(thing, np.generic | type | Handle) and (
+        hasattr(thing, "__array__") or hasattr(thing, "__dlpack__") or hasattr(thing, "__array_interface__")
+    )
+
+
+def host_array(data: Any) -> Array:
+    """Host data as a plain array, which may share its memory."""
+    if not isinstance(data, np.ndarray):
+        if hasattr(data, "__dlpack__"):
+            is_near = data.__dlpack_device__()[0] == _DLPACK_CPU
+            data = np.from_dlpack(data) if is_near else np.from_dlpack(data, device="cpu")
+        else:
+            data = np.asanyarray(data)
+    return plain(data)
+
+
+def snapshot(dispatcher: Dispatcher, array: Array, copy: bool = True) -> Array:
+    """A dense copy that nobody else can change, or a borrowed view that the library will not write."""
+    if not dispatcher.holds_numpy:  # What every back end can take, and lay out alike.
+        array = np.array(array, array.dtype.newbyteorder("="), order="C", copy=copy or None)
+    elif copy or not (dispatcher.is_local or array.flags.forc):
+        array = array.copy("K")
+    return array if copy else read_only(array)
+
+
+def host_value(dispatcher: Dispatcher, arrays: Sequence[Array], *, replicated: bool, copied: bool = True) -> Value:
+    """A value made of snapshots, one per device. Other devices than CPUs fetch theirs on first use."""
+    cell = Cell(list(arrays) if dispatcher.is_local else [Unplaced(array) for array in arrays])
+    distinct = arrays[:1] if replicated else arrays
+    if copied:
+        cell.snapshot_bytes = sum(array.nbytes for array in distinct)
+    forms = [form_of(array) for array in distinct]
+    return Value(cell, spec_of(forms * len(arrays) if replicated else forms), replicated)
+
+
+def replicated_snapshot(dispatcher: Dispatcher, data: Any) -> Value:
+    return host_value(dispatcher, [snapshot(dispatcher, host_array(data))] * dispatcher.count, replicated=True)
+
+
+def has_tensor(template: Any) -> bool:
+    return any(isinstance(leaf, Handle) for leaf in leaves_of(template))
+
+
+def as_array(thing: Any) -> Any:
+    """A sequence as the array that NumPy would make of it: a tensor if it holds any."""
+    if not isinstance(thing, list | tuple | range):
+        return thing.copy() if isinstance(thing, Flat) else thing
+    if not has_tensor(thing if type(thing) in (list, range) else tuple(thing)):
+        return np.asarray(thing)
+    return np.stack([_as_stackable(item) for item in thing])
+
+
+def _as_stackable(item: Any) -> Any:
+    item = as_array(item)
+    return item if isinstance(item, Handle) else host_array(item)
+
+
+def concrete(template: Any) -> Any:
+    """An argument with its arrays and tensors as Python numbers and lists. Waits for the tensors."""
+
+    def convert(leaf: Any) -> Any:
+        if not isinstance(leaf, Handle):
+            return leaf.tolist() if isinstance(leaf, np.ndarray) else leaf
+        dispatcher, value = leaf._device._dispatcher, leaf._ref.get()
+        parts = read(dispatcher, [value], [0] if value.replicated else None)
+        numbers = [on_host(dispatcher, part, index).tolist() for index, (part,) in enumerate(parts)]
+        return numbers[0] if value.replicated else PerDevice(tuple(numbers))
+
+    return substitute(template, convert)
+
+
+class Target(NamedTuple):
+    """In an op's arguments: a tensor that it writes."""
+
+    tensor: Handle
+
+
+class Capture:
+    """Replaces each array in some arguments by an `Operand`, and collects their values."""
+
+    def __init__(self, device: "ParallelDevice") -> None:
+        self.device = device
+        self.dispatcher = device._dispatcher
+        self.values: list[Value] = []
+        self.targets: list[tuple[int, Holder]] = []
+        self.varies = False
+        """Some constant differs between the devices."""
+
+    def add(self, value: Value) -> Operand:
+        self.values.append(value)
+        return Operand(len(self.values) - 1)
+
+    def __call__(self, leaf: Any) -> Any:
+        kind = type(leaf)
+        if kind in _CONSTANTS:
+            return leaf
+        if isinstance(leaf, Handle):
+            return self.add(leaf._value_on(self.device))
+        if kind is Target:
+            operand = self.add(leaf.tensor._value_on(self.device))
+            self.targets.append((operand.position, leaf.tensor._ref.holder()))
+            return operand
+        if kind is PerDevice:
+            self.varies = True
+        elif isinstance(leaf, Flat):
+            return self(leaf.copy())
+        elif isinstance(leaf, np.void):
+            return leaf.copy()
+        elif isinstance(leaf, tuple | list | deque):
+            return substitute(tuple(leaf), self)
+        elif is_array_like(leaf):
+            return self.add(replicated_snapshot(self.dispatcher, leaf))
+        return leaf
+
+
+def target(tensor: Handle) -> Target:
+    """Get a tensor ready to be written, or raise as NumPy does. Waits if its structure is not known yet."""
+    dispatcher = tensor._device._dispatcher
+    if not tensor._ref.settle(dispatcher):
+        raise ValueError("assignment destination is read-only")
+    value = tensor._ref.get()
+    if (value.spec or spec_of_value(dispatcher, value)).scalar:
+        raise TypeError(
+            "This tensor is a scalar, as NumPy's result would be, and scalars cannot be written. "
+            "Make an array of it with dev.numpy.array(x)."
+        )
+    return Target(tensor)

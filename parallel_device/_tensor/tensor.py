@@ -1,0 +1,267 @@
+"""ParallelTensor: its metadata, its waiting calls, and the protocols through which NumPy reaches it."""
+
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from .._dispatch.results import spec_of_value, wait_cells, wait_step_async
+from .._ops.call import Method
+from .._program.layout import dense_strides, hollow
+from .._program.spec import Spec
+from . import indexing, views
+from .conversions import Conversions
+from .flat import FlatIterator
+from .functions import call_function
+from .methods import Methods
+from .namespace import ARRAY_API_VERSIONS, CREATORS
+from .operators import Operators
+from .ufuncs import call_ufunc
+from .writes import assign
+
+if TYPE_CHECKING:
+    from .._api.device import ParallelDevice
+
+
+def _agreed(rows: Any) -> tuple[Any, ...]:
+    """The entries that all rows have in common, with `None` where they differ."""
+    return tuple(column[0] if len(set(column)) == 1 else None for column in zip(*rows))
+
+
+class Flags:
+    """``x.flags``. A layout flag is true if it holds on every device."""
+
+    def __init__(self, tensor: "ParallelTensor") -> None:
+        self._tensor = tensor
+
+    @property
+    def writeable(self) -> bool:
+        tensor = self._tensor
+        return tensor._ref.settle(tensor._device._dispatcher) and not tensor._is_scalar
+
+    @writeable.setter
+    def writeable(self, allowed: bool) -> None:
+        self._tensor.setflags(write=allowed)
+
+    def __getattr__(self, name: str) -> bool:
+        if name == "owndata":
+            return self._tensor.base is None
+        forms = set(self._tensor._layout().forms)
+        return all(getattr(hollow(shape, dtype, strides or ()).flags, name) for shape, dtype, strides, _ in forms)
+
+    def __getitem__(self, key: str) -> bool:
+        short = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable", "O": "owndata", "A": "aligned"}
+        return bool(getattr(self, short.get(key, key.lower())))
+
+
+class ParallelTensor(Operators, Methods, Conversions):
+    """One array per device, its *components*. An op on it is that op on each component.
+
+    Make one with `ParallelDevice.shard`, `~ParallelDevice.replicate` or `~ParallelDevice.pack`. Asking
+    for metadata waits only if the op that made the tensor could not tell it in advance.
+    """
+
+    __slots__ = ()
+    __hash__ = Conversions.__hash__
+    __array_priority__ = 1000.0
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("Make tensors with dev.shard(), dev.replicate() or dev.pack().")
+
+    @property
+    def device(self) -> "ParallelDevice":
+        return self._device
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._spec().dtype
+
+    @dtype.setter
+    def dtype(self, dtype: Any) -> None:
+        self._become(Method("view"), dtype)
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """One shape per device."""
+        return self._spec().shapes
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """The components' shape, with `None` on axes where they differ."""
+        spec = self._spec()
+        if spec.uniform:
+            return spec.shapes[0]
+        views.common_ndim(self)
+        return _agreed(spec.shapes)
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        for each in set(self.shapes):
+            np.broadcast_to(False, each).reshape(shape)  # Raises ValueError for the wrong size.
+        try:
+            self._become(np.reshape, shape, copy=False)
+        except ValueError:
+            raise AttributeError("Incompatible shape for in-place modification. Use `.reshape()` for a copy.") from None
+
+    def _become(self, function: Any, *args: Any, **kwargs: Any) -> None:
+        """Turn into a view of what this was. Views taken earlier keep their shapes, and still share its memory."""
+        if self._layout().scalar:
+            raise AttributeError("This tensor is a scalar, so its shape and dtype cannot be set.")
+        self._ref = views.take_view(self, function, *args, **kwargs)._ref
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Any:
+        """The number of elements in a component, or `None` if their shapes differ."""
+        return None if None in (shape := self.shape) else math.prod(shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Any:
+        """The bytes in a component, or `None` if their shapes differ."""
+        return None if (size := self.size) is None else size * self.itemsize
+
+    def _layout(self) -> Spec:
+        return spec_of_value(self._device._dispatcher, self._ref.get())
+
+    @property
+    def strides(self) -> tuple[Any, ...]:
+        """The components' strides, with `None` where they differ."""
+        views.common_ndim(self)
+        rows = []
+        for shape, dtype, strides, _ in self._layout().forms:
+            if strides is None:
+                return (None,) * len(shape)
+            # NumPy's stride is arbitrary on an axis of length one. Give the one it has in a fresh array.
+            usual = tuple(dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+            rows.append(usual if 0 not in shape and strides == dense_strides(shape, dtype.itemsize) else strides)
+        return _agreed(rows)
+
+    @property
+    def flags(self) -> Flags:
+        return Flags(self)
+
+    @property
+    def base(self) -> "ParallelTensor | None":
+        """For a view, a tensor that is all of its base. Otherwise `None`."""
+        self._ref.settle(self._device._dispatcher)
+        if self._ref.parent is None:
+            return None
+        base = self._device._wrap(self._ref.value)
+        base._ref = self._ref.top()
+        return base
+
+    @property
+    def ctypes(self) -> Any:
+        """Refused: there is one address per device, and it changes with each write."""
+        raise AttributeError("A tensor has no one address for ctypes. Use array.ctypes inside dev.run(fn, x).")
+
+    @property
+    def is_replicated(self) -> bool:
+        """Whether every device is known, from how the tensor was made, to hold the same value."""
+        return self._ref.get().replicated
+
+    @property
+    def _is_scalar(self) -> bool:
+        return self._spec().scalar
+
+    def _frozen(self) -> "ParallelTensor":
+        return views.frozen_copy(self)
+
+    def is_ready(self) -> bool:
+        """Whether it has finished, with a value or an error. Never waits."""
+        return self._ref.get().is_ready()
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Wait for this tensor, and raise its error if it has one."""
+        self._device._dispatcher.check_caller()
+        wait_cells(self._device._dispatcher, [self._ref.get().cell], timeout)
+        return self
+
+    async def wait_async(self) -> Self:
+        """`wait` as a trio checkpoint. Cancelling ends the wait and leaves the op running."""
+        dispatcher, cell = self._device._dispatcher, self._ref.get().cell
+        await wait_step_async(dispatcher, cell.step)
+        dispatcher.raise_failure(cell)
+        return self
+
+    @property
+    def T(self) -> "ParallelTensor":
+        return views.take_view(self, np.transpose)
+
+    @property
+    def mT(self) -> "ParallelTensor":
+        return views.take_view(self, np.matrix_transpose)
+
+    @property
+    def real(self) -> "ParallelTensor":
+        return views.take_view(self, np.real)
+
+    @real.setter
+    def real(self, value: Any) -> None:
+        assign(self.real, value)
+
+    @property
+    def imag(self) -> "ParallelTensor":
+        return views.take_view(self, np.imag)
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        if self.dtype.kind != "c":
+            raise TypeError("array does not have imaginary part to set")
+        assign(self.imag, value)
+
+    @property
+    def flat(self) -> FlatIterator:
+        return FlatIterator(self)
+
+    @flat.setter
+    def flat(self, value: Any) -> None:
+        self.flat[:] = value
+
+    def __getitem__(self, key: Any) -> "ParallelTensor":
+        return indexing.getitem(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        indexing.setitem(self, key, value)
+
+    def __delitem__(self, key: Any) -> None:
+        raise ValueError("cannot delete array elements. Use np.delete(x, index) for a copy without them.")
+
+    def __len__(self) -> int:
+        shapes = self.shapes
+        if not all(shapes):
+            raise TypeError("len() of unsized object")
+        if len({shape[0] for shape in shapes}) > 1 or shapes[0][0] is None:
+            raise ValueError(f"The components differ in length, so there is no one len(): got {shapes}. Use .shapes.")
+        return shapes[0][0]
+
+    def __iter__(self) -> Iterator["ParallelTensor"]:
+        if not all(self.shapes):
+            raise TypeError("iteration over a 0-d array")
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, item: Any) -> bool:
+        return bool((self == item).any())
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:
+        return call_ufunc(self._device, ufunc, method, inputs, kwargs)
+
+    def __array_function__(
+        self, func: Callable[..., Any], types: Collection[type], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if func in CREATORS:  # It was called with like=.
+            return getattr(self._device.numpy, func.__name__)(*args, **kwargs)
+        return call_function(self._device, func, args, kwargs)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        if api_version is not None and api_version not in ARRAY_API_VERSIONS:
+            raise ValueError(f"api_version must be one of {', '.join(ARRAY_API_VERSIONS)}: got {api_version!r}.")
+        return self._device.numpy

@@ -1,0 +1,159 @@
+"""Dispatching calls that write into tensors. What NumPy would refuse is refused here, changing nothing."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._dispatch.value import Op
+from .._ops.call import Call, Cast, Kind, Method, name_of
+from .._ops.catalog import by_name
+from .._ops.indexing import check_assignable
+from .._ops.inference import Rule, call_on, flat_stand_in, infer
+from .._program.spec import Form, spec_of
+from .._program.template import Operand, leaves_of, substitute
+from .apply import SMALL, TINY, known_specs
+from .handle import Flat, Handle
+from .operands import Capture, as_array, has_tensor, target
+from .reference import Reference
+
+if TYPE_CHECKING:
+    from .._api.device import ParallelDevice
+
+
+def write(
+    device: "ParallelDevice",
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    check: Rule | None = None,
+    *,
+    kind: Kind = Kind.OTHER,
+    name: str | None = None,
+    touched: int | None = None,
+) -> None:
+    """Make a call that writes the arguments marked by `target`.
+
+    `check` raises what NumPy would. `touched` counts the elements written, if that is less than the target.
+    """
+    capture = Capture(device)
+    dispatcher = capture.dispatcher
+    call = Call(function, substitute(tuple(args), capture), substitute(kwargs, capture), kind, 0)
+    if len(capture.targets) > 1:
+        _check_apart([holder for _, holder in capture.targets])
+    specs = known_specs(dispatcher, capture.values)
+    is_small = False
+    if specs is not None:
+        if check is not None:
+            infer(call, specs, dispatcher.count, check)
+        sizes = [spec.total for spec in specs]
+        if touched is not None:
+            sizes[capture.targets[0][0]] = touched
+        is_small = max(sizes) <= (SMALL if kind is Kind.ELEMENTWISE else TINY)
+    op = Op(name or name_of(function), call, capture.values, (), [False] if capture.varies else None, is_small)
+    op.fusible, op.targets = kind is Kind.ELEMENTWISE, capture.targets
+    dispatcher.dispatch(op)
+    for _, holder in capture.targets:
+        assert isinstance(holder, Reference)
+        holder.write_back()
+
+
+def _check_apart(holders: list[Any]) -> None:
+    if len(set(holders)) > len({holder.top() for holder in holders}):
+        raise ValueError(
+            "One call cannot write both a tensor and a reshape of it that is a view on some devices and a copy on "
+            "others. Write one result to a new tensor, and assign it afterwards."
+        )
+
+
+def converted(value: Any, dtype: np.dtype[Any]) -> Any:
+    """What is assigned, with Python data converted as NumPy converts it for an array of `dtype`."""
+    if isinstance(value, Handle | np.ndarray):
+        return value
+    if isinstance(value, Flat) or (isinstance(value, list | tuple) and dtype.names is None and has_tensor(value)):
+        return as_array(value)
+    if isinstance(value, int | float | complex | np.generic):
+        box = np.empty((), dtype)
+        box[()] = value
+        return box[()] if dtype.kind in "biufc" else box
+    return value if hasattr(value, "__dlpack__") else np.asarray(value, dtype)
+
+
+def _assignable(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Form]:
+    if type(value := args[0]) is Form:
+        check_assignable(value.shape, kwargs["out"].shape)
+        if not np.can_cast(value.dtype, kwargs["out"].dtype, "unsafe"):
+            raise TypeError(f"Cannot cast array data from {value.dtype!r} to {kwargs['out'].dtype!r}")
+    return []
+
+
+def assign(tensor: Handle, value: Any) -> None:
+    """``tensor[...] = value``."""
+    marked = target(tensor)
+    dtype = tensor._spec().dtype
+    arguments = (converted(value, dtype),), {"out": marked}
+    write(tensor._device, Cast(dtype), *arguments, _assignable, kind=Kind.ELEMENTWISE, name="setitem")
+
+
+def copyto(dst: Handle, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+    src, where = as_array(src), as_array(where)
+    np.copyto(np.empty(0, dst._spec().dtype), np.empty(0, src.dtype) if hasattr(src, "dtype") else src, casting)
+    if where is True:
+        assign(dst, src)
+    else:
+        write(dst._device, np.copyto, (target(dst), src), {"casting": casting, "where": where}, _copyable)
+
+
+def _copyable(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Form]:
+    for form in (args[1], kwargs["where"]):
+        if type(form) is Form:
+            check_assignable(form.shape, args[0].shape)
+    if type(mask := kwargs["where"]) is Form and mask.dtype.kind != "b":
+        raise TypeError(f"where must be a boolean mask: got dtype {mask.dtype}.")
+    return []
+
+
+def valid_on_a_sample(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Form]:
+    """For calls whose arguments, shapes aside, can be tried on an array of one element."""
+    call_on(lambda form: np.zeros((1,) * len(form.shape), form.dtype), function, args, kwargs)
+    return []
+
+
+def valid_mutation(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Form]:
+    """For functions that write their first argument: the faults that show without its data."""
+    named, shape = by_name(function, args, kwargs), args[0].shape
+    size = math.prod(shape)
+    if function in (np.putmask, np.place):
+        mask = call_on(flat_stand_in, np.shape, (named["mask"],), {})
+        if math.prod(mask) != size:
+            raise ValueError(f"{function.__name__}: mask and data must be the same size: got {mask} and {shape}.")
+    elif function is np.put and not any(type(leaf) is Form for leaf in leaves_of(named["ind"])):
+        np.empty(size, np.dtype([])).take(named["ind"], mode=named.get("mode", "raise"))
+    elif function is np.fill_diagonal and (len(shape) < 2 or (len(shape) > 2 and len(set(shape)) > 1)):
+        raise ValueError(f"fill_diagonal needs a matrix, or more axes of one length: got shape {shape}.")
+    return []
+
+
+def fits_out(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Form]:
+    """For a function that is not a ufunc: the result must have the shape of ``out``."""
+    forms: list[Form] = []
+
+    def number(leaf: Any) -> Any:
+        if type(leaf) is not Form:
+            return leaf
+        forms.append(leaf)
+        return Operand(len(forms) - 1)
+
+    pure = Call(function, *substitute((args, {key: each for key, each in kwargs.items() if key != "out"}), number))
+    results, out = infer(pure, [spec_of([form]) for form in forms], 1), kwargs["out"]
+    if results is not None and results[0].shapes[0] != out.shape and function is not np.clip:
+        raise ValueError(
+            f"The output of {name_of(function)} has shape {out.shape}, but the result has {results[0].shapes[0]}."
+        )
+    return []
+
+
+def mutate(tensor: Handle, method: str, *args: Any, check: Rule | None = None, **kwargs: Any) -> None:
+    """Call an ndarray method that changes the array."""
+    write(tensor._device, Method(method), (target(tensor), *args), kwargs, check)

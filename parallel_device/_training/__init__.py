@@ -1,1 +1,0 @@
-"""Gradients, variables and checkpoints."""

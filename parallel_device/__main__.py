@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from . import ParallelDevice
+from ._api.device import ParallelDevice
 from ._compiler.compiled import is_installed
 
 _LENGTH = 2**23

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._dispatch.value import Op
+from .._dispatch.value import Request
 from .._ops import transport
 from .._ops.call import adopt
 from .._ops.collectives import AllGather, AllReduce, AllToAll, Broadcast, Collective, Halo, Permute, ReduceScatter
@@ -81,7 +81,7 @@ def _dispatch(collective: Collective, tensors: list[Any]) -> list[Any]:
         size += spec.total
     if None in specs:  # Each result is then described when it is ready.
         specs = [None] * len(specs)
-    op = Op(collective.name, transport.Exchange(collective), values, specs, replicated, size <= SMALL)
+    op = Request(collective.name, transport.Exchange(collective), values, specs, replicated, size <= SMALL)
     return [device._wrap(value) for value in dispatcher.dispatch(op)]
 
 

@@ -7,7 +7,7 @@ from typing import Any, overload
 
 from .._dispatch.dispatcher import call_site
 from .._dispatch.results import wait_step_async
-from .._dispatch.value import Op, Value
+from .._dispatch.value import Request, Value
 from .._program.trees import flatten
 from .._runtime.step import Site, Slot, current
 from .._runtime.waiting import wait_for_async
@@ -16,7 +16,7 @@ from .._tensor.pending import PendingOp, function_op
 from .device import ParallelDevice
 
 
-async def _start_in_turn(device: "ParallelDevice", op: Op, site: Site) -> PendingOp:
+async def _start_in_turn(device: "ParallelDevice", op: Request, site: Site) -> PendingOp:
     import trio
 
     dispatcher = device._dispatcher

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._dispatch.results import on_host, read
-from .._dispatch.value import Op, Value
+from .._dispatch.value import Request, Value
 from .._ops.draws import OUT_POSITION, SIZE_POSITION, Draw, in_memory_order, state_of
 from .._ops.inference import as_shape
 from .._program.layout import refuse_uneven
@@ -108,7 +108,9 @@ class Generator:
         capture = Capture(self._device)
         capture.add(self._state)
         kernel = Draw(method, *substitute((tuple(args), kwargs), capture))
-        result = self._device._wrap(capture.dispatcher.dispatch(Op(method, kernel, capture.values, [spec], [False]))[0])
+        result = self._device._wrap(
+            capture.dispatcher.dispatch(Request(method, kernel, capture.values, [spec], [False]))[0]
+        )
         if out is None:
             return result
         if method in OUT_POSITION and not out.flags.c_contiguous:  # NumPy fills it in the order of its memory.
@@ -132,7 +134,7 @@ class Generator:
     def _states(self) -> list[Any]:
         """Each device's state after the draws dispatched so far. Waits."""
         dispatcher = self._device._dispatcher
-        values = dispatcher.dispatch(Op("generator state", state_of, [self._state], [None], [False]))
+        values = dispatcher.dispatch(Request("generator state", state_of, [self._state], [None], [False]))
         parts = read(dispatcher, values)
         return [json.loads(on_host(dispatcher, part, index).tobytes()) for index, (part,) in enumerate(parts)]
 

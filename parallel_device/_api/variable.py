@@ -14,7 +14,7 @@ import numpy as np
 
 from .._dispatch import recording
 from .._dispatch.dispatcher import Dispatcher
-from .._dispatch.value import Lineage, Op, Value
+from .._dispatch.value import Lineage, Request, Value
 from .._program.spec import Spec, dense_form, spec_of
 from .._program.trees import flatten
 from .._runtime.step import Slot
@@ -117,7 +117,7 @@ def _conformed(device: Any, tensors: Sequence[Any], models: Sequence[Value], on_
             _check_fit(value.spec.dtype, value.spec.shapes, model.spec.dtype, model.spec.shapes)
         specs.append(_dense(device, model.spec))
         size += model.spec.total
-    op = Op("assign", _Conform(specs), inputs, specs, [model.replicated for model in models], size <= SMALL)
+    op = Request("assign", _Conform(specs), inputs, specs, [model.replicated for model in models], size <= SMALL)
     op.on_retire, op.fusible = on_retire, True
     with recording.paused():
         return device._dispatcher.dispatch(op)  # type: ignore[no-any-return]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._dispatch.value import Op, Value
+from .._dispatch.value import Request, Value
 from .._ops import catalog
 from .._ops.call import Call, Cast, name_of
 from .._ops.functions import HostOperand, Invoke
@@ -95,7 +95,7 @@ def _by_position(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
 class _CallBackward:
     """The backward function of a NumPy call, or of a user's function."""
 
-    def __init__(self, op: Op, outputs: Sequence[Value], differentiate: Differentiate) -> None:
+    def __init__(self, op: Request, outputs: Sequence[Value], differentiate: Differentiate) -> None:
         self._name, self._inputs, self._outputs = op.name, op.inputs, outputs
         self._differentiate = differentiate
         kernel: Any = op.kernel
@@ -192,7 +192,7 @@ class _CallBackward:
         return self._differentiate(of_one, x if is_shared else unreplicated(x), g)
 
 
-def _collective_record(op: Op, collective: Any, position: int, output: Value) -> Record:
+def _collective_record(op: Request, collective: Any, position: int, output: Value) -> Record:
     source = op.inputs[position]
 
     def backward(device: Any, upstream: list[Any], wanted: list[bool]) -> list[Any]:
@@ -205,7 +205,7 @@ def view_record(value: Value, differentiate: Differentiate) -> Record:
     """The record of the last view in a value's path."""
     view: Any = value.path[-1]
     assert value.parent is not None
-    op = Op(name_of(view.function), Call(view.function, (Operand(0), *view.args), view.kwargs), [value.parent], ())
+    op = Request(name_of(view.function), Call(view.function, (Operand(0), *view.args), view.kwargs), [value.parent], ())
     return Record(op.name, op.inputs, [value], _CallBackward(op, [value], differentiate))
 
 
@@ -230,7 +230,7 @@ def replacement_record(old: Value | None, region: Value, new: Value) -> Record:
     return Record("write", [region] if old is None else [region, old], [new], backward)
 
 
-def records_of(op: Op, outputs: Sequence[Value], differentiate: Differentiate) -> list[Record]:
+def records_of(op: Request, outputs: Sequence[Value], differentiate: Differentiate) -> list[Record]:
     if isinstance(op.kernel, Exchange):
         return [_collective_record(op, op.kernel.collective, *pair) for pair in enumerate(outputs)]
     replacements = []

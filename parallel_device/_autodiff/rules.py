@@ -14,7 +14,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from .._ops.call import Cast, Method, identity, name_of, pick, scalar_power, set_flat
-from .._ops.views import View, contiguous, einsum_view
+from .._ops.views import contiguous, einsum_view
+from .._program.program import View
 from .._program.template import PerDevice, leaves_of, per_device, substitute
 from .._tensor.handle import Handle
 from .._tensor.reference import _write_through

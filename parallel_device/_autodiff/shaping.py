@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._dispatch.value import Op
+from .._dispatch.value import Request
 from .._ops.call import Call, identity
 from .._program.spec import dense_form, spec_of
 from .._program.template import Operand, fill, per_device
@@ -68,7 +68,7 @@ def unreplicated(x: Any) -> Any:
         return x
     value = fresh(x)._ref.get()
     is_small = value.spec is not None and value.spec.total <= SMALL
-    op = Op("copy", Call(identity, (Operand(0),), {}), [value], [value.spec], [False], is_small)
+    op = Request("copy", Call(identity, (Operand(0),), {}), [value], [value.spec], [False], is_small)
     return x._device._wrap(x._device._dispatcher.dispatch(op)[0])
 
 

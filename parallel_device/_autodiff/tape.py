@@ -8,7 +8,7 @@ import numpy as np
 
 from .._dispatch import recording
 from .._dispatch.results import hold
-from .._dispatch.value import Op, Value
+from .._dispatch.value import Request, Value
 from .._program.trees import flatten
 from .._status import NotReplicatedError
 from .._tensor.handle import Handle
@@ -90,7 +90,7 @@ class Tracker:
         if value.path:
             self._watched_views.setdefault(value.ancestry()[0], []).append(value)
 
-    def _record(self, op: Op, outputs: Sequence[Value]) -> None:
+    def _record(self, op: Request, outputs: Sequence[Value]) -> None:
         for position, _ in op.targets:  # From here on, a watched view is read out of a new base.
             root = op.inputs[position].ancestry()[0]
             if root not in self._tracked:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from .._dispatch import recording
 from .._dispatch.results import hold
-from .._dispatch.value import Op, Value
+from .._dispatch.value import Request, Value
 from .._ops.call import name_of
 from .._program.template import Operand
 from .._program.trees import flatten, is_number_list
@@ -76,7 +76,7 @@ class _Outsiders:
     def note(self, used: Iterable[Value]) -> None:
         self.found.update({value: None for value in used if self._inside.isdisjoint(value.ancestry())})
 
-    def _record(self, op: Op, outputs: Sequence[Value]) -> None:
+    def _record(self, op: Request, outputs: Sequence[Value]) -> None:
         self.note(op.inputs)
         self._inside.update(outputs)
 

@@ -21,8 +21,9 @@ import numpy as np
 
 from .._dispatch.queues import Entry
 from .._ops.functions import Bundle
+from .._program.program import follow
 from .._program.spec import form_of
-from .._runtime.step import Cell, Slot, Step, follow
+from .._runtime.step import Cell, Slot, Step
 from .._runtime.waiting import Waiters, wait_for, wake
 from .cpu import CpuDevice
 from .dask_group import Post, RemoteGroup

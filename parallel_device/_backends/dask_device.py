@@ -24,9 +24,10 @@ from distributed.actor import ProxyRPC
 from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.queues import Row
 from .._ops.functions import Bundle
+from .._program.program import Path
 from .._program.spec import Form, form_of
 from .._runtime.device import Device
-from .._runtime.step import Cell, Path, Step, Unplaced
+from .._runtime.step import Cell, Step, Unplaced
 from .._runtime.waiting import Waiters, wait_for, wake
 from .._status import DeadlineExceededError, DeviceClosedError, DeviceLostError
 from .cpu import CpuDevice

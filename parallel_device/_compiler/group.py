@@ -9,10 +9,11 @@ import numpy as np
 
 from .._ops.call import Call, Cast, Kind
 from .._ops.inference import infer
+from .._program.program import Path
 from .._program.spec import Form, form_of, spec_of
 from .._program.template import Operand
 from .._program.types import Shape
-from .._runtime.step import Cell, Path, Slot, Step
+from .._runtime.step import Cell, Slot, Step
 from .plan import Node, OperandType, Plan, can_fuse
 
 SMALLEST = 2**14

@@ -119,7 +119,7 @@ class StepRunner:
         if succeeded:
             finish(steps[start:end])
             return end
-        for step in steps[start:end]:  # Op by op, every error and warning comes from where NumPy's would.
+        for step in steps[start:end]:  # Request by op, every error and warning comes from where NumPy's would.
             if step not in ran:
                 self._run_alone(step)
             finish([step])

@@ -20,17 +20,18 @@ import numpy as np
 
 from .._ops.call import Call
 from .._ops.functions import Invoke, check_outlines
+from .._program.program import follow
 from .._program.spec import Spec
 from .._runtime.device import Device
 from .._runtime.exceptions import detach
 from .._runtime.failure import Failure, Ledger, resolve
-from .._runtime.step import Cell, Site, Step, current, follow, label
+from .._runtime.step import Cell, Site, Step, current, label
 from .._runtime.thread import DeviceThread, Worker
 from .._runtime.waiting import Waiters, atomically, locked, wait_for, wake
 from .._status import CancelledError, DeviceClosedError, status_of
 from . import recording
 from .monitor import Monitor
-from .value import Lineage, Op, Value
+from .value import Lineage, Request, Value
 
 T = TypeVar("T")
 
@@ -52,7 +53,7 @@ def call_site() -> Site:
     return frame.f_code.co_filename, frame.f_lineno
 
 
-def _is_long(op: Op) -> bool:
+def _is_long(op: Request) -> bool:
     """Whether it is sure to take far longer than a head start."""
     return any(value.spec is not None and value.spec.total >= _LONG for value in op.inputs) and not op.small
 
@@ -108,7 +109,7 @@ class Dispatcher:
                 "Inside a function or a callback, make arrays with numpy, and not with dev.numpy."
             )
 
-    def dispatch(self, op: Op) -> list[Value]:
+    def dispatch(self, op: Request) -> list[Value]:
         """Give an op to every device. Waits only at the in-flight limits, or if the device is not async."""
         site = call_site()
         outputs = self.try_dispatch(op, site)
@@ -127,7 +128,7 @@ class Dispatcher:
                 recorder._record(op, outputs)
         return outputs
 
-    def try_dispatch(self, op: Op, site: Site) -> list[Value] | None:
+    def try_dispatch(self, op: Request, site: Site) -> list[Value] | None:
         """The op's outputs, or `None` if it has to wait its turn."""
         self.check_can_wait()
         if recording.open_recorders:
@@ -148,7 +149,7 @@ class Dispatcher:
             self._recount_at = self.last_id + len(self._snapshots) // 16
         return self._charged >= self._byte_limit
 
-    def _publish(self, op: Op, site: Site) -> list[Value] | None:
+    def _publish(self, op: Request, site: Site) -> list[Value] | None:
         if self.closed is not None:
             raise DeviceClosedError(self.closed)
         if (len(self.in_flight) >= self._op_limit or self._snapshot_bytes >= self._byte_limit) and self._is_full():
@@ -195,7 +196,7 @@ class Dispatcher:
             self._enqueue(step, changes, self._fuses and bool(self._window if step.small else op.fusible))
         return outputs
 
-    def _prepare_write(self, op: Op, step: Step, replicated: bool, changes: list[Any]) -> list[Value]:
+    def _prepare_write(self, op: Request, step: Step, replicated: bool, changes: list[Any]) -> list[Value]:
         """The values that a write makes. Adds the rebinding to `changes`."""
         holders = list(dict.fromkeys(holder for _, holder in op.targets))
         step.claims = [holder.value.cell for holder in holders]

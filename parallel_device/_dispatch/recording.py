@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
-from .value import Op, Value
+from .value import Request, Value
 
 
 class Recorder(Protocol):
@@ -18,7 +18,7 @@ class Recorder(Protocol):
     def _wants(self, inputs: Sequence[Value]) -> bool:
         """Whether an op on these values matters to it."""
 
-    def _record(self, op: Op, outputs: Sequence[Value]) -> None:
+    def _record(self, op: Request, outputs: Sequence[Value]) -> None:
         """Told of an op that it wanted, once dispatched. The inputs and outputs are held."""
 
 

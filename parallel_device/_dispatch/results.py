@@ -1,11 +1,12 @@
 """Waiting for values, and reading them. Any thread but the device's own workers may call these."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
-from .._ops.views import View, outcome_of
+from .._ops.views import outcome_of
+from .._program.program import follow
 from .._program.spec import Spec, describe
-from .._runtime.step import Cell, Step, Unplaced, follow, label
+from .._runtime.step import Cell, Step, Unplaced, label
 from .._runtime.waiting import locked, wait_for_async
 from .._status import DeadlineExceededError, Status, rank, status_of
 from .dispatcher import Dispatcher
@@ -160,7 +161,7 @@ def spec_of_value(dispatcher: Dispatcher, value: Value) -> Spec:
             parts = [part.host if type(part) is Unplaced else part for part in held.cell.parts]
             spec = root.spec = describe(parts, spec)
     for each in views:
-        spec = each.spec = outcome_of(cast(View, each.path[-1]), spec).spec
+        spec = each.spec = outcome_of(each.path[-1], spec).spec
     return spec
 
 

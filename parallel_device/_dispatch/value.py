@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from .._program.program import Path
 from .._program.spec import Spec
 from .._runtime.failure import Failure
-from .._runtime.step import Cell, Kernel, Path, Step
+from .._runtime.step import Cell, Kernel, Step
 
 
 class Lineage:
@@ -68,7 +69,7 @@ class Holder(Protocol):
 
 
 @dataclass(slots=True, eq=False)
-class Op:
+class Request:
     """A request to run a kernel on every device."""
 
     name: str

@@ -13,6 +13,7 @@ import optree
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from .._program.layout import dense_strides, hollow, is_row_major, miniature, order_of, overlaps_itself, refuse_uneven
+from .._program.program import Instruction
 from .._program.spec import Form, Spec, dense_form, spec_of
 from .._program.template import Operand, PerDevice, fill, leaves_of, substitute
 from .._program.types import Args, Function, Kwargs
@@ -340,9 +341,9 @@ def _frozen(template: Any) -> Any:
 _cache: dict[Hashable, list[Spec] | None] = {}
 
 
-def infer(call: Call, specs: Sequence[Spec], count: int, rule: Rule | None = None) -> list[Spec] | None:
+def infer(call: Call | Instruction, specs: Sequence[Spec], count: int, rule: Rule | None = None) -> list[Spec] | None:
     """The specs of a call's results on `count` devices, if they can be told. Raises what NumPy would."""
-    if call.kind is Kind.ELEMENTWISE:
+    if getattr(call, "kind", None) is Kind.ELEMENTWISE:
         arguments: Hashable = tuple([arg.position if type(arg) is Operand else (scalar_key(arg),) for arg in call.args])
     else:
         arguments = _frozen(call.args)
@@ -362,7 +363,7 @@ def infer(call: Call, specs: Sequence[Spec], count: int, rule: Rule | None = Non
     return results
 
 
-def infer_with(rule: Rule, call: Call, specs: Sequence[Spec], count: int) -> list[Spec] | None:
+def infer_with(rule: Rule, call: Call | Instruction, specs: Sequence[Spec], count: int) -> list[Spec] | None:
     """Apply a rule to each device, once for each distinct case."""
     varies = any(type(leaf) is PerDevice for leaf in leaves_of((call.args, call.kwargs)))
     cases: dict[Hashable, list[Form] | None] = {}
@@ -381,6 +382,13 @@ def infer_with(rule: Rule, call: Call, specs: Sequence[Spec], count: int) -> lis
     # Anything odd is left to fail where it runs, with the names of the devices.
     is_sound = all(form.dtype == spec.dtype and not form.dtype.hasobject for spec in results for form in spec.forms)
     return results if is_sound else None
+
+
+def result_forms(instruction: Instruction, operands: Sequence[object]) -> list[Form] | None:
+    """The forms of an instruction's results on one device, from its operands' forms and scalars. Raises as `infer`."""
+    rule = _rule_for(instruction.function, instruction.args)
+    args, kwargs = fill((instruction.args, instruction.kwargs), operands, 0)
+    return None if rule is None else rule(instruction.function, args, kwargs)
 
 
 def structure_of(call: Call, specs: Sequence[Spec]) -> optree.PyTreeSpec | None:

@@ -69,4 +69,17 @@ define(
     np.where,
 )
 define(replace(MAP, formula={"fiubc": A}, loop=lambda operands, result: (result,)), Cast)
-define(MAP, np.clip)
+define(MAP, np.clip, np.ufunc)
+
+for _fold, _functions in {
+    np.add: (np.sum,),
+    np.multiply: (np.prod,),
+    np.minimum: (np.min, np.amin),
+    np.maximum: (np.max, np.amax),
+    np.logical_or: (np.any,),
+    np.logical_and: (np.all,),
+    None: (np.mean, np.var, np.std, np.argmin, np.argmax),
+}.items():
+    define(Op(Kind.REDUCTION, fold=_fold), *_functions)
+define(Op(Kind.PRODUCT), np.matmul, np.vecdot, np.matvec, np.vecmat)
+define(Op(has_several_results=True, infer=_elementwise), np.divmod, np.modf, np.frexp)

@@ -48,6 +48,11 @@ class Op:
 _records: dict[object, Op] = {}
 
 
+def op_of(function: object) -> Op:
+    """The record of a function."""
+    return _records.get(function) or _records.get(type(function)) or Op()
+
+
 def define(op: Op, *functions: object) -> None:
     """Make `op` the record of some functions. A class stands for all its instances."""
     _records.update(dict.fromkeys(functions, op))

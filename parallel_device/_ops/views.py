@@ -2,33 +2,17 @@
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._program.layout import dense_strides, hollow, normalized, order_of, refuse_uneven
+from .._program.program import View
 from .._program.spec import Form, Spec, dense_form, spec_of
 from .._program.template import fill
-from .._program.types import Array, Function
+from .._program.types import Array
 from .call import Method
 from .catalog import by_name
-
-
-@dataclass(slots=True, eq=False)
-class View:
-    """``function(array, *args, **kwargs)``, which shares memory with `array`."""
-
-    function: Function
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    varies: bool = False
-    """Some argument differs between devices."""
-
-    def __call__(self, array: Any, index: int) -> Any:
-        if self.varies:
-            return self.function(array, *fill(self.args, (), index), **fill(self.kwargs, (), index))
-        return self.function(array, *self.args, **self.kwargs)
 
 
 def einsum_view(array: Any, subscripts: str) -> Any:

@@ -1,8 +1,10 @@
 """Templates: the arguments of a call, with placeholders for what differs between runs and devices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,27 @@ def fill(template: Any, arrays: Sequence[Any], index: int) -> Any:
     if kind is dict or kind is slice:
         return substitute(template, lambda leaf: fill(leaf, arrays, index))
     return template
+
+
+_PLAIN = frozenset({int, bool, str, type(None), type(...), type, Operand})
+
+
+def frozen(template: object) -> Hashable:
+    """A key that is equal only for arguments that act alike. Raises TypeError unless they are plain constants."""
+    kind: type = type(template)
+    if kind in _PLAIN:
+        return kind, template
+    if isinstance(template, tuple | list):
+        return kind, *map(frozen, template)
+    if isinstance(template, dict):
+        return kind, *template, *map(frozen, template.values())
+    if isinstance(template, slice):
+        return kind, *map(frozen, (template.start, template.stop, template.step))
+    if isinstance(template, PerDevice):
+        return kind, *map(frozen, template.values)
+    if isinstance(template, float | complex | np.number | np.bool | np.dtype):
+        return kind, repr(template) if isinstance(template, np.dtype) else np.array(template).tobytes(), template
+    raise TypeError(f"{kind.__name__} is not a plain constant")
 
 
 def leaves_of(template: Any) -> list[Any]:

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from .._program.program import Path, follow
 from .._status import CancelledError
 from .device import Device
 from .waiting import Waiters, wait_for, wake
@@ -18,9 +19,6 @@ if TYPE_CHECKING:
     from .rendezvous import Group
 
 T = TypeVar("T")
-
-Path = tuple[Callable[[Any, int], Any], ...]
-"""View ops, each called with an array and the device's index."""
 
 Kernel = Callable[["Slot", list[Any]], Sequence[Any]]
 """What a step does on one device: from its input components to its output components."""
@@ -198,13 +196,6 @@ class Slot:
             self.device.synchronize([array])
             cell.parts[self.index] = array
         return follow(array, path, self.index) if path else array
-
-
-def follow(array: Any, path: Path, index: int) -> Any:
-    """One device's component, seen through some views."""
-    for view in path:
-        array = view(array, index)
-    return array
 
 
 class _Current(threading.local):

@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
-from .step import Path, Slot, Step, current, follow
+from .._program.program import Path, follow
+from .step import Slot, Step, current
 from .waiting import locked
 
 IDLE_SECONDS = 1.0

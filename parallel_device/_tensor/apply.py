@@ -9,7 +9,7 @@ import optree
 
 from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.results import known_spec
-from .._dispatch.value import Op, Value
+from .._dispatch.value import Request, Value
 from .._ops import catalog
 from .._ops.call import Call, Kind, identity, name_of
 from .._ops.inference import infer, scalar_key, structure_of
@@ -95,7 +95,7 @@ def elementwise(device: "ParallelDevice", function: Any, args: Sequence[Any]) ->
         is_small = spec is not None and spec.total <= SMALL
         if spec is not None and None not in key and all(each.laid_out for each in key if type(each) is Spec):
             device._remember(tuple(key), spec)
-    op = Op(function.__name__, call, inputs, (spec,), None, is_small, True)
+    op = Request(function.__name__, call, inputs, (spec,), None, is_small, True)
     return device._wrap(dispatcher.dispatch(op)[0])
 
 
@@ -107,7 +107,7 @@ def materialize(device: "ParallelDevice", name: str, value: Value, spec: Spec | 
         result = locked(dispatcher.lock, dispatcher.apply_now, identity, (value,), spec)
         if result is not None:
             return result
-    return dispatcher.dispatch(Op(name, Call(identity, (_OPERANDS[0],), {}), [value], (spec,), small=is_small))[0]
+    return dispatcher.dispatch(Request(name, Call(identity, (_OPERANDS[0],), {}), [value], (spec,), small=is_small))[0]
 
 
 @functools.cache
@@ -148,7 +148,7 @@ def apply(
     is_small = results is not None and specs is not None and all(each.total <= limit for each in (*specs, *results))
     count = 1 if call.outputs is None else call.outputs
     replicated = [False] * count if capture.varies else None
-    op = Op(name or name_of(function), call, capture.values, results or [None] * count, replicated, is_small)
+    op = Request(name or name_of(function), call, capture.values, results or [None] * count, replicated, is_small)
     op.fusible = kind is not Kind.OTHER
     tensors = [device._wrap(value) for value in dispatcher.dispatch(op)]
     return tensors[0] if structure is None else structure.unflatten(tensors)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._ops.indexing import check_assignable, indexed_form
-from .._ops.views import View
+from .._program.program import View
 from .._program.spec import Form, Spec, form_of, spec_of
 from .._program.template import leaves_of, substitute
 from .apply import apply

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._dispatch.results import wait_cells, wait_step_async
-from .._dispatch.value import Op, Value
+from .._dispatch.value import Request, Value
 from .._ops.call import name_of
 from .._ops.functions import HostOperand, Invoke
 from .._program.spec import describe
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 def function_op(
     device: "ParallelDevice", fn: Callable[..., Any], args: Any, kwargs: Any, outputs: int | None, *, is_joined: bool
-) -> Op:
+) -> Request:
     if not callable(fn):
         raise TypeError(f"The first argument must be a function to call on each device: got {type(fn).__name__}.")
     capture = Capture(device)
@@ -40,7 +40,7 @@ def function_op(
             cell.snapshot_bytes = array.nbytes
             leaves[position] = HostOperand(capture.add(Value(cell, describe(cell.parts), True)).position)
     count = outputs or 1
-    op = Op(name_of(fn), Invoke(fn, structure, leaves, outputs), capture.values, [None] * count, [False] * count)
+    op = Request(name_of(fn), Invoke(fn, structure, leaves, outputs), capture.values, [None] * count, [False] * count)
     op.on_retire = (functools.partial(dispatcher.queues.function_ended, is_joined=is_joined),)
     op.is_awaited = outputs is not None
     return op
@@ -49,7 +49,7 @@ def function_op(
 class PendingOp:
     """A function that was started on every device. Nothing has to join it."""
 
-    def __init__(self, device: "ParallelDevice", op: Op, value: Value, replicated: bool = False) -> None:
+    def __init__(self, device: "ParallelDevice", op: Request, value: Value, replicated: bool = False) -> None:
         self._device = device
         self._value: Value | None = value
         self._step = op.step

@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 
 from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.results import spec_of_value, wait_step
-from .._dispatch.value import Op, Value
+from .._dispatch.value import Request, Value
 from .._ops.call import Call, pick
-from .._ops.views import Outcome, View, outcome_of
+from .._ops.views import Outcome, outcome_of
+from .._program.program import View
 from .._program.template import Operand, PerDevice
 
 
@@ -75,7 +76,7 @@ class Reference:
         if mixed.seen is not base:
             call = Call(pick, (PerDevice(tuple(map(int, mixed.shares))), [Operand(0), Operand(1)]), {})
             inputs = [self.value, base.seen_through(self.view, self.value.spec)]
-            (self.value,) = mixed.dispatcher.dispatch(Op("view", call, inputs, [self.value.spec], [False]))
+            (self.value,) = mixed.dispatcher.dispatch(Request("view", call, inputs, [self.value.spec], [False]))
             mixed.seen = base
 
     def top(self) -> "Reference":
@@ -169,7 +170,7 @@ class Reference:
             call = Call(_write_through, (PerDevice(mixed.shares), indices, ref.view, Operand(0), Operand(1)), {})
             call.outputs = 0
             mixed.dispatcher.dispatch(
-                Op("view", call, [ref.parent.get(), ref.value], (), [False], targets=[(0, holder)])
+                Request("view", call, [ref.parent.get(), ref.value], (), [False], targets=[(0, holder)])
             )
             mixed.seen = ref.parent.get()
             ref = holder

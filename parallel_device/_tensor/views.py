@@ -11,7 +11,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from .._dispatch.results import hold, known_spec
 from .._ops.call import name_of
 from .._ops.collectives import split_range
-from .._ops.views import View, cached_outcome, outcome_of
+from .._ops.views import cached_outcome, outcome_of
+from .._program.program import View
 from .._program.spec import Spec
 from .._program.template import PerDevice, leaves_of, per_device, substitute
 from .apply import apply, materialize

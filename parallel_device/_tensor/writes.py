@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._dispatch.value import Op
+from .._dispatch.value import Request
 from .._ops.call import Call, Cast, Kind, Method, name_of
 from .._ops.catalog import by_name
 from .._ops.indexing import check_assignable
@@ -51,7 +51,7 @@ def write(
         if touched is not None:
             sizes[capture.targets[0][0]] = touched
         is_small = max(sizes) <= (SMALL if kind is Kind.ELEMENTWISE else TINY)
-    op = Op(name or name_of(function), call, capture.values, (), [False] if capture.varies else None, is_small)
+    op = Request(name or name_of(function), call, capture.values, (), [False] if capture.varies else None, is_small)
     op.fusible, op.targets = kind is Kind.ELEMENTWISE, capture.targets
     dispatcher.dispatch(op)
     for _, holder in capture.targets:

@@ -19,7 +19,7 @@ bench: .venv/with-bench
 	$(BIN)/python -m benchmarks.scaling
 
 soak: .venv/with-test
-	SOAK_OPS=1000000 $(BIN)/python -m pytest tests/test_stress.py --timeout=0
+	SOAK_OPS=1000000 $(BIN)/python -m pytest tests/dispatch/test_stress.py --timeout=0
 
 EXTRAS_demo := jit,examples
 EXTRAS_test := test

@@ -91,22 +91,22 @@ def with_tensorflow(program, data):
 
 
 def memory_only(program, data):
-    """Two threads that read the inputs and write a preallocated output, with two additions between."""
-    from parallel_device._compiler.codegen import DENSE, Input, Instruction, Segment
-    from parallel_device._compiler.jit import Kernel
+    """A hand-written loop that reads the inputs and writes a preallocated output, with two additions between."""
+    import numba
 
-    double = np.dtype(np.float64)
-    additions = tuple(Instruction(np.add, args, (double,) * 3, double) for args in [(~0, ~1), (0, ~2)])
-    kernel = Kernel(Segment(1, (Input(double, DENSE),) * 3, additions, ((1, DENSE),)))
+    @numba.njit(parallel=True)
+    def add(a, b, c, out):
+        for i in numba.prange(len(out)):
+            out[i] = a[i] + b[i] + c[i]
+
     arrays = data()
     out = np.empty_like(arrays[0])
-    pool, parts = ThreadPoolExecutor(DEVICES), [np.array_split(array, DEVICES) for array in (*arrays, out)]
 
     def checked(_):
         np.testing.assert_array_equal(out, arrays[0] + arrays[1] + arrays[2])
         return program(np, *arrays)
 
-    return Entry(lambda: list(pool.map(lambda *args: kernel.function(*args), *parts)), checked)
+    return Entry(lambda: add(*arrays, out), checked)
 
 
 def on_cluster():

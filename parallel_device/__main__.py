@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ._api.device import ParallelDevice
-from ._compiler.compiled import is_installed
+from ._compiler.engine import is_installed
 
 _LENGTH = 2**23
 

@@ -1,6 +1,7 @@
 """What the tests share."""
 
 import contextlib
+import json
 import subprocess
 import sys
 import textwrap
@@ -37,6 +38,16 @@ def occupied(dev):
         yield pending
     finally:
         done.set()
+
+
+@contextlib.contextmanager
+def counted_passes(dev, folder):
+    """Gives a list that, after the block, names each pass over memory that the first device made in it."""
+    passes = []
+    with dev.profile(folder / "passes.json"):
+        yield passes
+    events = json.loads((folder / "passes.json").read_text())["traceEvents"]
+    passes += [each["name"] for each in events if each["ph"] == "X" and each["tid"] == 1 and each["name"] != "stay"]
 
 
 def run_python(*args, cwd=None):

@@ -10,9 +10,11 @@ LAYERS = "_status _program _runtime _ops _compiler _dispatch _backends _tensor _
 
 
 def imports_of(path):
-    """The dotted name of everything that a module imports."""
+    """The dotted name of everything that a module imports when it runs."""
     parents = path.relative_to(ROOT).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text())):
+    tree = ast.parse(path.read_text())
+    tree.body = [node for node in tree.body if not (type(node) is ast.If and ast.unparse(node.test) == "TYPE_CHECKING")]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -30,6 +32,13 @@ def test_a_layer_imports_only_itself_and_those_below(layer):
 
 def test_every_private_module_is_in_a_layer():
     assert {path.stem for path in PACKAGE.glob("_[a-z]*")} == set(LAYERS)
+
+
+def test_only_the_back_ends_know_their_kinds():
+    kinds = ("cpu", "cuda", "nested", "dask", "local", "slot")
+    files = [path for path in PACKAGE.glob("_*/*.py") if path.parent.name != "_backends"]
+    prefixes = tuple(f"parallel_device._backends.{kind}." for kind in kinds)
+    assert not [(path, name) for path in files for name in imports_of(path) if name.startswith(prefixes)]
 
 
 def test_the_runtime_knows_nothing_of_numpy():

@@ -1,20 +1,22 @@
 """The collectives. On tensors they do not wait; inside a function they take plain arrays, and block."""
 
+import functools
 import operator
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
+import optree
 
+from .._backends import transport
 from .._dispatch.value import Request
-from .._ops import transport
-from .._ops.call import adopt
 from .._ops.collectives import AllGather, AllReduce, AllToAll, Broadcast, Collective, Halo, Permute, ReduceScatter
 from .._ops.global_reduce import GlobalReduce
+from .._program.program import Instruction
 from .._program.spec import Spec, dense_form, spec_of
 from .._program.trees import flatten
-from .._runtime.step import Slot, current
-from .._tensor.apply import SMALL, trusted
+from .._runtime.slot import current
+from .._tensor.apply import SMALL
 from .._tensor.handle import Handle
 from .._tensor.operands import host_array
 from .functions import running_slot
@@ -28,15 +30,17 @@ def _first_tensor(leaves: list[Any]) -> Any:
     """The leaf whose device a collective is dispatched to. On a nested device's worker, tensors are components."""
     slot = current.slot
     tensor = next((leaf for leaf in leaves if isinstance(leaf, Handle)), None)
-    return None if slot is not None and slot.device._owns(tensor) else tensor
+    return None if slot is not None and slot.owns(tensor) else tensor
 
 
-def collect(collective: Collective, tree: Any) -> Any:
+def collect(collective: Collective, tree: Tree) -> Tree:
     leaves, structure = flatten(tree)
     slot, tensor = current.slot, _first_tensor(leaves)
     if slot is not None and tensor is None:
-        arrays = [_component(leaf, slot) for leaf in leaves]
-        return structure.unflatten(transport.run(collective, slot, arrays, _outline(structure), private=True))
+        arrays = [slot.adopt(host_array(leaf) if _is_host_data(leaf) else leaf) for leaf in leaves]
+        return cast(
+            Tree, structure.unflatten(transport.run(collective, slot, arrays, _outline(structure), private=True))
+        )
     if tensor is None:
         if not leaves:
             return tree
@@ -46,18 +50,16 @@ def collect(collective: Collective, tree: Any) -> Any:
         )
     device = tensor._device
     tensors = [leaf if isinstance(leaf, Handle) else device.replicate(leaf) for leaf in leaves]
-    return structure.unflatten(_dispatch(collective, tensors))
+    return cast(Tree, structure.unflatten(_dispatch(collective, tensors)))
 
 
-def _outline(structure: Any) -> str:
+def _is_host_data(leaf: object) -> bool:
+    return not hasattr(leaf, "__array_function__")
+
+
+def _outline(structure: optree.PyTreeSpec) -> str:
     """The structure as text that does not depend on the order in which a dict was filled."""
     return "one array" if structure.is_leaf() else str(structure.paths())
-
-
-def _component(leaf: Any, slot: Slot) -> Any:
-    if slot.device._holds_numpy:
-        return host_array(leaf)
-    return adopt(leaf, slot.device)
 
 
 def _dispatch(collective: Collective, tensors: list[Any]) -> list[Any]:
@@ -73,35 +75,26 @@ def _dispatch(collective: Collective, tensors: list[Any]) -> list[Any]:
         values.append(tensor._ref.get())
         if spec is None:
             specs.append(None)
-            replicated.append(collective.replicates(_shapes_that_matter(collective, tensor)))
+            replicated.append(
+                collective.replicates(tensor.shapes if collective.needs_shapes() else [(1,) * _MOST_AXES])
+            )
             size = SMALL + 1
             continue
-        specs.append(_result_spec(device, collective, spec))
+        specs.append(dispatcher.backend.trusted(_result_spec(collective, spec, device.devices)))
         replicated.append(collective.replicates(spec.shapes))
         size += spec.total
     if None in specs:  # Each result is then described when it is ready.
         specs = [None] * len(specs)
-    op = Request(collective.name, transport.Exchange(collective), values, specs, replicated, size <= SMALL)
+    op = Request(
+        collective.name, Instruction(transport.Exchange(collective), (), {}), values, specs, replicated, size <= SMALL
+    )
     return [device._wrap(value) for value in dispatcher.dispatch(op)]
 
 
-def _result_spec(device: Any, collective: Collective, spec: Spec) -> Spec:
-    key = collective, spec
-    result: Spec | None = device._memo.get(key)
-    if result is None:
-        shapes, dtype = collective.result(spec.shapes, spec.dtype.newbyteorder("="), device.devices)
-        (result,) = trusted(device._dispatcher, [spec_of([dense_form(shape, dtype) for shape in shapes])])
-        device._remember(key, result)
-    return result
-
-
-def _shapes_that_matter(collective: Collective, tensor: Any) -> Any:
-    """Enough of a tensor's shapes to tell whether the result is replicated, waiting only if signs of axes differ."""
-    if isinstance(collective, GlobalReduce) and collective.axis is not None:
-        axes = [*np.atleast_1d(collective.axis), collective.shard_axis]
-        if min(axes) < 0 <= max(axes):
-            return tensor.shapes
-    return [(1,) * _MOST_AXES]
+@functools.lru_cache(maxsize=1024)
+def _result_spec(collective: Collective, spec: Spec, names: tuple[str, ...]) -> Spec:
+    shapes, dtype = collective.result(spec.shapes, spec.dtype.newbyteorder("="), names)
+    return spec_of([dense_form(shape, dtype) for shape in shapes])
 
 
 def all_reduce(x: Tree, op: str = "sum") -> Tree:
@@ -109,33 +102,33 @@ def all_reduce(x: Tree, op: str = "sum") -> Tree:
 
     `op` is sum, prod, min, max, mean, any or all.
     """
-    return collect(AllReduce(op), x)  # type: ignore[no-any-return]
+    return collect(AllReduce(op), x)
 
 
 def all_gather(x: Tree, axis: int = 0) -> Tree:
     """Give every device ``np.concatenate(components, axis)``. Components that are 0-d are stacked."""
-    return collect(AllGather(operator.index(axis)), x)  # type: ignore[no-any-return]
+    return collect(AllGather(operator.index(axis)), x)
 
 
 def broadcast(x: Tree, root: int = 0) -> Tree:
     """Give every device ``components[root]``."""
-    return collect(Broadcast(operator.index(root)), x)  # type: ignore[no-any-return]
+    return collect(Broadcast(operator.index(root)), x)
 
 
 def reduce_scatter(x: Tree, op: str = "sum", axis: int = 0) -> Tree:
     """Give device `i` ``np.array_split(all_reduce(x, op), n, axis)[i]``."""
-    return collect(ReduceScatter(op, operator.index(axis)), x)  # type: ignore[no-any-return]
+    return collect(ReduceScatter(op, operator.index(axis)), x)
 
 
 def all_to_all(x: Tree, split_axis: int, concat_axis: int) -> Tree:
     """Give device `i` ``np.concatenate([np.array_split(c, n, split_axis)[i] for c in components], concat_axis)``."""
-    return collect(AllToAll(operator.index(split_axis), operator.index(concat_axis)), x)  # type: ignore[no-any-return]
+    return collect(AllToAll(operator.index(split_axis), operator.index(concat_axis)), x)
 
 
 def collective_permute(x: Tree, pairs: Iterable[tuple[int, int]]) -> Tree:
     """For each ``(source, target)`` pair, give the target the source's component. Other devices get zeros."""
     routes = sorted((operator.index(source), operator.index(target)) for source, target in pairs)
-    return collect(Permute(tuple(routes)), x)  # type: ignore[no-any-return]
+    return collect(Permute(tuple(routes)), x)
 
 
 def halo(x: Tree, width: int, axis: int = 0, mode: str = "constant", constant_values: Any = 0) -> Tree:
@@ -147,7 +140,7 @@ def halo(x: Tree, width: int, axis: int = 0, mode: str = "constant", constant_va
     ends = np.ravel(constant_values).tolist()
     if len(ends) not in (1, 2):
         raise ValueError(f"constant_values must be one value, or a pair for the two ends: got {constant_values!r}.")
-    return collect(Halo(operator.index(width), operator.index(axis), mode, (ends[0], ends[-1])), x)  # type: ignore[no-any-return]
+    return collect(Halo(operator.index(width), operator.index(axis), mode, (ends[0], ends[-1])), x)
 
 
 def global_reduce(
@@ -163,7 +156,7 @@ def global_reduce(
     collective = GlobalReduce(op, axis, bool(keepdims), operator.index(shard_axis))
     leaves, structure = flatten(x)
     if (tensor := _first_tensor(leaves)) is None:
-        return collect(collective, x)  # type: ignore[no-any-return]
+        return collect(collective, x)
     leaves = [leaf if isinstance(leaf, Handle) else tensor._device.replicate(leaf) for leaf in leaves]
     # What gather gives for a replicated tensor is its one value, which each device can reduce by itself.
     is_whole = [leaf._value_on(tensor._device).replicated for leaf in leaves]
@@ -177,4 +170,5 @@ def global_reduce(
 
 def barrier() -> None:
     """Inside a function: block until every device has got here."""
-    running_slot("barrier()").group.share("barrier()", None, len)
+    slot = running_slot("barrier()")
+    slot.meet(slot).share("barrier()", None, len)

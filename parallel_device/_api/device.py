@@ -7,28 +7,26 @@ import numbers
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import TracebackType
 from typing import Any, Self, overload
 
 import numpy as np
 
-from .._backends.cpu import CpuDevice, blas_budget
-from .._backends.local import FUSION_MODES, compiler_for, local_workers
-from .._backends.registry import resolve_devices
+from .._backends.registry import backend_for
 from .._dispatch import results
+from .._dispatch.admission import Admission
+from .._dispatch.backend import Options
 from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.lifecycle import Lifecycle
 from .._dispatch.monitor import Trace
 from .._dispatch.queues import Queues
 from .._dispatch.value import Value
 from .._ops.collectives import choose
-from .._program.spec import Spec
 from .._runtime.device import Device
 from .._runtime.exceptions import add_note
-from .._runtime.step import label
-from .._runtime.waiting import locked
+from .._runtime.slot import label
 from .._status import Status
 from .._tensor import pending
 from .._tensor.handle import DeviceCore
@@ -45,11 +43,12 @@ from .random import Generator
 Tree = dict[Any, Any] | tuple[Any, ...] | list[Any]
 """For type hints: what may give a tree of results. Anything else is one array, and gives one tensor."""
 
-_MEMO_SIZE = 4096
+FUSION_MODES = ("auto", "blocked", "off")
+
 _new_tensor = partial(object.__new__, ParallelTensor)
 
 
-def _limit(name: str, value: Any, kind: type = numbers.Integral) -> float:
+def _limit(name: str, value: object, kind: type = numbers.Integral) -> float:
     if value is None:
         return math.inf
     if not isinstance(value, kind) or isinstance(value, bool):
@@ -91,29 +90,15 @@ class ParallelDevice(DeviceCore):
         op_limit = _limit("in_flight_limit", in_flight_limit)
         byte_limit = _limit("in_flight_bytes", in_flight_bytes, numbers.Real)
         _limit("collective_timeout", collective_timeout, numbers.Real)
-        slots = resolve_devices(devices, ParallelDevice)
-        self._dispatcher = dispatcher = Dispatcher(
-            slots, is_async=bool(is_async), fuses=fusion != "off", op_limit=op_limit, byte_limit=byte_limit
-        )
+        backend = backend_for(devices, ParallelDevice, Options(fusion, collective_timeout))
+        self._dispatcher = dispatcher = Dispatcher(backend, Admission(op_limit, byte_limit), is_async=bool(is_async))
         dispatcher.queues = Queues(dispatcher)
-        self._names = tuple(slot.name for slot in slots)
-        self._memo: dict[Hashable, Spec] = {}
-        self._turns: Any = None
+        self._names = tuple(slot.name for slot in backend.slots)
         self._assigning = threading.RLock()
         # These refer to the device, which must be freed, and so closed, as soon as it is dropped.
         self._namespace: Callable[[], Namespace | None] = lambda: None
         self._queues: weakref.WeakValueDictionary[str, Queue] = weakref.WeakValueDictionary()
-
-        if slots[0]._is_remote:
-            dispatcher.workers = slots[0]._connect(dispatcher, fusion, collective_timeout)  # type: ignore[attr-defined]
-            self._compilers: Sequence[Any] = dispatcher.workers
-        else:
-            compiler = compiler_for(fusion)
-            dispatcher.workers = local_workers(dispatcher, fusion, compiler, collective_timeout)
-            self._compilers = [] if compiler is None else [compiler]
-        if (cpus := sum(type(slot) is CpuDevice for slot in slots)) > 1:
-            blas_budget.claim(dispatcher.serial, cpus)
-        self._lifecycle = Lifecycle(dispatcher, partial(blas_budget.release, dispatcher.serial))
+        self._lifecycle = Lifecycle(dispatcher)
         weakref.finalize(self, self._lifecycle.abandon).atexit = False
 
     def _wrap(self, value: Value) -> ParallelTensor:
@@ -121,11 +106,6 @@ class ParallelDevice(DeviceCore):
         tensor._device = self
         tensor._ref = Reference(value)
         return tensor
-
-    def _remember(self, key: Hashable, spec: Spec) -> None:
-        if len(self._memo) >= _MEMO_SIZE:
-            self._memo.clear()
-        self._memo[key] = spec
 
     @property
     def devices(self) -> tuple[str, ...]:
@@ -156,7 +136,7 @@ class ParallelDevice(DeviceCore):
                 self._namespace = weakref.ref(namespace := Namespace(self))
             return namespace
 
-        return locked(self._dispatcher.lock, cached)
+        return self._dispatcher.locked(cached)
 
     def default_rng(self, seed: Any = None) -> Generator:
         """A generator whose device `i` draws from ``default_rng(SeedSequence(seed).spawn(len(self))[i])``."""
@@ -273,7 +253,7 @@ class ParallelDevice(DeviceCore):
                 name, Queue(self, name, self._dispatcher.queues.named(name, capacity or math.inf))
             )
 
-        return locked(self._dispatcher.lock, named)
+        return self._dispatcher.locked(named)
 
     def prefetch(self, batches: Iterable[Any], depth: int = 2, axis: int = 0) -> Iterator[Any]:
         """Iterate over host batches, sharded, reading up to `depth` ahead in the background."""
@@ -285,14 +265,13 @@ class ParallelDevice(DeviceCore):
     def stats(self) -> dict[str, Any]:
         """Counters since the device was opened. Does not wait."""
         dispatcher = self._dispatcher
-        return locked(
-            dispatcher.lock,
+        return dispatcher.locked(
             lambda: {
                 "ops_dispatched": dispatcher.last_id,
                 "ops_failed": dispatcher.monitor.ops_failed,
                 "ops_in_flight": len(dispatcher.in_flight),
                 "ops_fused": dispatcher.monitor.ops_fused,
-                "kernels_compiled": sum(compiler.count for compiler in self._compilers),
+                **dispatcher.backend.counters(),
                 "busy_seconds": list(dispatcher.monitor.busy_seconds),
                 "queue_depth": [
                     min(dispatcher.last_id - done, len(dispatcher.in_flight)) for done in dispatcher.progress
@@ -306,13 +285,13 @@ class ParallelDevice(DeviceCore):
         dispatcher = self._dispatcher
         with open(path, "w", encoding="utf-8") as file:  # A bad path should fail before the work, not after it.
             trace = Trace(dispatcher.last_id)
-            locked(dispatcher.lock, dispatcher.monitor.traces.append, trace)
+            dispatcher.locked(dispatcher.monitor.traces.append, trace)
             try:
                 yield
                 results.wait_step(dispatcher, results.last_step(dispatcher)[0])
             finally:
-                locked(dispatcher.lock, dispatcher.monitor.traces.remove, trace)
-                json.dump(trace.as_json([label(dispatcher.devices, index) for index in range(len(self))]), file)
+                dispatcher.locked(dispatcher.monitor.traces.remove, trace)
+                json.dump(trace.as_json([label(dispatcher.backend.slots, index) for index in range(len(self))]), file)
 
 
 def _leave(body_error: BaseException | None, status: Status) -> None:

@@ -9,14 +9,15 @@ from .._dispatch.dispatcher import call_site
 from .._dispatch.results import wait_step_async
 from .._dispatch.value import Request, Value
 from .._program.trees import flatten
-from .._runtime.step import Site, Slot, current
+from .._program.types import Args, Function, Kwargs
+from .._runtime.slot import Slot, current
+from .._runtime.step import Site
 from .._runtime.waiting import wait_for_async
-from .._tensor.handle import Handle
+from .._tensor.handle import DeviceCore, Handle
 from .._tensor.pending import PendingOp, function_op
-from .device import ParallelDevice
 
 
-async def _start_in_turn(device: "ParallelDevice", op: Request, site: Site) -> PendingOp:
+async def _start_in_turn(device: DeviceCore, op: Request, site: Site) -> PendingOp:
     import trio
 
     dispatcher = device._dispatcher
@@ -38,7 +39,7 @@ async def _start_in_turn(device: "ParallelDevice", op: Request, site: Site) -> P
     return PendingOp(device, op, outputs[0])
 
 
-async def run_async(device: "ParallelDevice", fn: Any, args: Any, kwargs: Any) -> Any:
+async def run_async(device: DeviceCore, fn: Function, args: Args, kwargs: Kwargs) -> Any:
     pending = await _start_in_turn(device, function_op(device, fn, args, kwargs, None, is_joined=True), call_site())
     try:
         await wait_step_async(device._dispatcher, pending._step)
@@ -49,14 +50,14 @@ async def run_async(device: "ParallelDevice", fn: Any, args: Any, kwargs: Any) -
 
 
 @overload
-def op(fn: Callable[..., Any], *, outputs: int = 1) -> Callable[..., Any]: ...
+def op(fn: Function, *, outputs: int = 1) -> Function: ...
 
 
 @overload
-def op(*, outputs: int = 1) -> Callable[[Callable[..., Any]], Callable[..., Any]]: ...
+def op(*, outputs: int = 1) -> Callable[[Function], Function]: ...
 
 
-def op(fn: Callable[..., Any] | None = None, *, outputs: int = 1) -> Callable[..., Any]:
+def op(fn: Function | None = None, *, outputs: int = 1) -> Function:
     """Wrap a function of arrays as an op that runs on each component and does not wait.
 
     `fn` returns one array, or a tuple of `outputs` arrays. With no tensor among its arguments, the op just
@@ -70,7 +71,7 @@ def op(fn: Callable[..., Any] | None = None, *, outputs: int = 1) -> Callable[..
         raise TypeError(f"op wraps a function: got {type(fn).__name__}.")
 
     @functools.wraps(fn, updated=())
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> Any:
         tensor = next((leaf for leaf in flatten((args, kwargs))[0] if isinstance(leaf, Handle)), None)
         if tensor is None:
             return fn(*args, **kwargs)
@@ -98,7 +99,7 @@ def device_index() -> int:
 
 def device_count() -> int:
     """Inside a function: the number of devices."""
-    return len(running_slot("device_count()").devices)
+    return len(running_slot("device_count()").slots)
 
 
 def check_cancelled() -> None:

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable, Sequence, Sized
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -17,39 +17,36 @@ from .._program.template import PerDevice
 from .._program.trees import flatten, is_number_list
 from .._runtime.step import Cell, Unplaced
 from .._tensor.apply import apply, materialize
-from .._tensor.handle import Handle
+from .._tensor.handle import DeviceCore, Handle
 from .._tensor.operands import host_array, host_value, snapshot
 from .._tensor.views import sliced
 
-if TYPE_CHECKING:
-    from .device import ParallelDevice
 
-
-def _leaves(tree: Any) -> tuple[list[Any], Any]:
+def _leaves(tree: object) -> tuple[list[Any], Any]:
     return flatten(tree, is_number_list)
 
 
-def map_leaves(device: "ParallelDevice", tree: Any, place: Callable[[Any], Any]) -> Any:
+def map_leaves(device: DeviceCore, tree: object, place: Callable[[Any], Any]) -> Any:
     device._dispatcher.check_open()
     leaves, structure = _leaves(tree)
     return structure.unflatten([place(leaf) for leaf in leaves])
 
 
-def _sent(device: "ParallelDevice", value: Value) -> Any:
+def _sent(device: DeviceCore, value: Value) -> Any:
     """A tensor for host data. Idle devices that are not CPUs fetch it now; busy ones when they first need it."""
     dispatcher = device._dispatcher
-    if not dispatcher.is_local and not dispatcher.in_flight:
+    if Unplaced in map(type, value.cell.parts) and not dispatcher.in_flight:
         value = materialize(device, "place", value, value.spec)
     return device._wrap(value)
 
 
-def _own_replicated(device: "ParallelDevice", tensor: Handle, verb: str) -> Any:
+def _own_replicated(device: DeviceCore, tensor: Handle, verb: str) -> Any:
     tensor._value_on(device)
     tensor._replicated_value(f"{verb}()")
     return tensor[...] if tensor._spec().scalar else tensor  # type: ignore[index]
 
 
-def replicate(device: "ParallelDevice", leaf: Any, copy: bool) -> Any:
+def replicate(device: DeviceCore, leaf: Any, copy: bool) -> Any:
     dispatcher = device._dispatcher
     if isinstance(leaf, Handle):
         return _own_replicated(device, leaf, "replicate").copy("K")
@@ -57,7 +54,7 @@ def replicate(device: "ParallelDevice", leaf: Any, copy: bool) -> Any:
     return _sent(device, host_value(dispatcher, [array] * dispatcher.count, replicated=True, copied=copy))
 
 
-def shard(device: "ParallelDevice", leaf: Any, axis: int, copy: bool) -> Any:
+def shard(device: DeviceCore, leaf: Any, axis: int, copy: bool) -> Any:
     dispatcher = device._dispatcher
     whole = _own_replicated(device, leaf, "shard") if isinstance(leaf, Handle) else host_array(leaf)
     if whole.ndim == 0:
@@ -72,12 +69,12 @@ def shard(device: "ParallelDevice", leaf: Any, axis: int, copy: bool) -> Any:
     axis = normalize_axis_index(operator.index(axis), whole.ndim)
     parts = [split_range(whole.shape[axis], dispatcher.count, index) for index in range(dispatcher.count)]
     if isinstance(whole, Handle):
-        return sliced(whole, axis, PerDevice(tuple(parts))).copy("K")
+        return sliced(whole, axis, PerDevice(tuple(parts))).copy("K")  # type: ignore[attr-defined]
     arrays = [snapshot(dispatcher, along(whole, axis, part), copy) for part in parts]
     return _sent(device, host_value(dispatcher, arrays, replicated=False, copied=copy))
 
 
-def pack(device: "ParallelDevice", components: Any, copy: bool) -> Any:
+def pack(device: DeviceCore, components: Any, copy: bool) -> Any:
     dispatcher = device._dispatcher
     dispatcher.check_open()
     if isinstance(components, dict | str) or not np.iterable(components):
@@ -96,9 +93,9 @@ def pack(device: "ParallelDevice", components: Any, copy: bool) -> Any:
     return structures[0].unflatten([_pack_leaf(device, leaves, copy) for leaves in zip(*columns)])
 
 
-def _pack_leaf(device: "ParallelDevice", leaves: Sequence[Any], copy: bool) -> Any:
+def _pack_leaf(device: DeviceCore, leaves: Sequence[Any], copy: bool) -> Any:
     dispatcher = device._dispatcher
-    is_native = [slot._owns(leaf) for slot, leaf in zip(dispatcher.devices, leaves)]
+    is_native = [slot.owns(leaf) for slot, leaf in zip(dispatcher.backend.slots, leaves)]
     arrays = [
         leaf if native else _own_replicated(device, leaf, "pack") if isinstance(leaf, Handle) else host_array(leaf)
         for leaf, native in zip(leaves, is_native)
@@ -115,14 +112,14 @@ def _pack_leaf(device: "ParallelDevice", leaves: Sequence[Any], copy: bool) -> A
         arrays = [snapshot(dispatcher, array, copy) for array in arrays]
         return _sent(device, host_value(dispatcher, arrays, replicated=False, copied=copy))
     arrays = [
-        slot._private_copy(array) if native else snapshot(dispatcher, array, copy)
-        for slot, array, native in zip(dispatcher.devices, arrays, is_native)
+        slot.private_copy(array) if native else snapshot(dispatcher, array, copy)
+        for slot, array, native in zip(dispatcher.backend.slots, arrays, is_native)
     ]
     parts = [array if native else Unplaced(array) for array, native in zip(arrays, is_native)]
     return _sent(device, Value(Cell(parts), describe(arrays), False))
 
 
-def _tensors_in(device: "ParallelDevice", tree: Any, verb: str) -> tuple[list[Value], Any]:
+def _tensors_in(device: DeviceCore, tree: object, verb: str) -> tuple[list[Value], Any]:
     leaves, structure = flatten(tree)
     for leaf in leaves:
         if not isinstance(leaf, Handle):
@@ -130,21 +127,20 @@ def _tensors_in(device: "ParallelDevice", tree: Any, verb: str) -> tuple[list[Va
     return [leaf._value_on(device) for leaf in leaves], structure
 
 
-def unpack(device: "ParallelDevice", tree: Any) -> list[Any]:
+def unpack(device: DeviceCore, tree: object) -> list[Any]:
     dispatcher = device._dispatcher
     values, structure = _tensors_in(device, tree, "unpack")
-    if not dispatcher.holds_numpy:
-        values = [
-            materialize(device, "place", value, value.spec) if Unplaced in map(type, value.cell.parts) else value
-            for value in values
-        ]
+    values = [
+        value if dispatcher.backend.can_lend(value.cell.parts) else materialize(device, "place", value, value.spec)
+        for value in values
+    ]
     return [
-        structure.unflatten([slot._lend(part.host if type(part) is Unplaced else part) for part in parts])
-        for slot, parts in zip(dispatcher.devices, read(dispatcher, values))
+        structure.unflatten([slot.lend(part.host if type(part) is Unplaced else part) for part in parts])
+        for slot, parts in zip(dispatcher.backend.slots, read(dispatcher, values))
     ]
 
 
-def gather(device: "ParallelDevice", tree: Any, axis: int) -> Any:
+def gather(device: DeviceCore, tree: object, axis: int) -> Any:
     dispatcher = device._dispatcher
     values, structure = _tensors_in(device, tree, "gather")
     indices = [0] if all(value.replicated for value in values) else None

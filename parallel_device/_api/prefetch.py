@@ -10,12 +10,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from .._runtime.waiting import Waiters, locked, wait_for, wake
+from .._runtime.waiting import Waiters, wait_for, wake
 
 if TYPE_CHECKING:
     from .device import ParallelDevice
 
-_Outcome = tuple[Any, BaseException | None]
+_Outcome = tuple[object, BaseException | None]
 
 
 class _Buffer:
@@ -26,7 +26,7 @@ class _Buffer:
         self.is_stopped = False
         self.changed: Waiters = set()
 
-    def fill(self, source: Iterator[Any], place: Callable[[Any], Any], depth: int) -> None:
+    def fill(self, source: Iterator[object], place: Callable[[object], object], depth: int) -> None:
         error = None
         while error is None:
             wait_for(lambda: self.is_stopped or len(self.outcomes) < depth, (self.changed,))
@@ -55,13 +55,13 @@ class _Buffer:
 
 
 class Prefetcher(Iterator[Any]):
-    def __init__(self, device: "ParallelDevice", batches: Iterable[Any], depth: int, axis: int) -> None:
+    def __init__(self, device: "ParallelDevice", batches: Iterable[object], depth: int, axis: int) -> None:
         self._dispatcher = dispatcher = device._dispatcher
         self._buffer = _Buffer()
         self._has_ended = False
         arguments = iter(batches), lambda batch: device.shard(batch, axis), depth
         weakref.finalize(self, self._buffer.stop)
-        locked(dispatcher.lock, dispatcher.queues.readers.add, self)
+        dispatcher.locked(dispatcher.queues.readers.add, self)
         threading.Thread(target=self._buffer.fill, args=arguments, name="parallel_device prefetch", daemon=True).start()
 
     def __next__(self) -> Any:

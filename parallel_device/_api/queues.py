@@ -9,12 +9,14 @@ from .._dispatch.value import Value
 from .._ops.functions import keep, lend
 from .._program.spec import common_dtype, describe, listing
 from .._program.trees import flatten, is_number_list
-from .._runtime.step import Cell, Slot, Unplaced, current
+from .._runtime.slot import Slot, current
+from .._runtime.step import Cell, Unplaced
 from .._status import QueueClosedError
 from .._tensor.handle import Handle
 from .._tensor.operands import host_array, replicated_snapshot
 
 if TYPE_CHECKING:
+    from .._tensor.tensor import ParallelTensor
     from .device import ParallelDevice
 
 
@@ -29,7 +31,7 @@ class Queue:
         self._lanes = lanes
         self._name = name
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type["Queue"], tuple[None, str, None]]:
         """On a remote worker, a queue is only its name."""
         return Queue, (None, self._name, None)
 
@@ -40,13 +42,13 @@ class Queue:
             raise RuntimeError(f"This copy of the queue {self._name!r} works only inside a function on its device.")
         return slot if is_inside else None
 
-    def put(self, x: Any, timeout: float | None = None) -> None:
+    def put(self, x: object, timeout: float | None = None) -> None:
         """Add an item, waiting while the queue is full. The item itself need not be finished."""
         leaves, structure = flatten(x, is_number_list)
         if (slot := self._own_slot()) is not None:
             leaves = [host_array(leaf) if type(leaf) is list else leaf for leaf in leaves]
             parts = keep(leaves, slot)
-            slot.device.synchronize(parts)
+            slot.synchronize(parts)
             return slot.home.queues.lanes(self._name).put_entry(slot.step, slot.index, structure, parts, timeout)  # type: ignore[no-any-return]
         assert self._device is not None and self._lanes is not None
         dispatcher = self._device._dispatcher
@@ -95,7 +97,7 @@ class Queue:
         return f"<Queue {self._name!r}>"
 
 
-def _reissued(device: "ParallelDevice", value: Value) -> Any:
+def _reissued(device: "ParallelDevice", value: Value) -> "ParallelTensor":
     """A tensor for a value that was put. It is held, so the first write to it makes a copy."""
     tensor = device._wrap(value)
     if not value.path:
@@ -105,14 +107,14 @@ def _reissued(device: "ParallelDevice", value: Value) -> Any:
     # A function may be occupying the workers, so the view is copied without them.
     dispatcher = device._dispatcher
     parts, arrays = [], []
-    for index, (slot, (part,)) in enumerate(zip(dispatcher.devices, read(dispatcher, [value]))):
-        is_native = slot._owns(part)
-        arrays.append(slot._private_copy(part) if is_native else on_host(dispatcher, part, index).copy("K"))
-        parts.append(arrays[-1] if is_native or dispatcher.is_local else Unplaced(arrays[-1]))
+    for index, (slot, (part,)) in enumerate(zip(dispatcher.backend.slots, read(dispatcher, [value]))):
+        is_native = slot.owns(part)
+        arrays.append(slot.private_copy(part) if is_native else on_host(dispatcher, part, index).copy("K"))
+        parts.append(arrays[-1] if is_native else dispatcher.backend.placed(arrays[-1]))
     return device._wrap(Value(Cell(parts), describe(arrays), value.replicated))
 
 
-def _packed(device: "ParallelDevice", items: list[Row | Entry], name: str) -> Any:
+def _packed(device: "ParallelDevice", items: list[Row | Entry], name: str) -> object:
     """One item from the head of each lane, as tensors."""
     structures = [item.structure for item in items]
     if any(structure != structures[0] for structure in structures):
@@ -123,8 +125,7 @@ def _packed(device: "ParallelDevice", items: list[Row | Entry], name: str) -> An
     for index, item in enumerate(items):
         if isinstance(item, Row):
             (parts,) = read(device._dispatcher, item.values, [index])
-            is_remote = device._dispatcher.devices[index]._is_remote  # Then reading has brought them to the host.
-            columns.append([Unplaced(part) if is_remote and type(part) is not Unplaced else part for part in parts])
+            columns.append(list(map(device._dispatcher.backend.taken_back, parts)))
         else:
             columns.append(item.parts)
     tensors = []

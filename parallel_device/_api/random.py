@@ -11,11 +11,13 @@ from .._dispatch.value import Request, Value
 from .._ops.draws import OUT_POSITION, SIZE_POSITION, Draw, in_memory_order, state_of
 from .._ops.inference import as_shape
 from .._program.layout import refuse_uneven
+from .._program.program import Instruction
 from .._program.spec import Spec, dense_form, spec_of
-from .._program.template import PerDevice, fill, leaves_of, substitute
+from .._program.template import Operand, PerDevice, fill, leaves_of, substitute
+from .._program.types import Kwargs
 from .._runtime.step import Cell
 from .._status import NotReplicatedError
-from .._tensor.apply import apply, trusted
+from .._tensor.apply import apply
 from .._tensor.handle import Handle
 from .._tensor.operands import Capture, concrete, has_tensor, target
 from .._tensor.writes import assign
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 _trial_generator = np.random.default_rng(0)
 
 
-def _check_out(method: str, out: Any) -> None:
+def _check_out(method: str, out: object) -> None:
     if method not in OUT_POSITION and method != "permuted":
         raise TypeError(f"{method} does not take out.")
     if not isinstance(out, Handle):
@@ -38,7 +40,7 @@ def _check_out(method: str, out: Any) -> None:
     target(out)
 
 
-def _check_fits(method: str, spec: Spec | None, out: Any) -> None:
+def _check_fits(method: str, spec: Spec | None, out: "ParallelTensor") -> None:
     if method != "permuted" and not out.flags.forc:
         raise ValueError("Supplied output array must be contiguous. Assign the draw instead: x[...] = draw.")
     if spec is not None and spec.dtype != out.dtype:
@@ -76,7 +78,7 @@ class Generator:
         """Random bytes, as a tensor of uint8."""
         return self._draw("integers", [0, 2**32, -(-length // 4)], {"dtype": np.uint32}).view(np.uint8)[:length]
 
-    def _draw(self, method: str, args: list[Any], kwargs: dict[str, Any]) -> "ParallelTensor":
+    def _draw(self, method: str, args: list[Any], kwargs: Kwargs) -> "ParallelTensor":
         position, like, out = SIZE_POSITION.get(method), kwargs.pop("like", None), kwargs.pop("out", None)
         if len(args) == OUT_POSITION.get(method, -2) + 1:
             out = args.pop()
@@ -92,7 +94,7 @@ class Generator:
             if (model := out if like is None and size is None else like) is not None:
                 size = PerDevice(model.shapes) if isinstance(model, Handle) else np.shape(model)  # type: ignore[attr-defined]
 
-            def sized(size: Any) -> tuple[list[Any], dict[str, Any]]:
+            def sized(size: object) -> tuple[list[Any], Kwargs]:
                 return (
                     ([*args[:position], size, *args[position + 1 :]], kwargs)
                     if is_positional
@@ -107,9 +109,9 @@ class Generator:
             _check_fits(method, spec, out)
         capture = Capture(self._device)
         capture.add(self._state)
-        kernel = Draw(method, *substitute((tuple(args), kwargs), capture))
+        draw = Draw(method, substitute(tuple(args), capture), substitute(kwargs, capture), spec)
         result = self._device._wrap(
-            capture.dispatcher.dispatch(Request(method, kernel, capture.values, [spec], [False]))[0]
+            capture.dispatcher.dispatch(Request(method, Instruction(draw, (), {}), capture.values, [spec], [False]))[0]
         )
         if out is None:
             return result
@@ -118,7 +120,7 @@ class Generator:
         assign(out, result)
         return out  # type: ignore[no-any-return]
 
-    def _spec_of(self, method: str, trial: tuple[list[Any], dict[str, Any]], size: Any) -> Spec | None:
+    def _spec_of(self, method: str, trial: tuple[list[Any], Kwargs], size: object) -> Spec | None:
         """With scalar parameters, a draw of nothing checks them and tells the dtype."""
         args, kwargs = trial
         if any(has_tensor(each) or np.ndim(each) for each in (*args, *kwargs.values())):
@@ -127,14 +129,15 @@ class Generator:
         shapes = [() if size is None else as_shape(fill(size, (), index)) for index in range(len(self._device))]
         if min(leaves_of(shapes), default=0) < 0:
             raise ValueError("negative dimensions are not allowed")
-        return trusted(
-            self._device._dispatcher, [spec_of([dense_form(each, dtype, scalar=size is None) for each in shapes])]
-        )[0]
+        spec = spec_of([dense_form(each, dtype, scalar=size is None) for each in shapes])
+        return self._device._dispatcher.backend.trusted(spec)
 
-    def _states(self) -> list[Any]:
+    def _states(self) -> list[object]:
         """Each device's state after the draws dispatched so far. Waits."""
         dispatcher = self._device._dispatcher
-        values = dispatcher.dispatch(Request("generator state", state_of, [self._state], [None], [False]))
+        values = dispatcher.dispatch(
+            Request("generator state", Instruction(state_of, (Operand(0),), {}), [self._state], [None], [False])
+        )
         parts = read(dispatcher, values)
         return [json.loads(on_host(dispatcher, part, index).tobytes()) for index, (part,) in enumerate(parts)]
 

@@ -4,9 +4,9 @@ A variable's history is guarded by the dispatch lock. Updates are made under the
 lock, so that two threads that add to one variable both count.
 """
 
+import functools
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
@@ -15,13 +15,15 @@ import numpy as np
 from .._dispatch import recording
 from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.value import Lineage, Request, Value
+from .._program.program import Instruction, instruction_of
 from .._program.spec import Spec, dense_form, spec_of
+from .._program.template import Operand, per_device
 from .._program.trees import flatten
-from .._runtime.step import Slot
+from .._program.types import Component, DType, Function, Shape
 from .._runtime.waiting import atomically, locked
 from .._status import NotReplicatedError
-from .._tensor.apply import SMALL, trusted
-from .._tensor.handle import Handle
+from .._tensor.apply import SMALL
+from .._tensor.handle import DeviceCore, Handle
 from .._tensor.operands import as_array, host_array
 from .._tensor.reference import Reference
 from .._tensor.tensor import ParallelTensor
@@ -41,7 +43,7 @@ class _History(Reference):
 
     def get(self) -> Value:
         value = self.value
-        return value if value is self._good else locked(self._dispatcher.lock, self.review)
+        return value if value is self._good else self._dispatcher.locked(self.review)
 
     def review(self, failure: object = None) -> Value:
         dispatcher, unfinished = self._dispatcher, self._unfinished
@@ -62,27 +64,19 @@ class _History(Reference):
         return value
 
 
-@dataclass(frozen=True)
-class _Conform:
-    """The kernel of an update: each input, in its variable's shape and dtype."""
-
-    specs: Sequence[Spec]
-
-    def __call__(self, slot: Slot, arrays: list[Any]) -> Sequence[Any]:
-        results = []
-        for array, spec in zip(arrays, self.specs):
-            shape = spec.shapes[slot.index]
-            _check_fit(array.dtype, [tuple(array.shape)], spec.dtype, [shape])
-            if slot.device._holds_numpy and array.shape == shape:
-                results.append(np.asarray(array, spec.dtype, "C"))
-            else:
-                results.append(
-                    (array if array.shape == shape else np.broadcast_to(array, shape)).astype(spec.dtype, order="C")
-                )
-        return results
+def _conform(arrays: list[Component], shapes: Sequence[Shape], dtypes: Sequence[DType]) -> list[Component]:
+    """What an update computes: each array in its variable's shape and dtype."""
+    results = []
+    for array, shape, dtype in zip(arrays, shapes, dtypes):
+        _check_fit(array.dtype, [tuple(array.shape)], dtype, [shape])
+        if isinstance(array, np.ndarray | np.generic) and array.shape == shape:
+            results.append(np.asarray(array, dtype, "C"))
+        else:
+            results.append((array if array.shape == shape else np.broadcast_to(array, shape)).astype(dtype, order="C"))
+    return results
 
 
-def _check_fit(dtype: Any, shapes: Sequence[Any], wanted_dtype: Any, wanted_shapes: Sequence[Any]) -> None:
+def _check_fit(dtype: DType, shapes: Sequence[Shape], wanted_dtype: DType, wanted_shapes: Sequence[Shape]) -> None:
     if dtype != wanted_dtype and not np.can_cast(dtype, wanted_dtype, "same_kind"):
         raise TypeError(f"A variable keeps its dtype, {wanted_dtype}: got {dtype}. Convert the value with astype().")
     for shape, wanted in zip(shapes, wanted_shapes):
@@ -90,19 +84,21 @@ def _check_fit(dtype: Any, shapes: Sequence[Any], wanted_dtype: Any, wanted_shap
             raise ValueError(f"A variable keeps its shape, {wanted}: got a value of shape {shape}.")
 
 
-def _dense(device: Any, spec: Spec) -> Spec:
-    if not spec.regular:
-        return spec
-    result: Spec | None = device._memo.get((_dense, spec))
-    if result is None:
-        (result,) = trusted(
-            device._dispatcher, [spec_of([dense_form(each, spec.dtype, scalar=False) for each in spec.shapes])]
-        )
-        device._remember((_dense, spec), result)
-    return result
+@functools.lru_cache(maxsize=256)
+def _update(*specs: Spec) -> tuple[Instruction, list[Spec]]:
+    """The instruction that updates variables with these specs, and the specs of its results."""
+    shapes, dtypes = [per_device(spec.shapes) for spec in specs], [spec.dtype for spec in specs]
+    instruction = instruction_of(_conform, (list(map(Operand, range(len(specs)))), shapes, dtypes), {}, len(specs))
+    dense = [
+        [dense_form(shape, spec.dtype, scalar=False) for shape in spec.shapes] if spec.regular else spec.forms
+        for spec in specs
+    ]
+    return instruction, list(map(spec_of, dense))
 
 
-def _conformed(device: Any, tensors: Sequence[Any], models: Sequence[Value], on_retire: Any = ()) -> list[Value]:
+def _conformed(
+    device: DeviceCore, tensors: Sequence[Handle], models: Sequence[Value], on_retire: Any = ()
+) -> list[Value]:
     """New values like `models`, from one step: it fails or succeeds as a whole."""
     specs, inputs, size = [], [], 0
     for tensor, model in zip(tensors, models):
@@ -115,12 +111,14 @@ def _conformed(device: Any, tensors: Sequence[Any], models: Sequence[Value], on_
             )
         if value.spec is not None and value.spec is not model.spec:
             _check_fit(value.spec.dtype, value.spec.shapes, model.spec.dtype, model.spec.shapes)
-        specs.append(_dense(device, model.spec))
+        specs.append(model.spec)
         size += model.spec.total
-    op = Request("assign", _Conform(specs), inputs, specs, [model.replicated for model in models], size <= SMALL)
+    instruction, specs = _update(*specs)
+    specs = list(map(device._dispatcher.backend.trusted, specs))
+    op = Request("assign", instruction, inputs, specs, [model.replicated for model in models], size <= SMALL)
     op.on_retire, op.fusible = on_retire, True
     with recording.paused():
-        return device._dispatcher.dispatch(op)  # type: ignore[no-any-return]
+        return device._dispatcher.dispatch(op)
 
 
 class Variable(ParallelTensor):
@@ -142,26 +140,26 @@ class Variable(ParallelTensor):
         tensor._spec()
         self._ref = _History(self._device._dispatcher, _conformed(self._device, [tensor], [tensor._ref.get()])[0])
 
-    def _become(self, function: Any, *args: Any, **kwargs: Any) -> None:
+    def _become(self, function: Function, *args: object, **kwargs: object) -> None:
         raise AttributeError("A variable keeps its shape and dtype. Make a new one from reshape() or astype().")
 
     def __copy__(self) -> "Variable":
         return Variable(self)
 
-    def assign(self, value: Any) -> Self:
+    def assign(self, value: object) -> Self:
         """Replace the value, keeping the shape, dtype and replication. Not recorded, and does not wait."""
         assign(self, value)
         return self
 
-    def _update(self, ufunc: np.ufunc, delta: Any) -> Self:
+    def _update(self, ufunc: np.ufunc, delta: object) -> Self:
         with recording.paused():
-            return locked(self._device._assigning, lambda: self.assign(ufunc(self, delta)))
+            return locked(self.device._assigning, lambda: self.assign(ufunc(self, delta)))
 
-    def assign_add(self, delta: Any) -> Self:
+    def assign_add(self, delta: object) -> Self:
         """``assign(self + delta)``."""
         return self._update(np.add, delta)
 
-    def assign_sub(self, delta: Any) -> Self:
+    def assign_sub(self, delta: object) -> Self:
         """``assign(self - delta)``."""
         return self._update(np.subtract, delta)
 
@@ -191,6 +189,6 @@ def assign(variables: Any, values: Any) -> None:
         for ref, value in zip(refs, _conformed(device, tensors, models, tuple(ref.review for ref in refs))):
             value.lineage = ref.lineage
             changes.append(partial(setattr, ref, "value", value))
-        locked(device._dispatcher.lock, atomically, *changes)
+        device._dispatcher.locked(atomically, *changes)
 
     locked(device._assigning, update)

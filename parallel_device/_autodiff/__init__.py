@@ -1,1 +1,1 @@
-"""Gradients: tapes, accumulators and their rules."""
+"""Gradients: tapes, accumulators and the derivatives that they use."""

@@ -1,22 +1,20 @@
-"""Forward mode, derived from the backward rules.
+"""Forward mode, derived from the derivatives of reverse mode.
 
-A backward rule is linear in its upstream gradient. Differentiating it with respect to that transposes
-it, which gives the forward rule.
+A pullback is linear in its upstream gradient. Differentiating it with respect to that transposes
+it, which gives the tangents.
 """
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from .._dispatch import recording
 from .._dispatch.results import hold
 from .._dispatch.value import Value
 from .._program.trees import flatten
-from .._tensor.handle import Handle
-from .engine import Cotangent, Record, kind_of, pull_back
-from .shaping import fresh, unreplicated
-from .tape import Tracker, matching, private_tape, tensors_in
+from .engine import Cotangent, Gradients, Pullback, kind_of, pull_back, refuse_complex
+from .shaping import Tensor, fresh, unreplicated, value_of, xp
+from .tape import PrivateTape, Tracker, matching, tensors_in
 
 
 class ForwardAccumulator(Tracker):
@@ -24,15 +22,15 @@ class ForwardAccumulator(Tracker):
 
     _dispatches = True
 
-    def __init__(self, primals: Any, tangents: Any) -> None:
+    def __init__(self, primals: object, tangents: object) -> None:
         super().__init__()
-        self._tracked: weakref.WeakKeyDictionary[Value, Any] = weakref.WeakKeyDictionary()
+        self._tracked: weakref.WeakKeyDictionary[Value, Tensor | LookupError] = weakref.WeakKeyDictionary()
         """Each value's tangent, or the error that keeps it from having one."""
         self._linked = weakref.WeakSet()
         leaves, structure = tensors_in(primals, "Primals", waits=True)
         if not leaves:
             raise ValueError("primals must hold at least one tensor.")
-        self._device = leaves[0]._device
+        self._device = leaves[0].device
         for leaf, tangent in zip(leaves, matching(tangents, structure, leaves, "tangents")):
             value = hold(self._device._dispatcher, leaf._value_on(self._device))
             if value in self._tracked:
@@ -40,52 +38,50 @@ class ForwardAccumulator(Tracker):
             self._tracked[value] = tangent if value.replicated else unreplicated(tangent)
             self._note_watched(value)
 
-    def _add(self, record: Record) -> None:
-        tangents = [self._tracked.get(value) for value in record.inputs]
+    def _add(self, pullback: Pullback) -> None:
+        tangents = [self._tracked.get(value) for value in pullback.inputs]
         error = next((each for each in tangents if isinstance(each, LookupError)), None)
-        outputs = [value for value in record.outputs if kind_of(self._device, value) in "fc"]
+        outputs = [value for value in pullback.outputs if kind_of(self._device, value) in "fc"]
         # An accumulator opened later must not see these ops, or the two would differentiate each other for ever.
         listeners = recording.listening()
         inner = listeners[listeners.index(self) :] if self in listeners else []
-        results: list[Any]
+        results: Sequence[Tensor | LookupError | None]
         try:
             with recording.paused([each for each in inner if each._dispatches]):
-                results = [error] * len(outputs) if error or not outputs else self._push(record, tangents, outputs)
+                results = [error] * len(outputs) if error or not outputs else self._push(pullback, tangents, outputs)
         except LookupError as missing:  # It matters only if someone asks for a tangent that needs it.
             results = [missing.with_traceback(None)] * len(outputs)
         for value, result in zip(outputs, results):
             if result is not None:
                 before = self._tracked.get(value)
-                is_sum = isinstance(before, Handle) and isinstance(result, Handle)
-                self._tracked[value] = result + before if is_sum else result
+                is_sum = isinstance(before, Tensor) and isinstance(result, Tensor)
+                self._tracked[value] = xp.add(result, before) if is_sum else result
 
-    def _push(self, record: Record, tangents: list[Any], outputs: list[Value]) -> list[Any]:
+    def _push(self, pullback: Pullback, tangents: Sequence[object], outputs: list[Value]) -> Gradients:
         device = self._device
-        if any(kind_of(device, value) == "c" for value in outputs):
-            raise LookupError(f"There is no gradient for the op {record.name} on complex values.")
-        probes = {value: np.zeros_like(device._wrap(value)) for value in outputs}
-        with private_tape() as tape:
+        refuse_complex(device, pullback.name, outputs)
+        probes = {value: xp.zeros_like(device._wrap(value)) for value in outputs}
+        with PrivateTape() as tape:
             tape.watch(list(probes.values()))
-            upstream = [Cotangent(probes[value]) if value in probes else None for value in record.outputs]
-            pulled = pull_back(device, record, upstream, [each is not None for each in tangents])
+            upstream = [Cotangent(probes[value]) if value in probes else None for value in pullback.outputs]
+            pulled = pull_back(device, pullback, upstream, [each is not None for each in tangents])
             pairs = []
-            for value, each, tangent in zip(record.inputs, pulled, tangents):
-                if each is not None:
-                    grad = each.whole if each.shares is None else each.shares
+            for value, each, tangent in zip(pullback.inputs, pulled, tangents):
+                if each and (grad := each.whole if each.shares is None else each.shares) is not None:
                     pairs.append((grad if value.replicated and each.shares is None else unreplicated(grad), tangent))
         if not pairs:
             return []
         targets, seeds = map(list, zip(*pairs))
-        return tape.gradient(targets, list(probes.values()), seeds, unconnected="zero")  # type: ignore[no-any-return]
+        return list(tape.gradient(targets, list(probes.values()), seeds, unconnected="zero"))
 
-    def jvp(self, y: Any) -> Any:
+    def jvp(self, y: object) -> Any:
         """The derivative of a tensor, or of each in a tree, along the tangents. `None` if unconnected."""
         leaves, structure = flatten(y)
         results = []
         for leaf in leaves:
-            if not isinstance(leaf, Handle):
+            if not isinstance(leaf, Tensor):
                 raise TypeError(f"jvp takes a tensor or a tree of tensors: got {type(leaf).__name__}.")
-            self._follow(value := leaf._ref.get())
+            self._follow(value := value_of(leaf))
             tangent = self._tracked.get(value)
             if isinstance(tangent, LookupError):
                 raise LookupError(*tangent.args)

@@ -1,44 +1,90 @@
-"""Shape helpers for gradient rules, right for components that differ between devices."""
+"""What derivatives are written with. They are NumPy calls, so they dispatch, fuse and nest like a user's code."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias, cast
 
 import numpy as np
 
-from .._dispatch.value import Request
-from .._ops.call import Call, identity
+from .._dispatch.results import hold
+from .._dispatch.value import Request, Value
 from .._program.spec import dense_form, spec_of
-from .._program.template import Operand, fill, per_device
-from .._tensor.apply import SMALL, apply, materialize
+from .._program.template import PerDevice, fill, per_device
+from .._program.types import Component, Function, Shape
+from .._tensor.apply import IDENTITY, SMALL, apply, materialize
+from .._tensor.tensor import ParallelTensor
 from .._tensor.views import take_view
 
+Tensor: TypeAlias = ParallelTensor
+Gradient = Tensor | None
+"""`None` where there is no dependence."""
+Axis = int | tuple[int, ...] | None
+Place = int | tuple[int, int]
+"""The position of an argument. For an array in a list, that and its number there."""
+Derivative = Callable[..., Gradient]
+"""``derivative(place, upstream, result, *args, **kwargs)`` gives the gradient for the argument at `place`.
+The engine undoes broadcasting and casts."""
+Partial = Callable[..., Gradient] | None
+"""The derivative for one argument, which therefore takes no place. `None` if there is none."""
 
-def each_device(function: Callable[..., Any], like: Any, *args: Any) -> Any:
+
+class _OnTensors(Protocol):
+    linalg: "_OnTensors"
+
+    def __getattr__(self, name: str) -> Callable[..., Tensor]: ...
+
+
+xp = cast(_OnTensors, np)
+"""NumPy, typed as it acts on tensors. Its own stubs say that every call gives an ndarray."""
+
+
+class Unsupported(Exception):
+    """There is no derivative for these arguments. Its text completes "no gradient for the op ..."."""
+
+
+def by_position(*partials: Partial) -> Derivative:
+    def derivative(at: Place, *args: object, **kwargs: object) -> Gradient:
+        if not isinstance(at, int) or at >= len(partials) or (partial := partials[at]) is None:
+            raise Unsupported("with respect to that argument")
+        return partial(*args, **kwargs)
+
+    return derivative
+
+
+def unchanged(g: Tensor, *args: object, **kwargs: object) -> Tensor:
+    return g
+
+
+def value_of(x: Tensor) -> Value:
+    return x._ref.get()
+
+
+def held(x: Tensor) -> Value:
+    """The value of `x`, which later writes to `x` will leave alone."""
+    return hold(x.device._dispatcher, value_of(x))
+
+
+def each_device(function: Function, like: Tensor, *args: object) -> Any:
     """``function(shape, *args)`` for the shape of `like` on each device, as an argument for a NumPy call."""
     return per_device([function(shape, *fill(args, (), index)) for index, shape in enumerate(like.shapes)])
 
 
-def shape_of(x: Any) -> Any:
-    return per_device(x.shapes)
-
-
-def reshaped(x: Any, like: Any, order: str = "C") -> Any:
+def reshaped(x: Tensor, like: Tensor, order: str = "C") -> Tensor:
     if x.shapes == like.shapes:
         return x
-    return take_view(x, np.reshape, shape_of(like), *([] if order == "C" else [order]))
+    return take_view(x, np.reshape, per_device(like.shapes), *([] if order == "C" else [order]))
 
 
-def spread(x: Any, like: Any) -> Any:
-    return x if x.shapes == like.shapes else take_view(x, np.broadcast_to, shape_of(like))
+def spread(x: Tensor, like: Tensor) -> Tensor:
+    return x if x.shapes == like.shapes else take_view(x, np.broadcast_to, per_device(like.shapes))
 
 
-def widened(x: Any) -> Any:
+def widened(x: Tensor) -> Tensor:
     """`x` in a precision that can count the entries of an array, which half precision cannot."""
     return x.astype(np.float32) if x.dtype.itemsize < 4 else x
 
 
-def summed_to(g: Any, like: Any) -> Any:
+def summed_to(g: Tensor, like: Tensor) -> Tensor:
     """Undo broadcasting: a gradient in the shape of the operand that it is for."""
     if g.shapes == like.shapes:
         return g
@@ -50,29 +96,29 @@ def summed_to(g: Any, like: Any) -> Any:
     union = set().union(*required)
     axes = [tuple(sorted(union if union <= each else own)) for own, each in zip(required, allowed)]
     if any(axes):
-        g = np.sum(g, per_device(axes), keepdims=True)
+        g = xp.sum(g, per_device(axes), keepdims=True)
     if any(math.prod(have) != math.prod(want) for have, want in zip(g.shapes, like.shapes)):
         return spread(g, like)
     return reshaped(g, like)
 
 
-def fresh(x: Any) -> Any:
+def fresh(x: Tensor) -> Tensor:
     """A tensor with the value of `x` that shares nothing with it. It copies no data unless `x` is a view."""
-    value = x._ref.get()
-    return x.copy("K") if value.path else x._device._wrap(materialize(x._device, "copy", value, value.spec))
+    value = value_of(x)
+    return x.copy("K") if value.path else x.device._wrap(materialize(x.device, "copy", value, value.spec))
 
 
-def unreplicated(x: Any) -> Any:
+def unreplicated(x: Tensor) -> Tensor:
     """`x` as one value per device."""
     if not x.is_replicated:
         return x
-    value = fresh(x)._ref.get()
+    value = value_of(fresh(x))
     is_small = value.spec is not None and value.spec.total <= SMALL
-    op = Request("copy", Call(identity, (Operand(0),), {}), [value], [value.spec], [False], is_small)
-    return x._device._wrap(x._device._dispatcher.dispatch(op)[0])
+    op = Request("copy", IDENTITY, [value], [value.spec], [False], is_small)
+    return x.device._wrap(x.device._dispatcher.dispatch(op)[0])
 
 
-def scattered(g: Any, shape: tuple[int, ...], key: Any, accumulate: bool) -> Any:
+def scattered(g: Component, shape: Shape, key: Any, accumulate: bool) -> Component:
     """The transpose of indexing, on one component."""
     total = np.zeros_like(g, shape=shape, order="C")
     if not accumulate:
@@ -85,29 +131,29 @@ def scattered(g: Any, shape: tuple[int, ...], key: Any, accumulate: bool) -> Any
     return total
 
 
-def scatter(g: Any, shapes: Any, key: Any, *, accumulate: bool = True) -> Any:
+def scatter(g: Tensor, shapes: Sequence[Shape], key: object, *, accumulate: bool = True) -> Tensor:
     """Zeros of these shapes, with `g` added at `key`."""
     spec = spec_of([dense_form(shape, g.dtype, scalar=False) for shape in shapes])
-    return apply(g._device, scattered, (g, per_device(shapes), key, accumulate), spec=spec, name="scatter")
+    return cast(Tensor, apply(g.device, scattered, (g, per_device(shapes), key, accumulate), spec=spec, name="scatter"))
 
 
-def kept_if(is_kept: bool, g: Any, like: Any) -> Any:
+def kept_if(is_kept: bool, g: Component, like: Component) -> Component:
     """On one component: `g`, or zeros in the shape of `like`."""
     return g.copy() if is_kept else np.zeros_like(like, dtype=g.dtype, order="C")
 
 
-def only_where(flags: Any, g: Any, like: Any) -> Any:
+def only_where(flags: PerDevice, g: Tensor, like: Tensor) -> Tensor:
     """`g` on the devices whose flag is set, and zeros on the others."""
     spec = spec_of([dense_form(shape, g.dtype, row_major=False, scalar=False) for shape in like.shapes])
-    return apply(g._device, kept_if, (flags, g, like), spec=spec, name="select")
+    return cast(Tensor, apply(g.device, kept_if, (flags, g, like), spec=spec, name="select"))
 
 
-def numbered(like: Any) -> Any:
+def numbered(like: Tensor) -> Tensor:
     """1, 2, 3, ... in the shape of `like`."""
-    return np.reshape(np.cumsum(np.ones_like(like, np.intp)), shape_of(like))
+    return xp.reshape(xp.cumsum(xp.ones_like(like, np.intp)), per_device(like.shapes))
 
 
-def traced_back(g: Any, origins: Any, like: Any) -> Any:
+def traced_back(g: Tensor, origins: Tensor, like: Tensor) -> Tensor:
     """The gradient of a rearrangement of `like`, given where it put the entries of `numbered`. 0 is from elsewhere."""
-    totals = scatter(np.ravel(g), [(math.prod(shape) + 1,) for shape in like.shapes], (np.ravel(origins),))
-    return np.reshape(totals[1:], shape_of(like))
+    totals = scatter(xp.ravel(g), [(math.prod(shape) + 1,) for shape in like.shapes], (xp.ravel(origins),))
+    return xp.reshape(totals[1:], per_device(like.shapes))

@@ -1,47 +1,45 @@
 """Tapes. One belongs to the thread or trio task that opened it."""
 
-from collections.abc import Callable, MutableSet, Sequence
+import functools
+from collections.abc import Callable, Container, MutableSet, Sequence
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
+import optree
 
+from .._api.device import ParallelDevice
 from .._dispatch import recording
-from .._dispatch.results import hold
 from .._dispatch.value import Request, Value
 from .._program.trees import flatten
 from .._status import NotReplicatedError
-from .._tensor.handle import Handle
-from .engine import Cotangent, Record, backpropagate, totals
-from .records import records_of, replacement_record, view_record
-from .shaping import fresh, spread, unreplicated
+from .engine import ByValue, Cotangent, Gradients, Pullback, backpropagate, totals
+from .pullbacks import pullbacks_of, replacement_pullback, view_pullback
+from .shaping import Gradient, Tensor, fresh, held, spread, unreplicated, value_of, xp
 
 
-def tensors_in(tree: Any, role: str, *, waits: bool = False) -> tuple[list[Any], Any]:
+def tensors_in(tree: object, role: str, *, waits: bool = False) -> tuple[list[Tensor], optree.PyTreeSpec]:
     """The leaves of a tree of floating-point tensors, and its structure. Unless it `waits`, unknown dtypes pass."""
     leaves, structure = flatten(tree)
     for leaf in leaves:
-        if not isinstance(leaf, Handle):
+        if not isinstance(leaf, Tensor):
             raise TypeError(f"{role} must be tensors: got {type(leaf).__name__}. Place host data with dev.replicate().")
-        spec = leaf._spec() if waits else leaf._ref.get().spec
-        if spec is not None and spec.dtype.kind != "f":
-            raise TypeError(
-                f"{role} must be real floating-point tensors: got {spec.dtype}. Convert with astype(float)."
-            )
+        if (known := leaf if waits else value_of(leaf).spec) is not None and (dtype := known.dtype).kind != "f":
+            raise TypeError(f"{role} must be real floating-point tensors: got {dtype}. Convert with astype(float).")
     return leaves, structure
 
 
-def matching(tree: Any, structure: Any, likes: Sequence[Any], role: str) -> list[Any]:
+def matching(tree: Any, structure: optree.PyTreeSpec, likes: Sequence[Tensor], role: str) -> list[Tensor]:
     """One tensor from `tree` for each of `likes`, in its shape and dtype."""
     found = []
     for given, like in zip(structure.flatten_up_to(tree), likes):
-        tensor = given if isinstance(given, Handle) else like.device.replicate(np.asarray(given))
+        tensor = given if isinstance(given, Tensor) else like.device.replicate(np.asarray(given))
         tensor._value_on(like.device)
-        if like.is_replicated and not tensor.is_replicated:  # type: ignore[union-attr]
+        if like.is_replicated and not tensor.is_replicated:
             raise NotReplicatedError(
                 f"A replicated tensor is one value, so its entry in {role} must be replicated too."
             )
-        found.append(spread(tensor.astype(like.dtype), like))  # type: ignore[union-attr]
+        found.append(spread(tensor.astype(like.dtype), like))
     return found
 
 
@@ -49,23 +47,19 @@ class Tracker:
     """What tapes and accumulators share: following values through ops, views and writes."""
 
     _dispatches = False
-    _watches_variables = False
-    _tracked: Any
+    _tracked: Container[Value]
     _linked: MutableSet[Value]
     """Views whose link to their parent is on record."""
 
-    def _add(self, record: Record) -> None:
-        raise NotImplementedError
-
-    def _watch_version(self, value: Value) -> None:
+    def _add(self, pullback: Pullback) -> None:
         raise NotImplementedError
 
     def __init__(self) -> None:
         self._watched_views: dict[Value, list[Value]] = {}
 
     def _is_variable(self, value: Value) -> bool:
-        is_variable = self._watches_variables and value.lineage is not None and value.lineage.is_variable
-        return is_variable and value.spec is not None and value.spec.dtype.kind == "f"
+        """Whether it is followed without being watched."""
+        return False
 
     def _wants(self, inputs: Sequence[Value]) -> bool:
         value: Value | None
@@ -78,13 +72,10 @@ class Tracker:
 
     def _follow(self, value: Value) -> None:
         """Put on record how a view comes from a tracked value."""
-        root, *views = value.ancestry()
-        if root not in self._tracked and self._is_variable(root):
-            self._watch_version(root)
-        for view in views:
+        for view in value.ancestry()[1:]:
             if view.parent in self._tracked and view not in self._linked:
                 self._linked.add(view)
-                self._add(view_record(view, differentiate))
+                self._add(view_pullback(view, differentiate))
 
     def _note_watched(self, value: Value) -> None:
         if value.path:
@@ -96,17 +87,17 @@ class Tracker:
             if root not in self._tracked:
                 for view in self._watched_views.pop(root, ()):
                     self._linked.add(view)
-                    self._add(replacement_record(None, view, root))
-        self._add_records(op.inputs, records_of(op, outputs, differentiate))
+                    self._add(replacement_pullback(None, view, root))
+        self._add_pullbacks(op.inputs, pullbacks_of(op, outputs, differentiate))
 
-    def _add_records(self, inputs: Sequence[Value], records: Sequence[Record]) -> None:
+    def _add_pullbacks(self, inputs: Sequence[Value], pullbacks: Sequence[Pullback]) -> None:
         for value in inputs:
             self._follow(value)
-        for record in records:
-            is_inexact = any(value.spec is None or value.spec.dtype.kind in "fc" for value in record.outputs)
-            if is_inexact and any(value in self._tracked for value in record.inputs):
-                self._linked |= {value for value in record.outputs if value.path}
-                self._add(record)
+        for pullback in pullbacks:
+            is_inexact = any(value.spec is None or value.spec.dtype.kind in "fc" for value in pullback.outputs)
+            if is_inexact and any(value in self._tracked for value in pullback.inputs):
+                self._linked |= {value for value in pullback.outputs if value.path}
+                self._add(pullback)
 
     def __enter__(self) -> Self:
         recording.start(self)
@@ -114,6 +105,13 @@ class Tracker:
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         recording.stop(self)
+
+
+def announce(pullback: Pullback, listeners: Sequence[recording.Recorder]) -> None:
+    """Give a pullback that stands for no dispatched op to the trackers that want it."""
+    for each in sorted(listeners, key=lambda each: each._dispatches):
+        if isinstance(each, Tracker) and each._wants(pullback.inputs):
+            each._add_pullbacks(pullback.inputs, [pullback])
 
 
 class GradientTape(Tracker):
@@ -129,24 +127,31 @@ class GradientTape(Tracker):
         super().__init__()
         self._persistent = persistent
         self._is_spent = False
-        self._records: list[Record] = []
+        self._pullbacks: list[Pullback] = []
         self._tracked: dict[Value, None] = {}
         self._linked = set()
         self._versions: dict[object, list[Value]] = {}
         """The values that each watched tensor or variable had when the tape saw it."""
 
-    def _add(self, record: Record) -> None:
-        self._records.append(record)
-        self._tracked.update(dict.fromkeys(record.outputs))
+    def _add(self, pullback: Pullback) -> None:
+        self._pullbacks.append(pullback)
+        self._tracked.update(dict.fromkeys(pullback.outputs))
 
-    def _watch_version(self, value: Value) -> None:
-        self._tracked[value] = None
-        self._versions.setdefault(value.lineage, []).append(value)
+    def _is_variable(self, value: Value) -> bool:
+        is_variable = self._watches_variables and value.lineage is not None and value.lineage.is_variable
+        return is_variable and value.spec is not None and value.spec.dtype.kind == "f"
 
-    def watch(self, tree: Any) -> None:
+    def _follow(self, value: Value) -> None:
+        root = value.ancestry()[0]
+        if root not in self._tracked and self._is_variable(root):
+            self._tracked[root] = None
+            self._versions.setdefault(root.lineage, []).append(root)
+        super()._follow(value)
+
+    def watch(self, tree: object) -> None:
         """Record the ops on these tensors from now on. Does not wait."""
         for tensor in tensors_in(tree, "Watched values")[0]:
-            value = hold(tensor._device._dispatcher, tensor._ref.get())
+            value = held(tensor)
             self._follow(value)
             if not self._is_variable(value):
                 versions = self._versions.setdefault(tensor._ref, [])
@@ -155,20 +160,22 @@ class GradientTape(Tracker):
                 self._tracked[value] = None
                 self._note_watched(value)
 
-    def _as_seen(self, tensor: Handle) -> Value:
+    def _as_seen(self, tensor: Tensor) -> Value:
         """A tensor's value, or the last one that the tape saw if it has been written since."""
-        value = tensor._ref.get()
+        value = value_of(tensor)
         self._follow(value)
         if value in self._tracked or value.lineage is None:
             return value
         return next((each for each in reversed(self._tracked) if each.lineage is value.lineage), value)
 
-    def _values_of(self, source: Handle) -> list[Value]:
-        value = source._ref.get()
+    def _values_of(self, source: Tensor) -> list[Value]:
+        value = value_of(source)
         key = value.lineage if self._is_variable(value) else source._ref
         return self._versions.get(key) or [self._as_seen(source)]
 
-    def gradient(self, target: Any, sources: Any, output_gradients: Any = None, unconnected: str = "none") -> Any:
+    def gradient(
+        self, target: object, sources: object, output_gradients: object = None, unconnected: str = "none"
+    ) -> Any:
         """The gradient of the sum of `target`'s values, for each tensor in the tree `sources`. Does not wait.
 
         The gradient for a replicated source is replicated, and already summed over the devices. A source
@@ -180,18 +187,15 @@ class GradientTape(Tracker):
             raise ValueError(f'unconnected must be "none" or "zero": got {unconnected!r}.')
         leaves, structure = tensors_in(sources, "Sources", waits=True)
         targets, target_structure = flatten(target)
-        if not targets or not all(isinstance(each, Handle) for each in targets):
+        if not targets or not all(isinstance(each, Tensor) for each in targets):
             raise TypeError(f"The target must be a tensor or a tree of tensors: got {type(target).__name__}.")
-        device = targets[0]._device
+        device = targets[0].device
         ends = [self._as_seen(each) for each in targets]
         if any(each.dtype.kind == "c" for each in targets):
             raise LookupError("There is no gradient for a target of complex values.")
         starts = [self._values_of(leaf) for leaf in leaves if leaf._value_on(device)]
-        if (
-            output_gradients is None
-            and any(each[0].replicated for each in starts)
-            and not all(end.replicated for end in ends)
-        ):
+        has_replicated_source = any(versions[0].replicated for versions in starts)
+        if output_gradients is None and has_replicated_source and not all(end.replicated for end in ends):
             raise NotReplicatedError(
                 "A source is replicated, so it is one value, but the target is one value per device. Reduce the loss, "
                 "and not the gradient: all_reduce(loss) for a sum, or global_reduce(terms, 'mean') for a mean. "
@@ -200,39 +204,32 @@ class GradientTape(Tracker):
         with recording.paused([self]):
             likes = [device._wrap(end) for end in ends]
             if output_gradients is None:
-                seeds = [np.ones_like(like) for like in likes]
+                seeds = [xp.ones_like(like) for like in likes]
             else:
                 seeds = matching(output_gradients, target_structure, likes, "output_gradients")
-            cotangents: dict[Value, Cotangent] = {}
+            cotangents: ByValue = {}
             for end, seed in zip(ends, seeds):
-                cotangents[end] = Cotangent(seed).plus(cotangents.get(end, Cotangent()))
+                cotangents[end] = Cotangent(seed).plus(cotangents.get(end))
             del ends, likes, targets, target
-            found = backpropagate(
-                device, self._take_records(), cotangents, {value for each in starts for value in each}
-            )
+            found = backpropagate(device, self._take_pullbacks(), cotangents, set().union(*starts))
             return structure.unflatten(_finished(device, starts, found, unconnected == "zero"))
 
-    def _take_records(self) -> list[Record]:
+    def _take_pullbacks(self) -> list[Pullback]:
         if self._persistent:
-            return self._records.copy()
-        records, self._records, self._is_spent = self._records, [], True
+            return self._pullbacks.copy()
+        pullbacks, self._pullbacks, self._is_spent = self._pullbacks, [], True
         self._tracked, self._linked, self._versions, self._watched_views = {}, set(), {}, {}
         self._watches_variables = False
-        return records
+        return pullbacks
 
 
-def _finished(device: Any, starts: list[list[Value]], found: dict[Value, Cotangent], zeros: bool) -> list[Any]:
-    cotangents: list[Cotangent | None] = []
-    for versions in starts:
-        total = None
-        for value in versions:
-            if value in found:
-                total = found[value].plus(total or Cotangent())
-        cotangents.append(total)
+def _finished(device: ParallelDevice, starts: list[list[Value]], found: ByValue, zeros: bool) -> Gradients:
+    """Each source's gradient, summed over the values that it had and over the devices."""
+    cotangents = [functools.reduce(Cotangent.plus, map(found.get, versions), Cotangent()) for versions in starts]
     grads = []
     for versions, cotangent, grad in zip(starts, cotangents, totals(cotangents)):
-        if cotangent is None:
-            grad = np.zeros_like(device._wrap(versions[0])) if zeros else None
+        if grad is None:
+            grad = xp.zeros_like(device._wrap(versions[0])) if zeros else None
         elif not versions[0].replicated and grad.is_replicated:
             grad = unreplicated(grad)
         elif cotangent.shares is None:  # It may be a view, or another source's gradient too.
@@ -241,15 +238,14 @@ def _finished(device: Any, starts: list[list[Value]], found: dict[Value, Cotange
     return grads
 
 
-def private_tape() -> GradientTape:
+class PrivateTape(GradientTape):
     """A tape that sees only what it is told to watch."""
-    tape = GradientTape()
-    tape._watches_variables = False
-    return tape
+
+    _watches_variables = False
 
 
-def differentiate(function: Callable[[Any], Any], x: Any, upstream: Any) -> Any:
-    with private_tape() as tape:
+def differentiate(function: Callable[[Tensor], Tensor], x: Tensor, upstream: Tensor) -> Gradient:
+    with PrivateTape() as tape:
         tape.watch(x := fresh(x))
         y = function(x)
-    return tape.gradient(y, x, upstream)
+    return cast(Gradient, tape.gradient(y, x, upstream))

@@ -1,20 +1,20 @@
-"""Gradients as functions, and users' own rules."""
+"""Gradients as functions, and users' own derivatives."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from .._api.device import ParallelDevice
 from .._dispatch import recording
-from .._dispatch.results import hold
 from .._dispatch.value import Request, Value
 from .._ops.call import name_of
 from .._program.template import Operand
 from .._program.trees import flatten, is_number_list
-from .._tensor.handle import Handle
-from .engine import Record
-from .records import filled_in, from_user, no_gradient, registered
-from .shaping import fresh
-from .tape import Tracker, private_tape, tensors_in
+from .._program.types import Args, Function, Kwargs
+from .engine import Gradients, Pullback
+from .pullbacks import filled_in, from_user, registered
+from .shaping import Tensor, Unsupported, fresh, held, value_of
+from .tape import PrivateTape, announce, tensors_in
 
 Tree = TypeVar("Tree")
 
@@ -23,24 +23,24 @@ def stop_gradient(x: Tree) -> Tree:
     """The same values, through which no gradient flows. `x` may be a tree. Does not wait."""
     leaves, structure = flatten(x)
     with recording.paused():
-        return structure.unflatten([fresh(leaf) if isinstance(leaf, Handle) else leaf for leaf in leaves])  # type: ignore[return-value]
+        return structure.unflatten([fresh(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves])  # type: ignore[return-value]
 
 
-def value_and_grad(fn: Callable[..., Any], has_aux: bool = False) -> Callable[..., tuple[Any, Any]]:
+def value_and_grad(fn: Function, has_aux: bool = False) -> Callable[..., tuple[Any, Any]]:
     """A function that returns ``fn(*args)`` and its gradient for the first argument, a tree. It does not wait.
 
     With `has_aux`, `fn` returns ``(target, aux)``, and the result is ``((target, aux), gradient)``.
     """
 
     @functools.wraps(fn, updated=())
-    def evaluate(first: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def evaluate(first: object, /, *args: object, **kwargs: object) -> tuple[object, object]:
         leaves, structure = flatten(first, is_number_list)
-        known = next((leaf for leaf in flatten((leaves, args, kwargs))[0] if isinstance(leaf, Handle)), None)
+        known = next((leaf for leaf in flatten((leaves, args, kwargs))[0] if isinstance(leaf, Tensor)), None)
         if known is not None:
-            leaves = [leaf if isinstance(leaf, Handle) else known._device.replicate(leaf) for leaf in leaves]
+            leaves = [leaf if isinstance(leaf, Tensor) else known.device.replicate(leaf) for leaf in leaves]
         # Tensors of their own, so that a use of the same one through another argument does not count.
         own = [fresh(leaf) for leaf in tensors_in(leaves, "The leaves of the first argument")[0]]
-        with private_tape() as tape:
+        with PrivateTape() as tape:
             tape.watch(own)
             result = fn(structure.unflatten(own), *args, **kwargs)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
@@ -50,7 +50,7 @@ def value_and_grad(fn: Callable[..., Any], has_aux: bool = False) -> Callable[..
     return evaluate
 
 
-def register_gradient(function_or_op: Callable[..., Any], backward: Callable[..., Any]) -> None:
+def register_gradient(function_or_op: Function, backward: Function) -> None:
     """Give a NumPy function, an `op`, or a function that is run on the devices a gradient.
 
     ``backward(upstream, result, *args, **kwargs)`` gets tensors, and returns one gradient per positional
@@ -81,52 +81,49 @@ class _Outsiders:
         self._inside.update(outputs)
 
 
-def custom_gradient(fn: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:
+def custom_gradient(fn: Callable[..., tuple[object, Function]]) -> Function:
     """Decorate a function that returns ``(result, backward)``.
 
     ``backward(upstream)`` returns one gradient per positional argument, as a tuple if there are several.
     """
     name = name_of(fn)
 
-    def call(args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def call(args: Args, kwargs: Kwargs) -> tuple[object, Function]:
         returned = fn(*args, **kwargs)
         if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):
             raise TypeError(f"{name} has a custom gradient, so it must return (result, backward).")
         return returned
 
     @functools.wraps(fn, updated=())
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        trackers = sorted(recording.listening(), key=lambda each: each._dispatches)
-        if not trackers:
+    def wrapper(*args: object, **kwargs: object) -> object:
+        if not (listeners := recording.listening()):
             return call(args, kwargs)[0]
         leaves, structure = flatten(args)
         given: list[Value] = []
         for position, leaf in enumerate(leaves):
-            if isinstance(leaf, Handle):
+            if isinstance(leaf, Tensor):
                 leaves[position] = Operand(len(given))
-                given.append(hold(leaf._device._dispatcher, leaf._ref.get()))
+                given.append(held(leaf))
         # The ops inside stay on record: `backward` may use their results, and be differentiated in turn.
         recording.start(outsiders := _Outsiders(given))
         try:
             result, backward = call(args, kwargs)
         finally:
             recording.stop(outsiders)
-        outsiders.note(each._ref.get() for each in flatten(result)[0] if isinstance(each, Handle))
+        outsiders.note(value_of(each) for each in flatten(result)[0] if isinstance(each, Tensor))
         results, result_structure = flatten(result := stop_gradient(result))
-        outputs = [hold(each._device._dispatcher, each._ref.get()) for each in results if isinstance(each, Handle)]
+        outputs = [held(each) for each in results if isinstance(each, Tensor)]
         inputs, template = [*given, *outsiders.found], structure.unflatten(leaves)
-        is_tensor = [isinstance(each, Handle) for each in results]
+        is_tensor = [isinstance(each, Tensor) for each in results]
 
-        def pull(device: Any, upstream: list[Any], wanted: list[bool]) -> list[Any]:
+        def pull(device: ParallelDevice, upstream: Gradients, wanted: list[bool]) -> Gradients:
             if any(wanted[len(given) :]):
-                raise no_gradient(name, "with respect to a tensor that is not one of its positional arguments")
-            grads = iter(filled_in(device, outputs, upstream)[0])
+                raise Unsupported("with respect to a tensor that is not one of its positional arguments")
+            grads = iter(filled_in(device, outputs, upstream))
             returned = backward(result_structure.unflatten([next(grads) if flag else None for flag in is_tensor]))
             return from_user(device, name, returned, template, inputs)  # type: ignore[arg-type]
 
-        for tracker in trackers:
-            if isinstance(tracker, Tracker) and tracker._wants(inputs):
-                tracker._add_records(inputs, [Record(name, inputs, outputs, pull, needs_totals=True)])
+        announce(Pullback(name, inputs, outputs, pull, needs_totals=True), listeners)
         return result
 
     return wrapper

@@ -1,102 +1,95 @@
-"""CPU devices, and the share of the cores that BLAS may use beside them."""
+"""CPU devices, whose components are NumPy's own arrays."""
 
-import math
-import os
-import threading
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
-import threadpoolctl
 
-from .._program.layout import read_only
+from .._compiler.kernel import Kernel
+from .._ops.call import as_component
+from .._ops.record import op_of
+from .._program.layout import empty_as, read_only
+from .._program.program import Instruction
+from .._program.spec import Spec
+from .._program.types import Args, Array, Component, Function, Kwargs
+from .._runtime.batch import Batch
 from .._runtime.device import Device
+from .._runtime.exceptions import caught
+from .._runtime.slot import Routine
 from .._runtime.waiting import locked
+from .local import LocalBackend, run_batch
+from .slot import LocalSlot
+
+_POOLED_PRODUCT = 2**14
 
 
-class CpuDevice(Device):
-    _holds_numpy = True
-    _views_keep_base = True
+class CpuSlot(LocalSlot):
+    fuses = True
+    fuses_only_maps = False
 
-    def __init__(self, number: int) -> None:
-        self.name = f"cpu:{number}"
+    def __init__(self, name: str) -> None:
+        self.name = name
 
-    def to_device(self, array: Any) -> Any:
+    def to_device(self, array: Array) -> Array:
         return array
 
-    def to_host(self, array: Any) -> Any:
+    def to_host(self, array: Array) -> Array:
         return array
 
-    def _lend(self, array: Any) -> Any:
-        return read_only(array)
-
-    def from_peer(self, array: Any, peer: Device) -> Any:
+    def from_peer(self, array: Component, peer: Device) -> Array:
         return np.asarray(peer.to_host(array))
 
+    def adopt(self, result: object) -> Component:
+        return as_component(result)
 
-def quota_cores(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
-    """The tightest CPU quota of this process's control groups, in cores."""
+    def lend(self, array: Component) -> Component:
+        return read_only(array)
 
-    def text(path: Path) -> str:
-        try:
-            return os.fsdecode(path.read_bytes())
-        except OSError:
-            return ""
+    def apply(self, instruction: Instruction, operands: list[Component]) -> Sequence[Component]:
+        function = instruction.function
+        if not (instruction.targets or isinstance(function, Routine) or op_of(function).infer):
+            # Little is known of the function, so it gets arrays that it cannot change.
+            operands = [read_only(each) if isinstance(each, np.ndarray) else each for each in operands]
+        return super().apply(instruction, operands)
 
-    groups = {Path()}
-    for line in text(membership).splitlines():
-        controllers, _, name = line.partition(":")[2].partition(":")
-        if not controllers or "cpu" in controllers.split(","):
-            group = Path(name.lstrip("/"))
-            groups |= {group, *group.parents}
-    limits = [text(root / group / "cpu.max").split() for group in groups]
-    for folder in (root / "cpu" / group for group in groups):  # Version 1.
-        limits.append(text(folder / "cpu.cfs_quota_us").split() + text(folder / "cpu.cfs_period_us").split())
-    quotas = [each for each in limits if len(each) == 2 and all(word.isdigit() and int(word) for word in each)]
-    return min((int(quota) / int(period) for quota, period in quotas), default=math.inf)
+    def call(self, function: Function, args: Args, kwargs: Kwargs) -> Component:
+        if function is np.matmul and not kwargs and all(type(each) is np.ndarray and each.ndim == 2 for each in args):
+            shape, dtype = (len(args[0]), args[1].shape[1]), np.result_type(*args)
+            if shape[0] * shape[1] >= _POOLED_PRODUCT and dtype.kind in "fc":
+                kwargs = {"out": self.allocate(shape, dtype)}
+        return function(*args, **kwargs)
 
+    def launch(self, kernel: Kernel, registers: list[Component], heeds: Callable[[set[str]], bool]) -> bool:
+        return self.engine.launch(kernel, registers, heeds)
 
-def usable_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return math.ceil(min(allowed, quota_cores()))
+    def writable(self, registers: list[Component], base: int, is_spent: bool) -> Component:
+        if is_spent and self.engine.is_exclusive(registers, base):
+            return registers[base]
+        copy = empty_as(np.asarray(registers[base]), self.allocate)
+        copy[...] = registers[base]
+        return copy
 
-
-class BlasBudget:
-    """The process-wide limit on BLAS threads: the least that any open device asks for. Any thread may call it."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._claims: dict[object, int] = {}
-        self._original: dict[str, int] = {}
-
-    def claim(self, owner: object, slots: int) -> None:
-        locked(self._lock, self._change, owner, max(usable_cores() // slots, 1))
-
-    def release(self, owner: object) -> None:
-        locked(self._lock, self._change, owner, None)
-
-    def _change(self, owner: object, threads: int | None) -> None:
-        if threads is not None:
-            self._claims[owner] = threads
-        elif self._claims.pop(owner, None) is None:
-            return
-        controller = threadpoolctl.ThreadpoolController().select(user_api="blas")
-        # The first thread to set OpenBLAS's limit owns it until it leaves a limiter's block. This one is empty.
-        with controller.select(user_api="none").limit():
-            for library in controller.lib_controllers:
-                original = self._original.setdefault(library.filepath, library.num_threads)
-                if (wanted := min([original, *self._claims.values()])) != library.num_threads:
-                    library.set_num_threads(wanted)
-        if not self._claims:
-            self._original.clear()
-
-    def forget_claims(self) -> None:
-        """In a forked child, whose inherited devices never close."""
-        self._lock = threading.RLock()
-        self._claims.clear()
+    def is_detached(self, view: Component, base: Component) -> bool:
+        return bool(view.size) and not np.may_share_memory(view, base)
 
 
-blas_budget = BlasBudget()
+class CpuBackend(LocalBackend):
+    """Every slot is a CPU of this process."""
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=blas_budget.forget_claims)
+    runs_inline = True
+
+    def run_here(self, batch: Batch) -> None:
+        step, instruction, _ = batch.work[0]
+        if (at_once := getattr(instruction.function, "at_once", None)) is None:
+            for slot, thread in zip(self.slots, self.threads):
+                locked(thread.execution_mutex, run_batch, slot, self.home, batch, Exception)
+        elif (error := caught(Exception, at_once, step)) is not None:
+            step.fail(0, error)
+
+    def snapshot(self, array: Array, copy: bool) -> Array:
+        return array.copy("K") if copy else array
+
+    def placed(self, array: Array) -> Component:
+        return array
+
+    def trusted(self, spec: Spec) -> Spec:
+        return spec

@@ -1,51 +1,67 @@
-"""Putting together the worker threads of devices in this process."""
+"""The back end of slots in this process: a worker thread for each."""
 
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
-from .._compiler.compiled import Compiler, is_installed
-from .._compiler.pool import TOTAL_BYTES, Pool
-from .._compiler.runner import StepRunner
-from .._runtime.device import Device
+from .._compiler.engine import Engine
+from .._compiler.pool import TOTAL_BYTES
+from .._dispatch.backend import Backend, Home
+from .._program.program import Path, follow
+from .._program.types import Component
+from .._runtime.batch import Batch
 from .._runtime.rendezvous import Group, LocalGroup
-from .._runtime.step import Slot
-from .._runtime.thread import DeviceThread, Report
-
-FUSION_MODES = ("auto", "blocked", "off")
-
-
-def compiler_for(fusion: str) -> Compiler | None:
-    return Compiler() if fusion == "auto" and is_installed() else None
+from .._runtime.slot import Slot
+from .._runtime.thread import DeviceThread
+from .cores import blas_budget
+from .run import Run
+from .slot import LocalSlot
 
 
-def device_thread(
-    index: int,
-    devices: Sequence[Device],
-    *,
-    group: Callable[[Slot], Group],
-    home: Any,
-    report: Report,
-    fusion: str,
-    compiler: Compiler | None,
-    pool_bytes: int = TOTAL_BYTES,
-) -> DeviceThread:
-    pool = Pool(pool_bytes)
-    slot = Slot(index, devices, group, pool.allocate, home)
-    return DeviceThread(slot, StepRunner(slot, pool, fuses=fusion != "off", compiler=compiler), report)
+def seat(slots: Sequence[LocalSlot], home: object, meet: Callable[[Slot], Group], fusion: str) -> Engine:
+    """Give each slot its place, and return the engine that they share."""
+    engine = Engine(fusion == "auto", TOTAL_BYTES)
+    for index, slot in enumerate(slots):
+        slot.index, slot.slots, slot.home, slot.meet, slot.engine = index, slots, home, meet, engine
+        slot.fuses = slot.fuses and fusion != "off"
+    return engine
 
 
-def local_workers(dispatcher: Any, fusion: str, compiler: Compiler | None, timeout: float | None) -> list[DeviceThread]:
-    """A thread for each of a dispatcher's devices, not yet started."""
-    make = partial(
-        device_thread,
-        devices=dispatcher.devices,
-        group=partial(LocalGroup, threading.Lock(), timeout),
-        home=dispatcher,
-        report=dispatcher.report,
-        fusion=fusion,
-        compiler=compiler,
-        pool_bytes=TOTAL_BYTES // dispatcher.count,
-    )
-    return [make(index) for index in range(dispatcher.count)]
+def run_batch(
+    slot: LocalSlot, home: Home, batch: Batch, catch: type[BaseException] = BaseException
+) -> Callable[[], None]:
+    return Run(slot, [step for step, _, _ in batch.work], batch.bind(), catch).run(home.report)
+
+
+class LocalBackend(Backend):
+    slots: Sequence[LocalSlot]
+    threads: Sequence[DeviceThread[Batch]] = ()
+
+    def start(self, home: Home) -> None:
+        self.home = home
+        meet = partial(LocalGroup, threading.Lock(), self.options.collective_timeout)
+        self.engine = seat(self.slots, home, meet, self.options.fusion)
+        self.threads = [DeviceThread(slot, partial(run_batch, slot, home), self.engine.rest) for slot in self.slots]
+        if (cpus := sum(slot.name.startswith("cpu:") for slot in self.slots)) > 1:
+            blas_budget.claim(self, cpus)
+        for thread in self.threads:
+            thread.start()
+
+    def release(self) -> None:
+        blas_budget.release(self)
+
+    def stop(self) -> None:
+        for thread in self.threads:
+            thread.inbox.put(None)
+        for thread in self.threads:
+            thread.join()
+
+    def launchers(self, batch: Batch) -> list[Callable[[], object]]:
+        return [partial(thread.inbox.put, batch) for thread in self.threads]
+
+    def read(self, index: int, parts: Sequence[tuple[Component, Path]]) -> list[Component]:
+        with self.slots[index].selected():
+            return [follow(part, path, index) for part, path in parts]
+
+    def counters(self) -> dict[str, int]:
+        return {"kernels_compiled": self.engine.kernels_compiled}

@@ -5,45 +5,39 @@ from typing import Any
 
 import numpy as np
 
+from .._program.types import Component
 from .._runtime.device import Device
+from .slot import LocalSlot
 
 
-class NestedDevice(Device):
-    _is_nested = True
-
+class NestedSlot(LocalSlot):
     def __init__(self, inner: Any) -> None:
         self.inner = inner
         self.name = f"parallel({', '.join(inner.devices)})"
 
-    def to_device(self, array: Any) -> Any:
+    def to_device(self, array: Component) -> Component:
         return self.inner.replicate(array, copy=False)
 
-    def to_host(self, array: Any) -> Any:
+    def to_host(self, array: Component) -> Component:
         return np.asarray(array)
 
-    def from_peer(self, array: Any, peer: Device) -> Any:
-        if not isinstance(peer, NestedDevice) or array.is_replicated:
+    def from_peer(self, array: Component, peer: Device) -> Component:
+        if not isinstance(peer, NestedSlot) or array.is_replicated:
             return super().from_peer(array, peer)
         return array if peer.inner is self.inner else self.inner.pack(peer.inner.unpack(array))
 
-    def synchronize(self, arrays: Sequence[Any]) -> None:
+    def synchronize(self, arrays: Sequence[Component]) -> None:
         for array in arrays:
-            if self._owns(array):
+            if self.owns(array):
                 array.wait()
 
-    def _owns(self, array: Any) -> bool:
+    def owns(self, array: Component) -> bool:
         return getattr(array, "device", None) is self.inner
 
-    def _inner_components(self, array: Any) -> list[Any]:
+    def inner_components(self, array: Component) -> list[Component]:
         """The components of one of its tensors, on the host."""
-        slots = self.inner._dispatcher.devices
+        slots = self.inner._dispatcher.backend.slots
         return [slot.to_host(part) for slot, part in zip(slots, self.inner.unpack(array))]
 
-    def _private_copy(self, array: Any) -> Any:
+    def private_copy(self, array: Component) -> Component:
         return array._frozen()
-
-    _lend = _private_copy
-
-    def _can_pair_with(self, peer: Device) -> bool:
-        """Collectives pair inner components by position, so there must be as many on each side."""
-        return not isinstance(peer, NestedDevice) or len(peer.inner) == len(self.inner)

@@ -1,15 +1,19 @@
-"""From what a user calls a device to the object that serves a slot."""
+"""From what a user calls a device to the back end that serves it."""
 
 import itertools
 import numbers
 import re
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence, Sized
+from typing import TYPE_CHECKING
 
+from .._dispatch.backend import Backend, Options
 from .._runtime.device import Device
 from .._status import import_extra
-from .cpu import CpuDevice, usable_cores
-from .nested import NestedDevice
+from .cores import usable_cores
+from .cpu import CpuBackend, CpuSlot
+from .local import LocalBackend
+from .nested import NestedSlot
+from .slot import LocalSlot, PluginSlot, RemoteDevice
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -21,12 +25,12 @@ _KIND = r"[a-z][a-z0-9_-]*"
 
 
 def _cuda(number: int) -> Device:
-    from .cuda import CudaDevice
+    from .cuda.slot import CudaSlot
 
-    return CudaDevice(number)
+    return CudaSlot(number)
 
 
-_BUILT_IN: dict[str, Callable[[int], Device]] = {"cpu": CpuDevice, "cuda": _cuda}
+_BUILT_IN: dict[str, Callable[[int], Device]] = {"cpu": lambda number: CpuSlot(f"cpu:{number}"), "cuda": _cuda}
 _factories = dict(_BUILT_IN)
 
 
@@ -67,17 +71,18 @@ def _named(name: str) -> Device:
     return device
 
 
-def resolve_devices(wanted: Any, parallel_type: type) -> list[Device]:
+def _devices(wanted: object, parallel_type: type) -> list[Device]:
     """One Device per slot, for the ``devices`` argument. Instances of `parallel_type` are nested."""
+    entries: Sequence[object]
     if wanted is None:
         wanted = min(usable_cores(), MOST_DEVICES)
     if isinstance(wanted, numbers.Integral) and not isinstance(wanted, bool):
         count, entries = int(wanted), [f"cpu:{number}" for number in range(min(int(wanted), MOST_DEVICES + 1))]
     elif isinstance(wanted, str | Device | parallel_type):
-        count, entries = 1, [wanted]  # type: ignore[list-item]
+        count, entries = 1, [wanted]
     elif isinstance(wanted, Iterable):
         entries = list(itertools.islice(wanted, MOST_DEVICES + 1))
-        count = len(wanted) if hasattr(wanted, "__len__") else len(entries)  # type: ignore[arg-type]
+        count = len(wanted if isinstance(wanted, Sized) else entries)
     else:
         raise TypeError(f"devices must be None, a count, a name, or a sequence of names and Devices: got {wanted!r}.")
     if not 1 <= count <= MOST_DEVICES:
@@ -88,25 +93,33 @@ def resolve_devices(wanted: Any, parallel_type: type) -> list[Device]:
         if isinstance(entry, str):
             devices.append(_named(entry))
         elif isinstance(entry, Device | parallel_type):
-            devices.append(entry if isinstance(entry, Device) else NestedDevice(entry))
+            devices.append(entry if isinstance(entry, Device) else NestedSlot(entry))
         else:
             raise TypeError(f'Each device is a name such as "cpu:0", a Device or a ParallelDevice: got {entry!r}.')
     for device in devices:
         if not isinstance(getattr(device, "name", None), str):
             raise TypeError(f'A Device needs a name, such as "cpu:0": {type(device).__name__} does not set one.')
-    for device in devices:
-        for peer in devices if type(device) is not CpuDevice else ():
-            if not device._can_pair_with(peer):
-                raise ValueError(
-                    f"{device.name} and {peer.name} cannot be in one ParallelDevice. The workers of a cluster go "
-                    "only with others of the same client, and nested devices must all have the same length."
-                )
     return devices
+
+
+def backend_for(wanted: object, parallel_type: type, options: Options) -> Backend:
+    """The back end for the ``devices`` argument, not yet started."""
+    devices = _devices(wanted, parallel_type)
+    if remote := [device for device in devices if isinstance(device, RemoteDevice)]:
+        return remote[0].backend_for(devices, options)
+    if len({len(device.inner) for device in devices if isinstance(device, NestedSlot)}) > 1:
+        # Collectives pair inner components by position.
+        raise ValueError(
+            f"{', '.join(device.name for device in devices)} cannot be in one ParallelDevice: nested devices must all "
+            "have the same length."
+        )
+    slots = [device if isinstance(device, LocalSlot) else PluginSlot(device) for device in devices]
+    return (CpuBackend if all(isinstance(slot, CpuSlot) for slot in slots) else LocalBackend)(slots, options)
 
 
 def devices(client: "Client") -> list[Device]:
     """One device per worker of a Dask client's cluster, for ``ParallelDevice(devices(client))``."""
     import_extra("distributed", "dask")
-    from .dask_device import devices_of
+    from .dask.client import devices_of
 
     return devices_of(client)

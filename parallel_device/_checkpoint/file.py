@@ -1,6 +1,7 @@
 """The checkpoint file: named arrays and a description of their tree, in safetensors, with checksums."""
 
 import contextlib
+import io
 import json
 import math
 import os
@@ -9,11 +10,11 @@ import shutil
 import uuid
 import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from .._program.types import Array
+from .._program.types import Array, DType, Shape
 from .._status import CheckpointError, import_extra
 
 FORMAT = "parallel_device"
@@ -22,6 +23,8 @@ LARGEST_HEADER = 100_000_000
 """In bytes. The safetensors library reads no more."""
 
 PathLike = str | os.PathLike[str]
+JsonObject = dict[str, Any]
+"""Its values come from a file, so they may be anything."""
 
 _STORED_AS_IS = {
     **{"|b1": "BOOL", "|i1": "I8", "|u1": "U8", "<i2": "I16", "<u2": "U16", "<i4": "I32", "<u4": "U32"},
@@ -31,7 +34,7 @@ _MOST_AXES = 64
 _DTYPE = re.compile(r"[<>|]([biufcSU][0-9]{1,9}|[mM]8(\[[0-9]{0,9}[a-zA-Z]{1,2}\])?)")
 
 
-def _storage(dtype: np.dtype[Any]) -> tuple[np.dtype[Any], tuple[int, ...]]:
+def _storage(dtype: DType) -> tuple[DType, Shape]:
     """The dtype that safetensors is given for `dtype`, and the axis that this adds."""
     little = dtype.newbyteorder("<")
     if little.str in _STORED_AS_IS:
@@ -39,20 +42,20 @@ def _storage(dtype: np.dtype[Any]) -> tuple[np.dtype[Any], tuple[int, ...]]:
     return (np.dtype("<f8"), (2,)) if little.str == "<c16" else (np.dtype(np.uint8), (dtype.itemsize,))
 
 
-def _precision(dtype: np.dtype[Any]) -> int | None:
+def _precision(dtype: DType) -> int | None:
     """Long doubles of one size differ between processors."""
     return int(np.finfo(dtype).nmant) if dtype.char in "gG" else None
 
 
-def _checksum(data: Any) -> str:
-    return f"{zlib.crc32(data):08x}"
+def _checksum(data: bytes | Array) -> str:
+    return f"{zlib.crc32(data if isinstance(data, bytes) else data.data):08x}"
 
 
 def _bytes_of(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
-def write_file(path: PathLike, arrays: dict[str, Array], tree: Any) -> None:
+def write_file(path: PathLike, arrays: dict[str, Array], tree: object) -> None:
     stored, entries = {}, {}
     for name, array in arrays.items():
         if not _DTYPE.fullmatch(array.dtype.str):
@@ -104,10 +107,10 @@ def _replace(path: str, data: bytes) -> None:
         raise
 
 
-def open_file(path: str) -> Any:
+def open_file(path: str) -> io.BufferedIOBase:
     if (local := _local(path)) is None:
         filesystem, location = import_extra("fsspec", "io").url_to_fs(path)
-        return filesystem.open(location, "rb", cache_type="none")
+        return cast(io.BufferedIOBase, filesystem.open(location, "rb", cache_type="none"))
     return open(local, "rb")
 
 
@@ -122,16 +125,16 @@ def damage_in(path: str) -> Iterator[None]:
         ) from error
 
 
-class Entry(NamedTuple):
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
+class StoredArray(NamedTuple):
+    dtype: DType
+    shape: Shape
     start: int
     size: int
     checksum: str
     precision: int | None
 
 
-def read_header(file: Any, path: str) -> tuple[dict[str, Entry], Any]:
+def read_header(file: io.BufferedIOBase, path: str) -> tuple[dict[str, StoredArray], JsonObject]:
     """The entries and the description of the tree, checked against each other and the file's length."""
     length = file.seek(0, os.SEEK_END)
     file.seek(0)
@@ -150,7 +153,7 @@ def read_header(file: Any, path: str) -> tuple[dict[str, Entry], Any]:
         if metadata["version"] != str(VERSION) or _checksum(metadata["manifest"].encode()) != metadata["crc32"]:
             raise ValueError("the checksum of its manifest does not match")
         manifest = json.loads(metadata["manifest"])
-        entries = {name: _entry(each, header.pop(name), 8 + size) for name, each in manifest["entries"].items()}
+        entries = {name: _stored_array(each, header.pop(name), 8 + size) for name, each in manifest["entries"].items()}
         end = 8 + size
         for start, extent in sorted((entry.start, entry.size) for entry in entries.values()):
             end = end + extent if start == end else -1
@@ -159,7 +162,7 @@ def read_header(file: Any, path: str) -> tuple[dict[str, Entry], Any]:
         return entries, manifest["tree"]
 
 
-def _entry(described: dict[str, Any], stored: dict[str, Any], origin: int) -> Entry:
+def _stored_array(described: JsonObject, stored: JsonObject, origin: int) -> StoredArray:
     shape = tuple(described["shape"])
     if len(shape) > _MOST_AXES:
         raise ValueError(f"an array has {len(shape)} axes; the limit is {_MOST_AXES}")
@@ -170,10 +173,10 @@ def _entry(described: dict[str, Any], stored: dict[str, Any], origin: int) -> En
     expected = {"dtype": _STORED_AS_IS[storage.str], "shape": [*shape, *extra], "data_offsets": [start, start + size]}
     if stored != expected or type(start) is not int:
         raise ValueError(f"an array is stored as {stored}, not as {expected}")
-    return Entry(dtype, shape, origin + start, size, described["crc32"], described.get("precision"))
+    return StoredArray(dtype, shape, origin + start, size, described["crc32"], described.get("precision"))
 
 
-def read_array(file: Any, path: str, name: str, entry: Entry) -> Array:
+def read_array(file: io.BufferedIOBase, path: str, name: str, entry: StoredArray) -> Array:
     if entry.precision != _precision(entry.dtype):
         raise CheckpointError(f"{name!r} in {path} is a long double of another kind of processor.")
     file.seek(entry.start)

@@ -5,16 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._api.device import ParallelDevice
 from .._api.random import Generator
 from .._api.variable import Variable
 from .._dispatch.results import on_host, read
-from .._program.types import Array
+from .._program.types import Array, DType, Function, Shape
 from .._status import CheckpointError
-from .._tensor.handle import Handle
 from .._tensor.operands import host_array, is_array_like
-from .file import PathLike, damage_in, open_file, read_array, read_header, write_file
+from .._tensor.tensor import ParallelTensor
+from .file import JsonObject, PathLike, damage_in, open_file, read_array, read_header, write_file
 
 DEEPEST = 100
 
@@ -25,7 +26,7 @@ _LARGEST_SEED = 1024
 """In 32-bit words. Mixing a seed into its pool takes time that grows with both."""
 
 
-def _plain_state(state: Any) -> Any:
+def _plain_state(state: object) -> Any:
     if isinstance(state, dict):
         return {key: _plain_state(each) for key, each in state.items()}
     if isinstance(state, list | tuple | range):
@@ -33,7 +34,7 @@ def _plain_state(state: Any) -> Any:
     return state.tolist() if isinstance(state, np.ndarray | np.generic) else state
 
 
-def _generator(state: dict[str, Any]) -> np.random.Generator:
+def _generator(state: JsonObject) -> np.random.Generator:
     if state["bit_generator"] not in _BIT_GENERATORS:
         raise TypeError(f"A checkpoint holds generators of {', '.join(_BIT_GENERATORS)}: got {state['bit_generator']}.")
     # NumPy uses these two as indices, unchecked.
@@ -44,7 +45,7 @@ def _generator(state: dict[str, Any]) -> np.random.Generator:
     return np.random.Generator(source)
 
 
-def _seed_sequence(seed: dict[str, Any]) -> np.random.SeedSequence:
+def _seed_sequence(seed: JsonObject) -> np.random.SeedSequence:
     """What ``Generator.spawn`` derives new streams from."""
     entropy = seed["entropy"]
     numbers = [*(entropy if isinstance(entropy, list) else [entropy]), *seed["spawn_key"]]
@@ -56,11 +57,11 @@ def _seed_sequence(seed: dict[str, Any]) -> np.random.SeedSequence:
     return np.random.SeedSequence(**seed)
 
 
-def _state_of(generator: np.random.Generator) -> dict[str, Any]:
-    state: dict[str, Any] = dict(generator.bit_generator.state)
+def _state_of(generator: np.random.Generator) -> JsonObject:
+    state: JsonObject = dict(generator.bit_generator.state)
     if isinstance(seed := generator.bit_generator.seed_seq, np.random.SeedSequence):
         state["seed"] = seed.state
-    plain: dict[str, Any] = _plain_state(state)
+    plain: JsonObject = _plain_state(state)
     _generator(plain)  # What could not be loaded is refused now.
     return plain
 
@@ -69,7 +70,7 @@ class _Saver:
     def __init__(self) -> None:
         self.arrays: dict[str, Array] = {}
 
-    def _add(self, name: str, array: Any) -> str:
+    def _add(self, name: str, array: ArrayLike) -> str:
         if name in self.arrays or name == "__metadata__":
             raise ValueError(
                 f"Two entries of the checkpoint would both be named {name!r}. Keys are joined with '/', and each "
@@ -78,11 +79,11 @@ class _Saver:
         self.arrays[name] = np.asarray(array)
         return name
 
-    def describe(self, node: Any, keys: tuple[str, ...]) -> Any:
+    def describe(self, node: object, keys: tuple[str, ...]) -> JsonObject:
         name = "/".join(keys) if keys else "value"
         if len(keys) > DEEPEST:
             raise ValueError(f"A checkpoint's tree can be at most {DEEPEST} levels deep, and must not contain itself.")
-        if isinstance(node, Handle):
+        if isinstance(node, ParallelTensor):
             return self._tensor(node, name)
         if isinstance(node, np.generic) or is_array_like(node):
             return {"scalar" if isinstance(node, np.generic) else "array": self._add(name, host_array(node))}
@@ -104,8 +105,8 @@ class _Saver:
             f"got {type(node).__name__} at {name!r}."
         )
 
-    def _tensor(self, tensor: Handle, name: str) -> Any:
-        dispatcher = tensor._device._dispatcher
+    def _tensor(self, tensor: ParallelTensor, name: str) -> JsonObject:
+        dispatcher = tensor.device._dispatcher
         value = tensor._ref.get()
         parts = read(dispatcher, [value], [0] if value.replicated else None)
         names = [
@@ -115,7 +116,7 @@ class _Saver:
         return {"tensor": names, "replicated": value.replicated, "variable": isinstance(tensor, Variable)}
 
 
-def save(path: PathLike, tree: Any) -> None:
+def save(path: PathLike, tree: object) -> None:
     """Wait for a tree, and write it as one safetensors file, atomically. `path` may be an fsspec URL."""
     saver = _Saver()
     description = saver.describe(tree, ())
@@ -132,8 +133,8 @@ class CheckpointReader:
         self._path = os.fspath(path)
         with open_file(self._path) as file:
             self._entries, _ = read_header(file, self._path)
-        self.shapes: dict[str, tuple[int, ...]] = {name: entry.shape for name, entry in self._entries.items()}
-        self.dtypes: dict[str, np.dtype[Any]] = {name: entry.dtype for name, entry in self._entries.items()}
+        self.shapes: dict[str, Shape] = {name: entry.shape for name, entry in self._entries.items()}
+        self.dtypes: dict[str, DType] = {name: entry.dtype for name, entry in self._entries.items()}
 
     def read(self, name: str) -> Array:
         """One array, with its checksum verified."""
@@ -147,9 +148,6 @@ class CheckpointReader:
                 raise
 
 
-Builder = Callable[[], Any]
-
-
 class _Loader:
     """First reads and checks everything, and only then places it, so that the two kinds of error stay apart."""
 
@@ -158,7 +156,7 @@ class _Loader:
         self._device = device
         self._axis = reshard_axis
 
-    def parse(self, node: dict[str, Any], depth: int = 0) -> Builder:
+    def parse(self, node: JsonObject, depth: int = 0) -> Callable[[], object]:
         if depth > DEEPEST:
             raise ValueError(f"its tree is over {DEEPEST} levels deep")
         if "tensor" in node:
@@ -179,9 +177,8 @@ class _Loader:
                 raise ValueError("the generators of a device must be PCG64")
             saved = [_generator(state) for state in content]
             return lambda: self._generators(saved)
-        readers: dict[str, Callable[[Any], Any]]
-        readers = {"value": lambda each: each, "array": self._array, "scalar": lambda name: self._array(name)[()]}
-        value = _generator(content) if kind == "generator" else readers[kind](content)
+        readers: dict[str, Function] = {"array": self._array, "scalar": lambda name: self._array(name)[()]}
+        value = content if kind == "value" else _generator(content) if kind == "generator" else readers[kind](content)
         return lambda: value
 
     def _check_count(self, what: str, count: int) -> None:
@@ -191,7 +188,7 @@ class _Loader:
                 "Pass reshard_axis to join its components along that axis and split them again."
             )
 
-    def _spread(self, name: str, arrays: list[Array]) -> Any:
+    def _spread(self, name: str, arrays: list[Array]) -> ParallelTensor:
         self._check_count(repr(name.removesuffix("/0")), len(arrays))
         if len(arrays) == len(self._device) or self._axis is None:
             return self._device.pack(arrays)
@@ -208,9 +205,8 @@ class _Loader:
         """Devices that the checkpoint did not have get streams far ahead of those that it did."""
         self._check_count("A generator", len(saved))
         sources: list[Any] = [each.bit_generator for each in saved]
-        extra = [
-            sources[index % len(saved)].jumped(index // len(saved)) for index in range(len(saved), len(self._device))
-        ]
+        count = len(saved)
+        extra = [sources[index % count].jumped(index // count) for index in range(count, len(self._device))]
         return Generator(self._device, [*saved, *map(np.random.Generator, extra)][: len(self._device)])
 
 

@@ -1,1 +1,1 @@
-"""Running steps on one slot: grouping them into plans, and executing those block by block or compiled."""
+"""From programs to kernels, and running those a tile at a time: through NumPy, or as machine code."""

@@ -1,68 +1,83 @@
 """A bounded pool of buffers, since page faults on fresh memory cost as much as the arithmetic.
 
-A pool belongs to whoever holds its slot's execution mutex. Nothing is ever handed back: a buffer is
-free when no array refers to it, so memory that a user, a view or a DLPack consumer can see is not reused.
+Any thread may use it. Nothing is ever handed back: a buffer is free when no array refers to it, so
+memory that a user, a view or a DLPack consumer can see is not reused.
 """
 
 import math
-from typing import Any
+import threading
 
 import numpy as np
 
-from .._ops.ownership import is_unreferenced
-from .._program.types import Array, Shape
+from .._ops.ownership import is_exclusive, is_unreferenced
+from .._program.types import Array, Component, DType, Shape
+from .._runtime.waiting import locked
 
 TOTAL_BYTES = 2**29
-"""What the pools of one ParallelDevice may keep between them."""
+"""What one ParallelDevice may keep."""
+ALIGNMENT = 64
 
 _SMALLEST = 2**17
-_MOST_BUFFERS = 48
 _PATIENCE = 64
-"""A buffer that this many requests have passed over is let go."""
-_ALIGNMENT = 64
+"""A buffer is let go once this many requests for each thread have passed it over."""
 
 
 class Pool:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self.clear()
-
-    def clear(self) -> None:
+        self._lock = threading.RLock()
         self._buffers: list[Array] = []
         """Least recently used first."""
-        self._notes: list[tuple[int, int]] = []
-        """For each buffer: the request that last used it, and the offset that aligns it."""
+        self._notes: list[tuple[int, int, int]] = []
+        """For each buffer: the request and the thread that last used it, and the offset that aligns it."""
+        self._threads: set[int] = set()
         self._requests = 0
-        self._bytes = 0
 
-    def holds(self, buffer: Any) -> bool:
+    def clear(self) -> None:
+        locked(self._lock, self._forget)
+
+    def _forget(self) -> None:
+        self._buffers, self._notes, self._threads = [], [], set()
+
+    def holds(self, buffer: object) -> bool:
         return any(each is buffer for each in self._buffers)
 
-    def allocate(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+    def is_exclusive(self, box: list[Component], position: int) -> bool:
+        """Whether only ``box[position]``, and perhaps the pool, can reach that array's memory."""
+        return locked(self._lock, is_exclusive, box, position, self.holds)
+
+    def allocate(self, shape: Shape, dtype: DType) -> Array:
         """Like ``np.empty``."""
-        size = math.prod(shape) * dtype.itemsize + _ALIGNMENT
+        size = math.prod(shape) * dtype.itemsize + ALIGNMENT
         if not _SMALLEST <= size <= self._capacity:
             return np.empty(shape, dtype)
+        return locked(self._lock, self._take, shape, dtype, size, threading.get_ident())
+
+    def _take(self, shape: Shape, dtype: DType, size: int, thread: int) -> Array:
         self._requests += 1
-        buffers, notes = self._buffers, self._notes
-        for position in range(len(buffers) - 1, -1, -1):
-            if size <= len(buffers[position]) <= size + size // 8 and is_unreferenced(buffers, position):
-                buffer, offset = buffers.pop(position), notes.pop(position)[1]
-                break
+        self._threads.add(thread)
+        if (position := self._find(size, thread)) is not None:
+            buffer, offset = self._buffers[position], self._notes[position][2]
+            del self._buffers[position], self._notes[position]
         else:
-            self._trim(self._capacity - size)
+            excess = sum(map(len, self._buffers)) + size - self._capacity
+            while excess > 0:
+                excess -= len(self._buffers[0])
+                del self._buffers[0], self._notes[0]
             buffer = np.empty(size, np.uint8)
-            offset = -buffer.ctypes.data % _ALIGNMENT
-            self._bytes += size
-        buffers.append(buffer)
-        notes.append((self._requests, offset))
-        self._trim(self._capacity)
+            offset = -buffer.ctypes.data % ALIGNMENT
+        self._buffers += [buffer]
+        self._notes += [(self._requests, thread, offset)]
+        while self._requests - self._notes[0][0] > _PATIENCE * len(self._threads):
+            del self._buffers[0], self._notes[0]
         return np.ndarray(shape, dtype, buffer, offset)
 
-    def _trim(self, limit: int) -> None:
-        buffers, notes = self._buffers, self._notes
-        while buffers and (
-            self._bytes > limit or len(buffers) > _MOST_BUFFERS or self._requests - notes[0][0] > _PATIENCE
-        ):
-            self._bytes -= len(buffers.pop(0))
-            del notes[0]
+    def _find(self, size: int, thread: int) -> int | None:
+        """A free buffer that fits. The one that this thread used last may still be in its core's cache."""
+        buffers, found = self._buffers, None
+        for position in range(len(buffers) - 1, -1, -1):
+            if size <= len(buffers[position]) <= size + size // 8 and is_unreferenced(buffers, position):
+                if self._notes[position][1] == thread:
+                    return position
+                found = position
+        return found

@@ -5,35 +5,35 @@ Workers take it to report. Ctrl-C can land between any two lines on the host, so
 not be seen half made is one `atomically` call.
 """
 
-import itertools
+import contextvars
 import os
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import numpy as np
 
-from .._ops.call import Call
-from .._ops.functions import Invoke, check_outlines
-from .._program.program import follow
-from .._program.spec import Spec
-from .._runtime.device import Device
-from .._runtime.exceptions import detach
+from .._ops.functions import check_outlines
+from .._runtime.batch import Batch, Work
 from .._runtime.failure import Failure, Ledger, resolve
-from .._runtime.step import Cell, Site, Step, current, label
-from .._runtime.thread import DeviceThread, Worker
-from .._runtime.waiting import Waiters, atomically, locked, wait_for, wake
+from .._runtime.slot import current, label
+from .._runtime.step import Cell, Site, Step
+from .._runtime.waiting import Waiters, atomically, wait_for, wake
 from .._status import CancelledError, DeviceClosedError, status_of
 from . import recording
+from .admission import Admission
+from .backend import Backend
 from .monitor import Monitor
 from .value import Lineage, Request, Value
 
 T = TypeVar("T")
+
+Changes = list[Callable[[], object]]
 
 WINDOW = 128
 """The most steps that are held back for fusion."""
@@ -42,7 +42,6 @@ _LONG = 2**19
 _HEAD_START_SECONDS = 1e-4
 
 _LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
-_serials = itertools.count()
 
 
 def call_site() -> Site:
@@ -59,16 +58,11 @@ def _is_long(op: Request) -> bool:
 
 
 class Dispatcher:
-    def __init__(
-        self, devices: Sequence[Device], *, is_async: bool, fuses: bool, op_limit: float, byte_limit: float
-    ) -> None:
-        self.devices = devices
-        self.count = len(devices)
-        self.serial = next(_serials)
-        self.holds_numpy = all(device._holds_numpy for device in devices)
-        self.is_local = self.holds_numpy and not any(device._is_remote for device in devices)
-        """Components are NumPy arrays in this process."""
-        self.workers: Sequence[Worker] = ()
+    def __init__(self, backend: Backend, admission: Admission, *, is_async: bool) -> None:
+        self.backend = backend
+        self.count = len(backend.slots)
+        self.admission = admission
+        self.is_async = is_async
         self.lock: Any = threading.RLock()  # A finaliser may run, and read, inside a dispatch.
         self.in_flight: deque[Step] = deque()
         self.last_id = 0
@@ -84,16 +78,12 @@ class Dispatcher:
         self.keeper: SimpleQueue[bool] = SimpleQueue()
         """Tells the housekeeping thread that steps are being held back (True), or to shut down (False)."""
         self.queues: Any = None
-        self.is_async = is_async
-        self._fuses = fuses
-        self._op_limit = op_limit
-        self._byte_limit = byte_limit
-        self._window: list[Step] = []
-        self._snapshots: set[Cell] = set()
-        self._snapshot_bytes = 0
-        self._charged = 0
-        """The bytes that only unfinished ops held at the last count, and those of every snapshot since."""
-        self._recount_at = 0
+        self._window: list[Work] = []
+
+    def locked(self, function: Callable[..., T], *args: object) -> T:
+        """Call `function` while no step is being published or retired."""
+        # On one line, so that no trace function can raise between the body and the release.
+        with self.lock: return function(*args)  # noqa: E701 # fmt: skip
 
     def check_open(self) -> None:
         if self.closed is not None:
@@ -133,29 +123,16 @@ class Dispatcher:
         self.check_can_wait()
         if recording.open_recorders:
             op.recorders = recording.interested(op.inputs)
-        return locked(self.lock, self._publish, op, site)
-
-    def _is_full(self) -> bool:
-        if len(self.in_flight) >= self._op_limit:
-            return True
-        if self._snapshot_bytes < self._byte_limit or not self.in_flight:
-            return False
-        # Data that the user still holds as a tensor would not be freed by waiting. Finding it takes a pass over
-        # every snapshot, so while there are many and the limit is far, a recent count will do.
-        if self._charged >= self._byte_limit or self.last_id >= self._recount_at:
-            self._charged = sum(
-                cell.snapshot_bytes for cell in self._snapshots if not cell.is_needed_after(self.last_id)
-            )
-            self._recount_at = self.last_id + len(self._snapshots) // 16
-        return self._charged >= self._byte_limit
+        return self.locked(self._publish, op, site)
 
     def _publish(self, op: Request, site: Site) -> list[Value] | None:
         if self.closed is not None:
             raise DeviceClosedError(self.closed)
-        if (len(self.in_flight) >= self._op_limit or self._snapshot_bytes >= self._byte_limit) and self._is_full():
+        if self.admission.is_full(len(self.in_flight), self.last_id):
             self._flush()
             return None
-        inputs, sources, replicated, is_sound = op.inputs, [], True, True
+        step = op.step = Step(self.last_id + 1, op.name, site, contextvars.copy_context())
+        inputs, replicated, is_sound = op.inputs, True, True
         for position, holder in op.targets:
             if inputs[position].cell is not holder.value.cell:
                 inputs[position] = inputs[position].rebased(holder.value)
@@ -164,23 +141,18 @@ class Dispatcher:
                 value = inputs[position] = value.current()
             replicated &= value.replicated
             is_sound &= value.cell.failure is None
-            sources.append((value.cell, value.path))
+            step.inputs.append((value.cell, value.path))
             if op.recorders:
                 value.cell.holds += 1
 
-        step = op.step = Step(op.name, op.kernel, sources, [], site)
-        step.id = self.last_id + 1
-        step.small = op.small and type(op.kernel) is Call
-        step.is_function = type(op.kernel) is Invoke
-        changes = [partial(setattr, self, "last_id", step.id)]
+        changes: Changes = [partial(setattr, self, "last_id", step.id)]
         if op.targets:
-            outputs = self._prepare_write(op, step, replicated, changes)
+            outputs = self._prepare_write(op, replicated, changes)
         else:
             outputs = []
             for position, spec in enumerate(op.specs):
                 is_replicated = op.replicated[position] if op.replicated else replicated
                 outputs.append(Value(Cell([None] * self.count), spec, is_replicated))
-            step.specs = op.specs
             if op.specs[0] is None:
                 step.outlines = {}
         for value in outputs:
@@ -189,18 +161,20 @@ class Dispatcher:
         if op.recorders:
             for cell in step.outputs:
                 cell.holds += 1
-        if op.small and is_sound and self.is_local and not self.in_flight and not self.monitor.traces:
-            self._run_here(step, changes)
+        work = step, op.instruction, op.scalars
+        if op.small and is_sound and self.is_idle():
+            self._run_here(work, changes)
         else:
-            # A small step opens no window, and does not end one.
-            self._enqueue(step, changes, self._fuses and bool(self._window if step.small else op.fusible))
+            self._enqueue(work, changes, (op.small or op.fusible) and op.instruction.is_data)
         return outputs
 
-    def _prepare_write(self, op: Request, step: Step, replicated: bool, changes: list[Any]) -> list[Value]:
+    def is_idle(self) -> bool:
+        """Whether the holder of the lock may compute on the components itself."""
+        return self.backend.runs_inline and not (self.in_flight or self.closed or self.monitor.traces)
+
+    def _prepare_write(self, op: Request, replicated: bool, changes: Changes) -> list[Value]:
         """The values that a write makes. Adds the rebinding to `changes`."""
         holders = list(dict.fromkeys(holder for _, holder in op.targets))
-        step.claims = [holder.value.cell for holder in holders]
-        step.targets = [position for position, _ in op.targets]
         outputs = []
         for holder in holders:
             old = holder.value
@@ -212,35 +186,32 @@ class Dispatcher:
                 changes.append(partial(setattr, old.cell, "moved_to", holder))
         return outputs
 
-    def _enqueue(self, step: Step, changes: list[Any], hold_back: bool) -> None:
-        step.remaining = self.count
+    def _enqueue(self, work: Work, changes: Changes, can_fuse: bool) -> None:
+        step, window = work[0], self._window
         for cell in step.outputs:
             cell.step = step
         for cell, _ in step.inputs:
             cell.last_use = step.id
-            if cell.snapshot_bytes and cell not in self._snapshots:
-                self._charged += cell.snapshot_bytes
-                total = self._snapshot_bytes + cell.snapshot_bytes
-                atomically(partial(self._snapshots.add, cell), partial(setattr, self, "_snapshot_bytes", total))
+            if cell.snapshot_bytes:
+                self.admission.charge(cell)
         changes.append(partial(self.in_flight.append, step))
-        if hold_back and self.is_async and len(self._window) < WINDOW:
-            if not self._window:
-                changes.append(partial(self.keeper.put, True))
-            atomically(*changes, partial(self._window.append, step))
+        if not (can_fuse and self.is_async and self.backend.options.fusion != "off"):
+            atomically(*changes, *self._sends(), *self.backend.launchers(Batch([work])))
+        elif 0 < len(window) < WINDOW:
+            atomically(*changes, partial(window.append, work))
         else:
-            atomically(*changes, *self._sends([*self._window, step]))
+            atomically(*changes, *self._sends(), partial(window.append, work), partial(self.keeper.put, True))
 
-    def _sends(self, batch: list[Step]) -> list[Any]:
-        return [*[partial(worker.inbox.put, batch) for worker in self.workers], self._window.clear]
+    def _sends(self) -> Changes:
+        return [*self.backend.launchers(Batch(self._window.copy())), self._window.clear] if self._window else []
 
     def _flush(self) -> None:
-        if self._window:
-            atomically(*self._sends(self._window.copy()))
+        atomically(*self._sends())
 
     def flush(self) -> None:
         """Send the steps that are held back. Inside a dispatch, that is left to the housekeeping thread."""
         if self._window and not self.lock._is_owned():
-            locked(self.lock, self._flush)
+            self.locked(self._flush)
 
     def flush_if_silent(self, seen: int) -> int | None:
         """Flush if nothing was dispatched since step `seen`. Returns the last step's id while some are held back."""
@@ -248,69 +219,22 @@ class Dispatcher:
             self.flush()
         return self.last_id if self._window else None
 
-    def _run_here(self, step: Step, changes: list[Any]) -> None:
+    def _run_here(self, work: Work, changes: Changes) -> None:
         """Run a small step on the caller's thread: waking a worker and hearing back costs far more."""
-        if step.claims:  # Should Ctrl-C stop the write half way, this is what stays.
+        step, instruction, _ = work
+        if instruction.targets:  # Should Ctrl-C stop the write half way, this is what stays.
             error = CancelledError(f"{step.name} was interrupted while it was writing")
             interrupted = Failure(status_of(error, op=step.name, step_id=step.id), error, reported=True)
             for cell in step.outputs:
                 cell.failure = interrupted
         atomically(*changes)
-        failure = self._conclude(step) if next(self._compute_here(step), False) else None
+        self.backend.run_here(Batch([work]))
+        failure = self._conclude(step) if step.aborted else None
         for cell in step.outputs:
             cell.failure = failure
         for hook in step.on_retire:
             hook(failure)
         step.forget_arguments()
-
-    def _compute_here(self, step: Step) -> Iterator[bool]:
-        """Yields True if the step failed.
-
-        A traceback leads to every caller's frame, and the ledger would then keep the user's variables alive,
-        the device among them. A suspended generator has no caller, so the chain ends here.
-        """
-        at_once = getattr(step.kernel, "at_once", None)
-        index = 0
-        try:
-            if at_once is not None:
-                columns = [[follow(part, path, i) for i, part in enumerate(cell.parts)] for cell, path in step.inputs]
-                for cell, parts in zip(step.outputs, at_once(columns)):
-                    cell.parts = parts
-            else:
-                for index, worker in enumerate(self.workers):  # noqa: B007
-                    assert isinstance(worker, DeviceThread)
-                    worker.run_here(step)
-            return
-        except Exception as error:
-            step.fail(index, error)
-        detach(step.errors[index], sys.exception())
-        yield True
-
-    def apply_now(self, function: Callable[..., Any], operands: Sequence[Any], spec: Spec) -> Value | None:
-        """A small elementwise call on idle devices, with no step at all. `None` if it needs the full path.
-
-        The caller holds the dispatch lock. The call touches nothing that belongs to a slot, and has no effects.
-        """
-        if self.in_flight or self.closed or self.monitor.traces or recording.open_recorders:
-            return None
-        columns: list[Any] = []
-        replicated = True
-        for operand in operands:
-            if type(operand) is Value:
-                cell, path = operand.cell, operand.path
-                if cell.failure or cell.moved_to:
-                    return None
-                replicated &= operand.replicated
-                columns.append([follow(part, path, i) for i, part in enumerate(cell.parts)] if path else cell.parts)
-            else:
-                columns.append([operand] * self.count)
-        try:
-            results = map(function, *columns)
-            parts = [next(results)] * self.count if replicated else [*results]
-        except Exception:  # The full path will meet it again, and treat it as any other error.
-            return None
-        self.last_id += 1
-        return Value(Cell(parts), spec, replicated)
 
     def report(self, index: int, steps: list[Step], began: float) -> None:
         """Called by a worker for steps that it has finished. Retires those that every device has."""
@@ -318,11 +242,9 @@ class Dispatcher:
         with self.lock:
             self.monitor.add_span(index, steps, began, ended)
             self.progress[index] = steps[-1].id
-            for step in steps:
-                step.remaining -= 1
-            in_flight = self.in_flight
-            if in_flight and not in_flight[0].remaining:
-                while in_flight and not in_flight[0].remaining:
+            in_flight, through = self.in_flight, min(self.progress)
+            if in_flight and in_flight[0].id <= through:
+                while in_flight and in_flight[0].id <= through:
                     self._retire(in_flight[0])
                 wake(self.changed)
 
@@ -333,11 +255,11 @@ class Dispatcher:
             try:
                 first = next(iter(outlines.values()))
                 if any(each != first for each in outlines.values()):
-                    names = [label(self.devices, index) for index in sorted(outlines)]
+                    names = [label(self.backend.slots, index) for index in sorted(outlines)]
                     check_outlines(step.name, [outlines[index] for index in sorted(outlines)], names)
             except Exception as error:  # Comparing trees can run a user's code.
                 step.fail(-1, error.with_traceback(None))
-        failure = resolve(step, self.devices)
+        failure = resolve(step, self.backend.slots)
         if failure is not None:
             self.monitor.ops_failed += 1
             if failure.status.step_id == step.id:
@@ -351,18 +273,11 @@ class Dispatcher:
         for cell in step.outputs:
             cell.failure = failure
             cell.step = None
-        if self._snapshots:
-            for cell, _ in step.inputs:
-                if cell.last_use <= step.id and cell in self._snapshots:
-                    self._snapshots.remove(cell)
-                    self._snapshot_bytes -= cell.snapshot_bytes
+        self.admission.release(step, len(self.in_flight) == 1)
         for hook in step.on_retire:
             hook(failure)
         step.forget_arguments()
         self.in_flight.popleft()
-        if self._snapshots and not self.in_flight:  # Those of a dispatch that Ctrl-C cut short.
-            self._snapshots.clear()
-            self._snapshot_bytes = 0
         step.done = True
         wake(step.waiters)
 
@@ -376,7 +291,7 @@ class Dispatcher:
                     step.abort()
             self.ledger.reports += 1
 
-        locked(self.lock, cancel)
+        self.locked(cancel)
         self.flush()
 
     def abort_doomed(self) -> None:
@@ -387,12 +302,12 @@ class Dispatcher:
                 if step.is_doomed():
                     step.abort()
 
-        locked(self.lock, abort)
+        self.locked(abort)
 
     def raise_failure(self, cell: Cell) -> None:
         """Report and raise a finished cell's error, if it has one."""
         if (failure := cell.failure) is not None:
-            locked(self.lock, self.ledger.report, failure)
+            self.locked(self.ledger.report, failure)
             failure.throw()
 
     def check_can_wait(self) -> None:

@@ -6,15 +6,15 @@ task cannot leave the job half done.
 """
 
 import atexit
+import itertools
 import os
 import sys
 import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable
 
-from .._runtime.waiting import Waiters, locked, wait_for, wait_for_async, wake
+from .._runtime.waiting import Waiters, wait_for, wait_for_async, wake
 from .._status import OK, Status
 from .dispatcher import Dispatcher
 from .results import take_status
@@ -23,27 +23,28 @@ SILENCE_SECONDS = 0.001
 GRACE_SECONDS = 1.0
 """How long a close that cancels waits for functions that are still running. They finish in the background."""
 
+_serials = itertools.count()
+
 _CLOSED = "This ParallelDevice is closed. Its finished CPU tensors can still be read; for new ops, open another."
 _FORKED = "This ParallelDevice belongs to the parent of this forked process. Open a new one in the child."
 
 
 class Lifecycle:
-    def __init__(self, dispatcher: Dispatcher, release: Callable[[], None]) -> None:
-        """Start the threads. `release` gives back process-wide settings, and may be called twice."""
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        """Start the threads."""
         self._dispatcher = dispatcher
-        self._release = release
+        self._serial = next(_serials)
         self._is_abandoned = False
         self._has_drained = False
         self._has_stopped = False
         self._stopped: Waiters = set()
         self._thread = threading.Thread(target=self._keep_house, name="parallel_device housekeeping", daemon=True)
         try:
-            for worker in dispatcher.workers:
-                worker.start()
+            dispatcher.backend.start(dispatcher)
             self._thread.start()
         except BaseException:
-            self._stop_workers()
-            release()
+            dispatcher.backend.stop()
+            dispatcher.backend.release()
             raise
         _lifecycles.add(weakref.ref(self, _lifecycles.discard))
 
@@ -58,23 +59,17 @@ class Lifecycle:
         wait_for(lambda: not dispatcher.in_flight, (dispatcher.changed,))
         self._has_drained = True
         try:
-            self._stop_workers()
-            self._release()
+            dispatcher.backend.stop()
+            dispatcher.backend.release()
             if self._is_abandoned:
                 self._print_unreported()
         finally:
             self._has_stopped = True
             wake(self._stopped)
 
-    def _stop_workers(self) -> None:
-        for worker in self._dispatcher.workers:
-            worker.inbox.put(None)
-        for worker in self._dispatcher.workers:
-            worker.stop()
-
     def _refuse_ops(self) -> None:
         dispatcher = self._dispatcher
-        locked(dispatcher.lock, setattr, dispatcher, "closed", _CLOSED)
+        dispatcher.locked(setattr, dispatcher, "closed", _CLOSED)
         dispatcher.queues.close_all()
         dispatcher.flush()
         wake(dispatcher.changed)
@@ -106,7 +101,7 @@ class Lifecycle:
     def _end_closing(self) -> Status:
         if self._has_stopped:
             self._thread.join()
-        self._release()
+        self._dispatcher.backend.release()
         return self._status()
 
     def close(self, *, cancel: bool = False) -> Status:
@@ -154,7 +149,7 @@ def _alive() -> list[Lifecycle]:
 def _close_all() -> None:
     is_crashing = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     # A device is newer than those nested in it, and needs them open while it finishes.
-    for lifecycle in sorted(_alive(), key=lambda each: each._dispatcher.serial, reverse=True):
+    for lifecycle in sorted(_alive(), key=lambda each: each._serial, reverse=True):
         lifecycle._close_at_exit(is_crashing)
 
 

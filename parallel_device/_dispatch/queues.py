@@ -14,7 +14,7 @@ import optree
 
 from .._runtime.failure import Failure
 from .._runtime.step import Step
-from .._runtime.waiting import Waiters, atomically, locked, wait_for, wake
+from .._runtime.waiting import Waiters, atomically, wait_for, wake
 from .._status import DeadlineExceededError, QueueClosedError
 from .dispatcher import Dispatcher
 from .results import wait_cells
@@ -61,6 +61,11 @@ class Queues:
         """The last step that touched any queue."""
         self.failure: Failure | None = None
         """That of the last function, if the host may have been counting on it to serve a queue."""
+        self._hooks = {is_joined: partial(self._function_ended, is_joined) for is_joined in (False, True)}
+
+    def hook(self, is_joined: bool) -> Callable[[Failure | None], None]:
+        """What the step of a function must call when it retires."""
+        return self._hooks[is_joined]
 
     def named(self, name: str, capacity: int) -> "Lanes":
         return self.by_name.setdefault(name, Lanes(self, name, capacity))
@@ -69,13 +74,12 @@ class Queues:
         return self.by_name[name]
 
     def close_all(self) -> None:
-        for lanes in locked(self.dispatcher.lock, self.by_name.copy).values():
+        for lanes in self.dispatcher.locked(self.by_name.copy).values():
             lanes.close()
-        for reader in locked(self.dispatcher.lock, self.readers.copy):
+        for reader in self.dispatcher.locked(self.readers.copy):
             reader._close()
 
-    def function_ended(self, failure: Failure | None, *, is_joined: bool) -> None:
-        """A retire hook of every function."""
+    def _function_ended(self, is_joined: bool, failure: Failure | None) -> None:
         if self.by_name:
             step = self.dispatcher.in_flight[0]
             if self.is_used_by == step.id or (failure is not None and not is_joined):
@@ -84,7 +88,7 @@ class Queues:
                 lanes.settle(step.id, failure)
 
     def is_any_function_pending(self) -> bool:
-        return any(step.is_function for step in self.dispatcher.in_flight)
+        return any(hook in self._hooks.values() for step in self.dispatcher.in_flight for hook in step.on_retire)
 
 
 class Lanes:
@@ -122,7 +126,7 @@ class Lanes:
 
     def is_closing(self) -> bool:
         """Whether any lane is closed."""
-        return locked(self._dispatcher.lock, lambda: self.is_closed or bool(self._usage and self._usage.closed))
+        return self._dispatcher.locked(lambda: self.is_closed or bool(self._usage and self._usage.closed))
 
     def _finish(self, result: T | None, verb: str, timeout: float | None) -> T:
         if not result:
@@ -146,7 +150,7 @@ class Lanes:
                 failure.throw()
             return result
 
-        result = dispatcher.block(lambda: locked(dispatcher.lock, attempt_or_give_up), self._changed, timeout)
+        result = dispatcher.block(lambda: dispatcher.locked(attempt_or_give_up), self._changed, timeout)
         return self._finish(result, verb, timeout)
 
     def put_row(self, row: Row, timeout: float | None) -> None:
@@ -171,7 +175,7 @@ class Lanes:
 
     def _is_oldest(self, step: Step) -> bool:
         """Until the ops before a function have retired, a failure among them could still change the lanes."""
-        return locked(self._dispatcher.lock, lambda: step.done or self._dispatcher.in_flight[0] is step)
+        return self._dispatcher.locked(lambda: step.done or self._dispatcher.in_flight[0] is step)
 
     def _in_function(self, step: Step, attempt: Callable[[_Usage], T | None], verb: str, timeout: float | None) -> T:
         dispatcher = self._dispatcher
@@ -184,7 +188,7 @@ class Lanes:
             return attempt(self._usage)
 
         return self._finish(
-            step.block(lambda: locked(dispatcher.lock, unless_cancelled), self._changed, timeout), verb, timeout
+            step.block(lambda: dispatcher.locked(unless_cancelled), self._changed, timeout), verb, timeout
         )
 
     def put_entry(self, step: Step, index: int, structure: Any, parts: list[Any], timeout: float | None) -> None:
@@ -209,7 +213,7 @@ class Lanes:
 
         # This must work in a cancelled function's ``finally``. The ops before it retire whatever it does.
         wait_for(partial(self._is_oldest, step), (self._dispatcher.changed,))
-        locked(self._dispatcher.lock, close)
+        self._dispatcher.locked(close)
         wake(self._changed)
 
     def get_entry(self, step: Step, index: int, timeout: float | None) -> Row | Entry:

@@ -1,13 +1,14 @@
 """Waiting for values, and reading them. Any thread but the device's own workers may call these."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from .._ops.views import outcome_of
 from .._program.program import follow
 from .._program.spec import Spec, describe
-from .._runtime.step import Cell, Step, Unplaced, label
-from .._runtime.waiting import locked, wait_for_async
+from .._program.types import Component
+from .._runtime.slot import label
+from .._runtime.step import Cell, Step, Unplaced
+from .._runtime.waiting import wait_for_async
 from .._status import DeadlineExceededError, Status, rank, status_of
 from .dispatcher import Dispatcher
 from .value import Value
@@ -21,7 +22,7 @@ def hold(dispatcher: Dispatcher, value: Value) -> Value:
         held.cell.holds += 1
         return held
 
-    return locked(dispatcher.lock, take)
+    return dispatcher.locked(take)
 
 
 class holding:
@@ -38,7 +39,7 @@ class holding:
         return self._values
 
     def __exit__(self, *exception: object) -> None:
-        locked(self._dispatcher.lock, self._release)
+        self._dispatcher.locked(self._release)
 
     def _release(self) -> None:
         for value in self._values:
@@ -46,8 +47,8 @@ class holding:
 
 
 def _overdue(dispatcher: Dispatcher, step: Step, timeout: float | None) -> DeadlineExceededError:
-    busy = [label(dispatcher.devices, index) for index, done in enumerate(dispatcher.progress) if done < step.id]
-    first = locked(dispatcher.lock, lambda: next(iter(dispatcher.in_flight), step))
+    busy = [label(dispatcher.backend.slots, index) for index, done in enumerate(dispatcher.progress) if done < step.id]
+    first = dispatcher.locked(lambda: next(iter(dispatcher.in_flight), step))
     behind = f"It waits behind {first.name}, dispatched at {first.site[0]}:{first.site[1]}. " * (first.id < step.id)
     return DeadlineExceededError(
         f"{step.name} did not finish within {timeout} s: still busy: {', '.join(busy) or 'none'}. {behind}"
@@ -81,13 +82,11 @@ def wait_cells(dispatcher: Dispatcher, cells: Sequence[Cell], timeout: float | N
 
 def last_step(dispatcher: Dispatcher) -> tuple[Step | None, int]:
     """The last unfinished step, and the id of the last dispatched. Steps retire in order."""
-    return locked(
-        dispatcher.lock, lambda: (dispatcher.in_flight[-1] if dispatcher.in_flight else None, dispatcher.last_id)
-    )
+    return dispatcher.locked(lambda: (dispatcher.in_flight[-1] if dispatcher.in_flight else None, dispatcher.last_id))
 
 
 def take_status(dispatcher: Dispatcher, through: int) -> Status:
-    return locked(dispatcher.lock, dispatcher.ledger.take, through)
+    return dispatcher.locked(dispatcher.ledger.take, through)
 
 
 def wait_status(dispatcher: Dispatcher, timeout: float | None) -> Status:
@@ -103,20 +102,17 @@ def wait_status(dispatcher: Dispatcher, timeout: float | None) -> Status:
 
 def status_after_waiting(dispatcher: Dispatcher, through: int) -> Status:
     status = take_status(dispatcher, through)
-    for index, worker in enumerate(dispatcher.workers if status.ok and dispatcher.closed is None else ()):
-        if (error := worker.unreported_loss()) is not None:
-            return status_of(error, device=dispatcher.devices[index].name, device_index=index)
-    return status
+    return dispatcher.backend.unreported_loss() if status.ok and dispatcher.closed is None else status
 
 
 def components(
     dispatcher: Dispatcher, values: Sequence[Value], indices: Sequence[int] | None = None
-) -> list[list[Any]]:
+) -> list[list[Component]]:
     """For each of some devices, its component of each held and finished value. Some may be `Unplaced`."""
     found = []
     for index in range(dispatcher.count) if indices is None else indices:
         parts = [(value.cell.parts[index], value.path) for value in values]
-        placed = iter(dispatcher.workers[index].read([each for each in parts if type(each[0]) is not Unplaced]))
+        placed = iter(dispatcher.backend.read(index, [each for each in parts if type(each[0]) is not Unplaced]))
         found.append(
             [
                 Unplaced(follow(part.host, path, index)) if type(part) is Unplaced else next(placed)
@@ -126,7 +122,9 @@ def components(
     return found
 
 
-def _if_finished(dispatcher: Dispatcher, values: Sequence[Value], indices: Sequence[int] | None) -> list[list[Any]]:
+def _if_finished(
+    dispatcher: Dispatcher, values: Sequence[Value], indices: Sequence[int] | None
+) -> list[list[Component]]:
     """`components` if there is nothing to wait for, or none. The dispatch lock keeps writes out, in place of holds."""
     for value in values:
         cell = value.cell
@@ -135,19 +133,21 @@ def _if_finished(dispatcher: Dispatcher, values: Sequence[Value], indices: Seque
     return components(dispatcher, values, indices)
 
 
-def read(dispatcher: Dispatcher, values: Sequence[Value], indices: Sequence[int] | None = None) -> list[list[Any]]:
+def read(
+    dispatcher: Dispatcher, values: Sequence[Value], indices: Sequence[int] | None = None
+) -> list[list[Component]]:
     """Wait for values, and give their `components`. A later write sees the references to them, and copies."""
     dispatcher.check_caller()
-    if dispatcher.is_local and (found := locked(dispatcher.lock, _if_finished, dispatcher, values, indices)):
+    if dispatcher.backend.runs_inline and (found := dispatcher.locked(_if_finished, dispatcher, values, indices)):
         return found
     with holding(dispatcher, values) as held:
         wait_cells(dispatcher, [value.cell for value in held])
         return components(dispatcher, held, indices)
 
 
-def on_host(dispatcher: Dispatcher, part: Any, index: int) -> Any:
+def on_host(dispatcher: Dispatcher, part: Component, index: int) -> Component:
     """A component as a NumPy array or scalar, which must not be written."""
-    return part.host if type(part) is Unplaced else dispatcher.devices[index].to_host(part)
+    return part.host if type(part) is Unplaced else dispatcher.backend.slots[index].to_host(part)
 
 
 def spec_of_value(dispatcher: Dispatcher, value: Value) -> Spec:

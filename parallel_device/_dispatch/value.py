@@ -1,14 +1,15 @@
-"""Values, which never change, and the ops that make them."""
+"""Values, which never change, and requests to make more."""
 
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from .._program.program import Path
+from .._program.program import Instruction, Path, View, follow
 from .._program.spec import Spec
+from .._program.types import Component, Number
 from .._runtime.failure import Failure
-from .._runtime.step import Cell, Kernel, Step
+from .._runtime.step import Cell, Step
 
 
 class Lineage:
@@ -35,9 +36,9 @@ class Value:
         self.path = path
         self.lineage: Lineage | None = None
         if parent is None:
-            cell.owner = weakref.ref(self)
+            cell.owner, cell.is_foretold = weakref.ref(self), spec is not None and spec.laid_out
 
-    def seen_through(self, view: Any, spec: Spec | None) -> "Value":
+    def seen_through(self, view: View, spec: Spec | None) -> "Value":
         return Value(self.cell, spec, self.replicated and not view.varies, self, (*self.path, view))
 
     def ancestry(self) -> list["Value"]:
@@ -61,6 +62,11 @@ class Value:
     def is_ready(self) -> bool:
         return self.cell.step is None
 
+    def parts(self) -> list[Component]:
+        """Each component, if they are finished and in this process."""
+        parts, path = self.cell.parts, self.path
+        return [follow(part, path, index) for index, part in enumerate(parts)] if path else parts
+
 
 class Holder(Protocol):
     """What a write rebinds."""
@@ -70,10 +76,10 @@ class Holder(Protocol):
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """A request to run a kernel on every device."""
+    """An instruction, and the values to run it on."""
 
     name: str
-    kernel: Kernel
+    instruction: Instruction
     inputs: list[Value]
     specs: Sequence[Spec | None]
     """One per output. A write has one output per holder, and takes their specs from the values it replaces."""
@@ -83,6 +89,8 @@ class Request:
     """It is built in and quick, so it may run on the caller's thread while the devices are idle."""
     fusible: bool = False
     """It may be held back briefly, to be fused with the ops that follow."""
+    scalars: tuple[Number, ...] = ()
+    """The operands that follow `inputs`."""
     targets: Sequence[tuple[int, Holder]] = ()
     """The position of each input that it writes through, and the holder of that input's cell."""
     on_retire: tuple[Callable[[Failure | None], None], ...] = ()
@@ -91,7 +99,7 @@ class Request:
     """Whether a device that is not async waits for it."""
     recorders: Sequence[Any] = ()
     """The tapes that want it."""
-    wrapper: Any = None
+    wrapper: object = None
     """For a user's function: what `op` made of it, under which a gradient may be registered."""
     is_builtin: bool = False
     """It is one of NumPy's functions, run as a user's would be."""

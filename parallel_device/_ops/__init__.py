@@ -1,3 +1,3 @@
-"""What is known of each op: its result, its views and writes, and the arithmetic of collectives."""
+"""What is known of each op: one record per function, in files by family, and the arithmetic of collectives."""
 
-from . import maps  # noqa: F401
+from . import general, joins, maps, products, reductions, transforms, views  # noqa: F401

@@ -3,12 +3,11 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from .._program.types import DType, Shape
-from .collectives import AllToAll, Collective, Halo, Permute, Shapes, along, fold, join, split_range
+from .._program.types import Component, DType, Shape
+from .collectives import AllToAll, Collective, Halo, Permute, Pieces, Shapes, along, fold, join, split_range
 
 
 @dataclass(frozen=True)
@@ -16,7 +15,7 @@ class Adjoint(Collective):
     """The transpose of `forward`, which was given components of `input_shapes`."""
 
     name = "gradient of a collective"
-    forward: Any
+    forward: Collective
     input_shapes: tuple[Shape, ...]
 
     def result(self, shapes: Shapes, dtype: DType, names: Sequence[str]) -> tuple[Shapes, DType]:
@@ -27,7 +26,7 @@ class Adjoint(Collective):
 class AllToAllAdjoint(Adjoint):
     forward: AllToAll
 
-    def piece(self, prepared: Any, source: int, target: int, shapes: Shapes) -> Any:
+    def piece(self, prepared: Component, source: int, target: int, shapes: Shapes) -> Component:
         forward, lengths = self.forward, []
         for shape in self.input_shapes:
             part = split_range(shape[forward.split_axis], len(shapes), source)
@@ -36,7 +35,7 @@ class AllToAllAdjoint(Adjoint):
         starts = [0, *itertools.accumulate(lengths)]
         return along(prepared, forward.concat_axis, slice(starts[target], starts[target + 1]))
 
-    def assemble(self, pieces: list[Any], own: Any, target: int, shapes: Shapes, out: Any) -> Any:
+    def assemble(self, pieces: Pieces, own: Component, target: int, shapes: Shapes, out: Component) -> Component:
         return join(pieces, self.forward.split_axis, out)
 
 
@@ -47,7 +46,7 @@ class PermuteAdjoint(Adjoint):
     def sources(self, target: int, shapes: Shapes) -> Sequence[int]:
         return [receiver for sender, receiver in self.forward.pairs if sender == target]
 
-    def assemble(self, pieces: list[Any], own: Any, target: int, shapes: Shapes, out: Any) -> Any:
+    def assemble(self, pieces: Pieces, own: Component, target: int, shapes: Shapes, out: Component) -> Component:
         return fold("sum", pieces, out) if pieces else np.zeros_like(own, shape=self.input_shapes[target])
 
 
@@ -65,10 +64,10 @@ class HaloAdjoint(Adjoint):
     def sources(self, target: int, shapes: Shapes) -> Sequence[int]:
         return [source for source in range(len(shapes)) if self._lent(source, target)]
 
-    def piece(self, prepared: Any, source: int, target: int, shapes: Shapes) -> Any:
+    def piece(self, prepared: Component, source: int, target: int, shapes: Shapes) -> Component:
         return along(prepared, self.forward.axis, [place for place, _ in self._lent(source, target)])
 
-    def assemble(self, pieces: list[Any], own: Any, target: int, shapes: Shapes, out: Any) -> Any:
+    def assemble(self, pieces: Pieces, own: Component, target: int, shapes: Shapes, out: Component) -> Component:
         axis, width = self.forward.axis, self.forward.width
         total = along(own, axis, slice(width, width + self.input_shapes[target][axis])).copy()
         for source, piece in zip(self.sources(target, shapes), pieces):

@@ -1,38 +1,26 @@
-"""A NumPy call as data: the kernel of every built-in op."""
+"""Functions that instructions call, where NumPy has none, and the checks on what a call returns."""
 
-import enum
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import optree
 
-from .._program.layout import read_only
-from .._program.template import fill
-from .._runtime.device import Device
-from .._runtime.step import Slot
-
-_NUMBERS = (bool, int, float, complex)
+from .._program.types import Array, Component, DType, Function
 
 
-def adopt(result: Any, device: Device) -> Any:
-    """A function's result as a component on `device`."""
+def as_component(result: object) -> Array | np.generic:
+    """A function's result as one of NumPy's arrays or scalars."""
     if isinstance(result, np.ndarray):
-        result = plain(result)
-    elif isinstance(result, np.void):  # Unlike other scalars, it is a view.
-        result = result.copy()
-    elif isinstance(result, _NUMBERS) and not isinstance(result, np.generic):
-        result = plain(np.array(result))[()]
-    elif not isinstance(result, np.generic):
-        if device._holds_numpy or not hasattr(result, "__array_function__"):
-            raise TypeError(f"A result must be an array or a number: got {type(result).__name__}.")
-        return result
-    return result if device._holds_numpy else device.to_device(np.asarray(result))
+        return plain(result)
+    if isinstance(result, np.generic):
+        return result.copy() if isinstance(result, np.void) else result  # Unlike other scalars, a record is a view.
+    if isinstance(result, int | float | complex):
+        return plain(np.array(result))[()]
+    raise TypeError(f"A result must be an array or a number: got {type(result).__name__}.")
 
 
-def plain(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+def plain(array: Array) -> Array:
     """`array` as a base-class ndarray, if that loses nothing."""
     if type(array) is not np.ndarray:
         if isinstance(array, np.ma.MaskedArray):
@@ -54,40 +42,7 @@ def plain(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     return array
 
 
-class Kind(enum.Enum):
-    """How a call can fuse."""
-
-    ELEMENTWISE = enum.auto()
-    """Its arguments are operands and scalars. The only keyword is ``out``, if it writes."""
-    REDUCTION = enum.auto()
-    """Its one argument is an operand. The only keywords are ``axis`` and ``keepdims``."""
-    OTHER = enum.auto()
-
-
-@dataclass(slots=True, eq=False)
-class Call:
-    """``function(*args, **kwargs)`` on each device."""
-
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    kind: Kind = Kind.OTHER
-    outputs: int | None = None
-    """How many arrays are in the tree that it returns; `None` for a single array, 0 to ignore the result."""
-    guarded: bool = False
-    """Nothing is known of the function, so it gets arrays that it cannot change."""
-
-    def __call__(self, slot: Slot, arrays: list[Any]) -> Sequence[Any]:
-        if self.guarded and slot.device._holds_numpy:
-            arrays = [array if isinstance(array, np.generic) else read_only(array) for array in arrays]
-        kwargs = fill(self.kwargs, arrays, slot.index) if self.kwargs else self.kwargs
-        result = slot.device._call(self.function, fill(self.args, arrays, slot.index), kwargs)
-        if self.outputs is None:
-            return (adopt(result, slot.device),)
-        return [adopt(part, slot.device) for part in optree.tree_leaves(result)] if self.outputs else ()
-
-
-def name_of(function: Any) -> str:
+def name_of(function: Function) -> str:
     """What errors and profiles call an op."""
     if isinstance(owner := getattr(function, "__self__", None), np.ufunc):
         return f"{owner.__name__}.{function.__name__}"
@@ -102,7 +57,7 @@ class Method:
 
     __name__: str
 
-    def __call__(self, array: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, array: Component, /, *args: object, **kwargs: object) -> Component:
         return getattr(array, self.__name__)(*args, **kwargs)
 
 
@@ -110,29 +65,29 @@ class Method:
 class Cast:
     """``astype`` as an elementwise function. With ``out`` it is assignment."""
 
-    dtype: np.dtype[Any]
+    dtype: DType
     __name__ = "astype"
 
-    def __call__(self, array: Any, out: Any = None) -> Any:
+    def __call__(self, array: Component, out: Component = None) -> Component:
         if out is None:
             return array.astype(self.dtype)
         out[...] = array
         return out
 
 
-def identity(array: Any) -> Any:
+def identity(array: Component) -> Component:
     return array
 
 
-def scalar_power(base: Any, exponent: Any) -> Any:
+def scalar_power(base: Component, exponent: Component) -> Component:
     """``**`` between scalars, which NumPy leaves to the C library and not to its vector loops."""
     return base**exponent
 
 
-def pick(position: int, candidates: Sequence[Any]) -> Any:
+def pick(position: int, candidates: Sequence[Component]) -> Component:
     """One of several arrays. With a `PerDevice` position, each device takes its own."""
     return candidates[position]
 
 
-def set_flat(array: Any, key: Any, value: Any) -> None:
+def set_flat(array: Component, key: Component, value: Component) -> None:
     array.flat[key] = value

@@ -7,15 +7,15 @@ assembles its pieces. They use only NumPy calls, so they work on any back end's 
 import bisect
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from .._program.spec import listing
-from .._program.types import DType, Shape
+from .._program.types import Array, Component, DType, Shape
 
 FOLDS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -29,9 +29,11 @@ FOLDS: dict[str, np.ufunc] = {
 HALO_MODES = ("constant", "edge", "wrap", "reflect")
 
 Shapes = Sequence[Shape]
+Pieces = Sequence[Component]
+"""What one device has been sent, in the order of its sources."""
 
 
-def choose(what: str, value: Any, choices: Any) -> None:
+def choose(what: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{what} must be one of {', '.join(choices)}: got {value!r}.")
 
@@ -43,7 +45,7 @@ def split_range(length: int, count: int, index: int) -> slice:
     return slice(start, start + size + (index < extra))
 
 
-def along(array: Any, axis: int, part: Any) -> Any:
+def along(array: Component, axis: int, part: slice | list[int]) -> Component:
     return array[(slice(None),) * (axis % len(array.shape)) + (part,)]
 
 
@@ -64,7 +66,7 @@ def fold_dtypes(op: str, dtype: DType) -> tuple[DType, DType]:
     return result, np.dtype(np.float32) if op == "mean" and result == np.float16 else result
 
 
-def fold(op: str, arrays: Sequence[Any], out: Any = None) -> Any:
+def fold(op: str, arrays: Sequence[Component], out: Component = None) -> Component:
     """A left fold in device order, so that every run gives the same bits."""
     result, accumulator = fold_dtypes(op, arrays[0].dtype)
     if out is not None and (accumulator != result or len(arrays) == 1):
@@ -84,7 +86,7 @@ def fold(op: str, arrays: Sequence[Any], out: Any = None) -> Any:
     return total if total.dtype == result else total.astype(result)
 
 
-def join(pieces: Sequence[Any], axis: int, out: Any) -> Any:
+def join(pieces: Pieces, axis: int, out: Component) -> Component:
     return np.concatenate(pieces, axis) if out is None else np.concatenate(pieces, axis, out=out)
 
 
@@ -93,19 +95,32 @@ class Collective:
     """One collective with its parameters. `shapes` always holds every device's."""
 
     name: ClassVar[str]
+    gives_one_value: ClassVar[bool] = False
+    passes_on: ClassVar[bool] = False
+    """Its result may be one of the pieces itself, so it has no use for `out`."""
+    reduces_first: ClassVar[bool] = False
+    """What moves is each device's partial result, and not its component."""
 
     def __str__(self) -> str:
         return f"{self.name}({', '.join(f'{each.name}={getattr(self, each.name)!r}' for each in fields(self))})"
 
     def replicates(self, shapes: Shapes) -> bool:
         """Whether every device gets the same value."""
+        return self.gives_one_value
+
+    def needs_shapes(self) -> bool:
+        """Whether `replicates` depends on the shapes that it is given."""
         return False
+
+    def halves(self) -> tuple["Collective", ...]:
+        """Two collectives that give the same from flat arrays, and send less between many devices. Or nothing."""
+        return ()
 
     def result(self, shapes: Shapes, dtype: DType, names: Sequence[str]) -> tuple[Shapes, DType]:
         """The result's shapes and dtype. Raises if the components do not fit together."""
         raise NotImplementedError
 
-    def prepare(self, component: Any) -> Any:
+    def prepare(self, component: Component) -> Component:
         """What a device works out by itself first: an array, or a tuple of them."""
         return component
 
@@ -113,11 +128,22 @@ class Collective:
         """The devices that `target` needs a piece from."""
         return range(len(shapes))
 
-    def piece(self, prepared: Any, source: int, target: int, shapes: Shapes) -> Any:
+    def piece(self, prepared: Component, source: int, target: int, shapes: Shapes) -> Component:
         return prepared
 
-    def assemble(self, pieces: list[Any], own: Any, target: int, shapes: Shapes, out: Any) -> Any:
+    def assemble(self, pieces: Pieces, own: Component, target: int, shapes: Shapes, out: Component) -> Component:
         """The result on `target`. `out` is `None`, or memory that it may be put in."""
+        return pieces[0] if pieces else np.zeros_like(own)
+
+    def combine(
+        self, prepared: Sequence[Component], own: Component, target: int, shapes: Shapes, out: Component = None
+    ) -> Component:
+        """The result on `target`, with every device's data at hand."""
+        pieces = [self.piece(prepared[source], source, target, shapes) for source in self.sources(target, shapes)]
+        return self.assemble(pieces, own, target, shapes, out)
+
+    def fill_share(self, shared: Array, prepared: Sequence[Array], index: int) -> None:
+        """Write one device's part of a result that all share. For those that replicate, and do not pass on."""
         raise NotImplementedError
 
     def require_equal(self, shapes: Shapes, names: Sequence[str], except_axis: int | None = None) -> None:
@@ -132,56 +158,65 @@ class Collective:
 @dataclass(frozen=True)
 class AllReduce(Collective):
     name = "all_reduce"
+    gives_one_value = True
     op: str
 
     def __post_init__(self) -> None:
         choose("op", self.op, FOLDS)
 
-    def replicates(self, shapes: Shapes) -> bool:
-        return True
-
     def result(self, shapes: Shapes, dtype: DType, names: Sequence[str]) -> tuple[Shapes, DType]:
         self.require_equal(shapes, names)
         return shapes, fold_dtypes(self.op, dtype)[0]
 
-    def assemble(self, pieces: list[Any], own: Any, target: int, shapes: Shapes, out: Any) -> Any:
+    def assemble(self, pieces: Pieces, own: Component, target: int, shapes: Shapes, out: Component) -> Component:
         return fold(self.op, pieces, out)
+
+    def halves(self) -> tuple[Collective, ...]:
+        return (ReduceScatter(self.op, 0), AllGather(0)) if self.gives_one_value else ()
+
+    def fill_share(self, shared: Array, prepared: Sequence[Array], index: int) -> None:
+        arrays = [shared, *prepared]
+        if all(array.flags.c_contiguous for array in arrays):
+            arrays = [array.reshape(-1) for array in arrays]
+        axis = arrays[0].shape.index(max(arrays[0].shape))
+        out, *slices = (along(array, axis, split_range(array.shape[axis], len(prepared), index)) for array in arrays)
+        fold(self.op, slices, out)
 
 
 @dataclass(frozen=True)
 class ReduceScatter(AllReduce):
     name = "reduce_scatter"
+    gives_one_value = False
     axis: int
-
-    def replicates(self, shapes: Shapes) -> bool:
-        return False
 
     def result(self, shapes: Shapes, dtype: DType, names: Sequence[str]) -> tuple[Shapes, DType]:
         dtype = super().result(shapes, dtype, names)[1]
         return [_split_shape(shapes[0], self.axis, len(shapes), index) for index in range(len(shapes))], dtype
 
-    def piece(self, prepared: Any, source: int, target: int, shapes: Shapes) -> Any:
+    def piece(self, prepared: Component, source: int, target: int, shapes: Shapes) -> Component:
         return along(prepared, self.axis, split_range(shapes[0][self.axis], len(shapes), target))
 
 
 @dataclass(frozen=True)
 class AllGather(Collective):
     name = "all_gather"
+    gives_one_value = True
     axis: int
-
-    def replicates(self, shapes: Shapes) -> bool:
-        return True
 
     def result(self, shapes: Shapes, dtype: DType, names: Sequence[str]) -> tuple[Shapes, DType]:
         stacked = shapes if any(shapes) else [(1,)] * len(shapes)
         self.require_equal(stacked, names, self.axis)
         return [resized(stacked[0], self.axis, sum(shape[self.axis] for shape in stacked))] * len(shapes), dtype
 
-    def prepare(self, component: Any) -> Any:
+    def prepare(self, component: Component) -> Component:
         return component if component.shape else np.reshape(component, 1)
 
-    def assemble(self, pieces: list[Any], own: Any, target: int, shapes: Shapes, out: Any) -> Any:
+    def assemble(self, pieces: Pieces, own: Component, target: int, shapes: Shapes, out: Component) -> Component:
         return join(pieces, self.axis, out)
+
+    def fill_share(self, shared: Array, prepared: Sequence[Array], index: int) -> None:
+        starts = [0, *itertools.accumulate(array.shape[self.axis] for array in prepared)]
+        along(shared, self.axis, slice(starts[index], starts[index + 1]))[...] = prepared[index]
 
 
 def _check_device(what: str, index: int, count: int) -> None:
@@ -192,10 +227,8 @@ def _check_device(what: str, index: int, count: int) -> None:
 @dataclass(frozen=True)
 class Broadcast(Collective):
     name = "broadcast"
+    gives_one_value = passes_on = True
     root: int
-
-    def replicates(self, shapes: Shapes) -> bool:
-        return True
 
     def result(self, shapes: Shapes, dtype: DType, names: Sequence[str]) -> tuple[Shapes, DType]:
         _check_device("root", self.root + len(shapes) * (-len(shapes) <= self.root < 0), len(shapes))
@@ -203,9 +236,6 @@ class Broadcast(Collective):
 
     def sources(self, target: int, shapes: Shapes) -> Sequence[int]:
         return [self.root % len(shapes)]
-
-    def assemble(self, pieces: list[Any], own: Any, target: int, shapes: Shapes, out: Any) -> Any:
-        return pieces[0]
 
 
 @dataclass(frozen=True)
@@ -226,16 +256,17 @@ class AllToAll(Collective):
         ]
         return [resized(shapes[0], self.concat_axis, length) for length in lengths], dtype
 
-    def piece(self, prepared: Any, source: int, target: int, shapes: Shapes) -> Any:
+    def piece(self, prepared: Component, source: int, target: int, shapes: Shapes) -> Component:
         return along(prepared, self.split_axis, split_range(shapes[source][self.split_axis], len(shapes), target))
 
-    def assemble(self, pieces: list[Any], own: Any, target: int, shapes: Shapes, out: Any) -> Any:
+    def assemble(self, pieces: Pieces, own: Component, target: int, shapes: Shapes, out: Component) -> Component:
         return join(pieces, self.concat_axis, out)
 
 
 @dataclass(frozen=True)
 class Permute(Collective):
     name = "collective_permute"
+    passes_on = True
     pairs: tuple[tuple[int, int], ...]
 
     def result(self, shapes: Shapes, dtype: DType, names: Sequence[str]) -> tuple[Shapes, DType]:
@@ -253,11 +284,8 @@ class Permute(Collective):
     def sources(self, target: int, shapes: Shapes) -> Sequence[int]:
         return [source for source, to in self.pairs if to == target]
 
-    def assemble(self, pieces: list[Any], own: Any, target: int, shapes: Shapes, out: Any) -> Any:
-        return pieces[0] if pieces else np.zeros_like(own)
 
-
-def _as_padding(constant: Any, dtype: DType) -> Any:
+def _as_padding(constant: object, dtype: DType) -> Component:
     """A constant cast as ``np.pad`` casts it, which lets -1 into an unsigned array."""
     padding = np.empty(1, dtype)
     padding[:] = np.array(constant)[()]
@@ -270,7 +298,7 @@ class Halo(Collective):
     width: int
     axis: int
     mode: str
-    constant_values: tuple[Any, Any]
+    constant_values: tuple[object, object]
     """Before the first entry, and after the last."""
 
     def __post_init__(self) -> None:
@@ -311,14 +339,14 @@ class Halo(Collective):
     def sources(self, target: int, shapes: Shapes) -> Sequence[int]:
         return list(self._borrowed(target, shapes))
 
-    def piece(self, prepared: Any, source: int, target: int, shapes: Shapes) -> Any:
+    def piece(self, prepared: Component, source: int, target: int, shapes: Shapes) -> Component:
         return along(prepared, self.axis, self._borrowed(target, shapes)[source])
 
-    def assemble(self, pieces: list[Any], own: Any, target: int, shapes: Shapes, out: Any) -> Any:
+    def assemble(self, pieces: Pieces, own: Component, target: int, shapes: Shapes, out: Component) -> Component:
         received = dict(zip(self.sources(target, shapes), pieces))
         used = dict.fromkeys(received, 0)
         margins = self.margins(target, shapes)
-        sides: tuple[list[Any], list[Any]] = [], []
+        sides: tuple[list[Component], list[Component]] = [], []
         for side, constant, entries in zip(sides, self.constant_values, (margins[: self.width], margins[self.width :])):
             for device, run in itertools.groupby(None if entry is None else entry[0] for entry in entries):
                 length = len(list(run))

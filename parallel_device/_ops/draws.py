@@ -1,15 +1,15 @@
-"""The kernels of random draws. Each device's generator is a component that its own worker advances."""
+"""The routines of random draws. Each device's generator is a component that its own worker advances."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from .._program.spec import Spec
 from .._program.template import fill
-from .._runtime.step import Slot
-from .call import adopt
+from .._program.types import Args, Array, Component, Kwargs
+from .._runtime.slot import Routine, Slot
 
 SIZE_POSITION = {
     name: position
@@ -34,29 +34,28 @@ _FILL_IN_PLACE = ("random", "standard_exponential", "standard_normal")
 
 
 @dataclass(frozen=True)
-class Draw:
+class Draw(Routine):
     """Calls a method of the generator, which is the first input."""
 
     method: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: Args
+    kwargs: Kwargs
+    spec: Spec | None
 
-    def __call__(self, slot: Slot, arrays: list[Any]) -> Sequence[Any]:
-        generator, device = arrays[0], slot.device
-        on_host = [generator, *map(device.to_host, arrays[1:])]
+    def __call__(self, slot: Slot, arrays: list[Component]) -> Sequence[Component]:
+        generator, spec = arrays[0], self.spec
+        on_host = [generator, *map(slot.to_host, arrays[1:])]
         args, kwargs = fill((self.args, self.kwargs), on_host, slot.index)
-        spec = slot.step.specs[0] if slot.step.specs else None
         if self.method in _FILL_IN_PLACE and spec is not None and not spec.scalar:
             kwargs["out"] = slot.allocate(spec.shapes[slot.index], spec.dtype)
-        return [adopt(getattr(generator, self.method)(*args, **kwargs), device)]
+        return [slot.adopt(getattr(generator, self.method)(*args, **kwargs))]
 
 
-def in_memory_order(drawn: Any, out: Any) -> Any:
+def in_memory_order(drawn: Component, out: Component) -> Component:
     """The numbers, placed as a draw straight into `out` would place them."""
     return drawn if out.flags.c_contiguous else drawn.reshape(-1).reshape(drawn.shape, order="F")
 
 
-def state_of(slot: Slot, arrays: list[Any]) -> Sequence[Any]:
+def state_of(generator: np.random.Generator) -> Array:
     """A generator's state, as the bytes of its JSON."""
-    text = json.dumps(arrays[0].bit_generator.state)
-    return [adopt(np.frombuffer(text.encode(), np.uint8).copy(), slot.device)]
+    return np.frombuffer(json.dumps(generator.bit_generator.state).encode(), np.uint8).copy()

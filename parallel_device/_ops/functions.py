@@ -1,6 +1,6 @@
-"""The kernel that calls a user's function, and what it returns. Runs on the workers."""
+"""The routine that calls a user's function, and what it returns. Runs on the workers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,8 +11,10 @@ from .._program.layout import read_only
 from .._program.spec import common_dtype, listing
 from .._program.template import Operand
 from .._program.trees import flatten
-from .._runtime.step import Slot, Unplaced
-from .call import adopt, name_of
+from .._program.types import Array, Component, Function
+from .._runtime.slot import Routine, Slot
+from .._runtime.step import Unplaced
+from .call import name_of
 from .ownership import is_exclusive
 
 
@@ -20,7 +22,7 @@ class Bundle(NamedTuple):
     """One device's tree of results, whose structure was not known in advance."""
 
     structure: optree.PyTreeSpec
-    leaves: list[Any]
+    leaves: list[Component]
 
 
 class HostOperand(Operand):
@@ -29,35 +31,34 @@ class HostOperand(Operand):
     __slots__ = ()
 
 
-def lend(array: Any, slot: Slot) -> Any:
+def lend(array: Component, slot: Slot) -> Component:
     """A component as a user's function gets it."""
     if type(array) is Unplaced:
-        array = slot.device.to_device(array.host)
-    return slot.device._lend(array)
+        array = slot.to_device(array.host)
+    return slot.lend(array)
 
 
-def _owner(array: Any) -> Any:
+def _owner(array: Array) -> Array:
     return array.base if isinstance(array.base, np.ndarray) else array
 
 
-def keep(leaves: list[Any], slot: Slot, inputs: Sequence[Any] = ()) -> list[Any]:
+def keep(leaves: list[Component], slot: Slot, inputs: Sequence[Component] = ()) -> list[Component]:
     """Turn arrays and numbers from a user's function into components that the user cannot change.
 
     `leaves` must be the only reference to them that the caller holds.
     """
-    device = slot.device
     immutable = {id(_owner(array)) for array in inputs if isinstance(array, np.ndarray)}
     kept = []
     for position in range(len(leaves)):
         if type(leaves[position]) is np.ndarray and is_exclusive(leaves, position, lambda base: False):
-            kept.append(adopt(leaves[position], device))
+            kept.append(slot.adopt(leaves[position]))
         elif isinstance(leaf := leaves[position], np.ndarray):
             is_input = not leaf.flags.writeable and leaf.flags.forc and id(_owner(leaf)) in immutable
-            kept.append(adopt(leaf if is_input else leaf.copy("K"), device))
+            kept.append(slot.adopt(leaf if is_input else leaf.copy("K")))
         else:
-            component = adopt(leaf, device)
+            component = slot.adopt(leaf)
             is_foreign = component is leaf and not isinstance(leaf, np.generic)
-            kept.append(device._private_copy(leaf) if is_foreign else component)
+            kept.append(slot.private_copy(leaf) if is_foreign else component)
     return kept
 
 
@@ -66,28 +67,28 @@ def _is_flat_sequence(structure: optree.PyTreeSpec) -> bool:
 
 
 @dataclass(slots=True, eq=False)
-class Invoke:
+class Invoke(Routine):
     """``function(*args, **kwargs)`` on each device, for a function that may do anything."""
 
-    function: Callable[..., Any]
+    function: Function
     structure: optree.PyTreeSpec
     """That of ``(args, kwargs)``."""
-    leaves: list[Any]
+    leaves: list[Component]
     outputs: int | None
     """How many arrays it must return, or `None` for any tree, which becomes one `Bundle`."""
 
-    def arguments(self, arrays: Sequence[Any]) -> Any:
-        """``(args, kwargs)``, with these inputs."""
+    def arguments(self, arrays: Sequence[Component] = ()) -> Any:
+        """``(args, kwargs)``, with these inputs, or else with the operands that stand for them."""
         return self.structure.unflatten(
-            [arrays[leaf.position] if isinstance(leaf, Operand) else leaf for leaf in self.leaves]
+            [arrays[leaf.position] if arrays and isinstance(leaf, Operand) else leaf for leaf in self.leaves]
         )
 
-    def __call__(self, slot: Slot, arrays: list[Any]) -> Sequence[Any]:
+    def __call__(self, slot: Slot, arrays: list[Component]) -> Sequence[Component]:
         on_host = {leaf.position for leaf in self.leaves if type(leaf) is HostOperand}
         lent = [read_only(array) if place in on_host else lend(array, slot) for place, array in enumerate(arrays)]
         args, kwargs = self.arguments(lent)
         leaves, structure = flatten(self.function(*args, **kwargs))
-        slot.group.leave()
+        slot.meet(slot).leave()
         if self.outputs is None:
             return (Bundle(structure, keep(leaves, slot, arrays)),)
         is_flat = structure.is_leaf() if self.outputs == 1 else _is_flat_sequence(structure)
@@ -103,10 +104,10 @@ class Outline(NamedTuple):
     """What the devices must agree on in their results."""
 
     structure: optree.PyTreeSpec | None
-    dtypes: list[Any]
+    dtypes: list[Component]
 
 
-def outline_of(results: Sequence[Any]) -> Outline:
+def outline_of(results: Sequence[Component]) -> Outline:
     structure, leaves = results[0] if type(results[0]) is Bundle else (None, results)
     return Outline(structure, [leaf.dtype for leaf in leaves])
 

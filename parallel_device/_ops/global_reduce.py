@@ -4,13 +4,12 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from .._program.types import DType, Shape
-from .collectives import FOLDS, Collective, Shapes, choose, fold, resized
+from .._program.types import Component, DType, Kwargs, Shape
+from .collectives import FOLDS, Collective, Pieces, Shapes, choose, fold, resized
 
 _SEARCHES = {"argmin": np.min, "argmax": np.max}
 _MOMENTS = ("mean", "var", "std")
@@ -20,6 +19,7 @@ _NO_IDENTITY = ("min", "max", *_SEARCHES)
 @dataclass(frozen=True)
 class GlobalReduce(Collective):
     name = "global_reduce"
+    passes_on = reduces_first = True
     op: str
     axis: int | tuple[int, ...] | None
     keepdims: bool
@@ -33,18 +33,21 @@ class GlobalReduce(Collective):
         ndim = max(len(shape), 1)
         return tuple(range(ndim)) if self.axis is None else normalize_axis_tuple(self.axis, ndim)
 
-    def _crosses_devices(self, shape: Shape) -> bool:
-        return normalize_axis_index(self.shard_axis, max(len(shape), 1)) in self.axes(shape)
-
     def replicates(self, shapes: Shapes) -> bool:
-        return self._crosses_devices(shapes[0])
+        """It does if it reduces the shard axis."""
+        return normalize_axis_index(self.shard_axis, max(len(shapes[0]), 1)) in self.axes(shapes[0])
+
+    def needs_shapes(self) -> bool:
+        """Axes of different signs can be compared only once the rank is known."""
+        return self.axis is not None and any((axis < 0) != (self.shard_axis < 0) for axis in np.atleast_1d(self.axis))
 
     def _reduced(self, shape: Shape) -> Shape:
         axes = self.axes(shape)
         kept = [1 if axis in axes else length for axis, length in enumerate(shape) if self.keepdims or axis not in axes]
         return tuple(kept)
 
-    def _count(self, shape: Shape) -> int:
+    def count(self, shape: Shape) -> int:
+        """How many entries of one component go into each result."""
         return math.prod((shape or (1,))[axis] for axis in self.axes(shape))
 
     def _result_dtype(self, dtype: DType, ndim: int) -> DType:
@@ -55,25 +58,25 @@ class GlobalReduce(Collective):
         shapes = shapes if any(shapes) else [(1,)] * len(shapes)
         self.require_equal(shapes, names, self.shard_axis)
         whole = resized(shapes[0], self.shard_axis, sum(shape[self.shard_axis] for shape in shapes))
-        if self.op in _NO_IDENTITY and not self._count(whole):
+        if self.op in _NO_IDENTITY and not self.count(whole):
             raise ValueError(f"global_reduce cannot take the {self.op} of no entries: the whole has shape {whole}.")
         results = [self._reduced(whole)] * len(shapes) if self.replicates(shapes) else list(map(self._reduced, shapes))
         return results, self._result_dtype(dtype, len(whole))
 
-    def prepare(self, component: Any) -> Any:
+    def prepare(self, component: Component) -> Component:
         array = component if component.shape else component[None]
         shape = tuple(array.shape)
-        count = self._count(shape)
+        count = self.count(shape)
         if self.op in _NO_IDENTITY and not count:
             return ()
-        if not self._crosses_devices(shape):
+        if not self.replicates([shape]):
             return (getattr(np, self.op)(array, self.axis, keepdims=self.keepdims),)
         if self.op in _SEARCHES:
             return tuple(f(array, self.axis, keepdims=True) for f in (_SEARCHES[self.op], getattr(np, self.op)))
         if self.op not in _MOMENTS:
             is_half = array.dtype == np.float16 and self.op in ("sum", "prod")
             return (getattr(np, self.op)(array.astype(np.float32) if is_half else array, self.axis, keepdims=True),)
-        wide: dict[str, Any] = {} if array.dtype.kind == "m" else {"dtype": np.result_type(array.dtype, np.float64)}
+        wide: Kwargs = {} if array.dtype.kind == "m" else {"dtype": np.result_type(array.dtype, np.float64)}
         total = np.sum(array, self.axis, keepdims=True, **wide)
         if self.op == "mean":
             return (total,)
@@ -86,11 +89,11 @@ class GlobalReduce(Collective):
     def sources(self, target: int, shapes: Shapes) -> Sequence[int]:
         return range(len(shapes)) if self.replicates(shapes) else [target]
 
-    def assemble(self, pieces: list[Any], own: Any, target: int, shapes: Shapes, out: Any) -> Any:
+    def assemble(self, pieces: Pieces, own: Component, target: int, shapes: Shapes, out: Component) -> Component:
         if not self.replicates(shapes):
             return pieces[0][0]
         shapes = [shape or (1,) for shape in shapes]
-        counts = list(map(self._count, shapes))
+        counts = list(map(self.count, shapes))
         if self.op in _SEARCHES:
             combined = self._search(pieces, shapes)
         elif self.op == "mean":
@@ -102,7 +105,7 @@ class GlobalReduce(Collective):
             combined = fold(self.op, [piece[0] for piece in pieces if piece])
         return np.reshape(combined.astype(self._result_dtype(own.dtype, len(shapes[0]))), self._reduced(shapes[0]))
 
-    def _search(self, pieces: list[Any], shapes: Shapes) -> Any:
+    def _search(self, pieces: Pieces, shapes: Shapes) -> Component:
         """The first position of the best value in the whole, NaN being best, as NumPy has it."""
         lengths = [shape[self.shard_axis] for shape in shapes]
         inner = math.prod(shapes[0][self.shard_axis % len(shapes[0]) + 1 :])
@@ -123,17 +126,15 @@ class GlobalReduce(Collective):
         return np.min(np.where(is_best, np.stack(positions), np.iinfo(np.intp).max), axis=0)
 
 
-def _variance(pieces: list[Any], counts: list[int]) -> Any:
+def _variance(pieces: Pieces, counts: list[int]) -> Component:
     """Pool each shard's centre, sum of deviations and sum of squared deviations."""
     filled = [(*piece, count) for piece, count in zip(pieces, counts) if count] or [(*pieces[0], 0)]
     total, origin = sum(counts), filled[0][0]
     # Means are taken relative to one centre, where they are small and keep their precision.
     means = [(centre - origin) + residue / count for centre, residue, _, count in filled]
     mean = sum(each * shard[3] for each, shard in zip(means, filled)) / total
-    return (
-        sum(
-            squares - np.abs(residue) ** 2 / count + count * np.abs(each - mean) ** 2
-            for each, (_, residue, squares, count) in zip(means, filled)
-        )
-        / total
+    spreads = (
+        squares - np.abs(residue) ** 2 / count + count * np.abs(each - mean) ** 2
+        for each, (_, residue, squares, count) in zip(means, filled)
     )
+    return sum(spreads) / total

@@ -4,27 +4,29 @@ from typing import Any
 
 import numpy as np
 
-from .._program.layout import hollow, is_row_major
+from .._program.layout import is_row_major
 from .._program.spec import Form, dense_form
+from .._program.types import Args, Function, Shape
+from .inference import flat_stand_in
 
 
-def _is_advanced(entry: Any) -> bool:
+def _is_advanced(entry: object) -> bool:
     """Whether it joins the broadcast of index arrays, as plain integers do too."""
     return not (entry is None or entry is Ellipsis or isinstance(entry, slice))
 
 
-def _selection_shape(entry: Any) -> tuple[int, ...]:
+def _selection_shape(entry: Any) -> Shape:
     if type(entry) is Form:
         return entry.shape
     array = np.asarray(entry)
     return (int(np.count_nonzero(array)),) if array.dtype.kind == "b" else array.shape
 
 
-def _zeros_for(entry: Any) -> Any:
-    return hollow(entry.shape, entry.dtype, (0,) * len(entry.shape)) if type(entry) is Form else entry
+def _zeros_for(entry: object) -> Any:
+    return flat_stand_in(entry) if type(entry) is Form else entry
 
 
-def _extreme(entry: Any, pick: Any, ndim: int) -> Any:
+def _extreme(entry: object, pick: Function, ndim: int) -> Any:
     """One entry in place of an integer index array: its least or greatest is enough to check bounds."""
     if type(entry) is Form and entry.dtype.kind in "iu":
         return np.zeros((1,) * ndim, np.intp)
@@ -33,14 +35,14 @@ def _extreme(entry: Any, pick: Any, ndim: int) -> Any:
     return _zeros_for(entry)
 
 
-def indexed_form(source: Form, key: tuple[Any, ...]) -> Form | None:
+def indexed_form(source: Form, key: Args) -> Form | None:
     """The form of ``source[key]``, raising NumPy's IndexError. `None` if it depends on a tensor's data.
 
     Index arrays on the host appear in `key` as themselves, and tensors as their forms.
     """
     if any(isinstance(entry, slice) and Form in map(type, (entry.start, entry.stop, entry.step)) for entry in key):
         return None
-    sizeless = hollow(source.shape, np.dtype([]), (0,) * len(source.shape))
+    sizeless = flat_stand_in(source._replace(dtype=np.dtype([])))
     advanced = [entry for entry in key if _is_advanced(entry)]
     if any(type(entry) is Form and entry.dtype.kind == "b" for entry in key):
         if len(advanced) == 1:
@@ -69,7 +71,7 @@ def indexed_form(source: Form, key: tuple[Any, ...]) -> Form | None:
     return dense_form(shape, source.dtype, row_major=in_order and not is_broadcast, scalar=scalar)
 
 
-def _position(key: tuple[Any, ...], other_axes: int) -> int:
+def _position(key: Args, other_axes: int) -> int:
     """Where the selection's axes go in the result: in place if the index arrays are adjacent, else first."""
     places = [place for place, entry in enumerate(key) if _is_advanced(entry)]
     if places[-1] - places[0] >= len(places):
@@ -79,7 +81,7 @@ def _position(key: tuple[Any, ...], other_axes: int) -> int:
     return places[0]
 
 
-def check_assignable(value_shape: tuple[int, ...], target_shape: tuple[int, ...]) -> None:
+def check_assignable(value_shape: Shape, target_shape: Shape) -> None:
     """Raise as NumPy does unless a value of one shape can be assigned to a target of the other."""
     extra = max(len(value_shape) - len(target_shape), 0)
     fits = all(length == 1 for length in value_shape[:extra]) and all(

@@ -1,14 +1,46 @@
-"""Maps: the ufuncs that have a compiled form, casts, ``where`` and ``clip``."""
+"""Maps: ufuncs and their methods, casts, ``where`` and ``clip``."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from .._program.types import Array, Component
-from .call import Cast
-from .inference import _elementwise
+from .._program.spec import Form, dense_form
+from .._program.types import Args, Array, Component, Function, Kwargs
+from .call import Cast, scalar_power
+from .inference import by_miniature, call_on, checked, empty_stand_in, forms_in, in_c_order
 from .record import Kind, Op, define
 from .terms import INFINITY, ONE, ZERO, A, B, C, Term, equal, exact, select
+
+
+def _elementwise(function: Function, args: Args, kwargs: Kwargs) -> list[Form] | None:
+    operands = [arg for arg in args if type(arg) is Form]
+    if kwargs or not isinstance(function, np.ufunc) or not all(map(in_c_order, operands)):
+        return checked(function, args, kwargs)
+    try:
+        shape = np.broadcast_shapes(*(form.shape for form in operands))
+    except ValueError:
+        return checked(function, args, kwargs)
+    results = call_on(empty_stand_in, function, args, kwargs)
+    return [dense_form(shape, result.dtype) for result in (results if function.nout > 1 else [results])]
+
+
+def written_by_ufunc(function: Function, args: Args, kwargs: Kwargs) -> list[Form]:
+    """Raises what NumPy would for a ufunc with ``out``. There are no new results."""
+    assert isinstance(function, np.ufunc)
+    outs = kwargs["out"] if type(kwargs["out"]) is tuple else (kwargs["out"],)
+    if function.signature is None:
+        call_on(empty_stand_in, function, args, kwargs)
+        shapes = [np.broadcast_shapes(*(form.shape for form in forms_in(args, kwargs)))] * len(outs)
+    else:
+        results = checked(function, args, {name: value for name, value in kwargs.items() if name != "out"}) or []
+        shapes = [np.broadcast_shapes(result.shape, out.shape) for result, out in zip(results, outs)]
+        for result, out in zip(results, outs):
+            np.copyto(np.empty(0, out.dtype), np.empty(0, result.dtype), kwargs.get("casting", "same_kind"))
+    for out, shape in zip(outs, shapes):
+        if out.shape != shape:
+            raise ValueError(f"The output of {function.__name__} has shape {out.shape}, but the result has {shape}.")
+    return []
+
 
 MAP = Op(Kind.MAP, _elementwise)
 """The record of a ufunc that has none of its own. Kernels call NumPy's loop for it."""
@@ -69,17 +101,7 @@ define(
     np.where,
 )
 define(replace(MAP, formula={"fiubc": A}, loop=lambda operands, result: (result,)), Cast)
-define(MAP, np.clip, np.ufunc)
-
-for _fold, _functions in {
-    np.add: (np.sum,),
-    np.multiply: (np.prod,),
-    np.minimum: (np.min, np.amin),
-    np.maximum: (np.max, np.amax),
-    np.logical_or: (np.any,),
-    np.logical_and: (np.all,),
-    None: (np.mean, np.var, np.std, np.argmin, np.argmax),
-}.items():
-    define(Op(Kind.REDUCTION, fold=_fold), *_functions)
-define(Op(Kind.PRODUCT), np.matmul, np.vecdot, np.matvec, np.vecmat)
-define(Op(has_several_results=True, infer=_elementwise), np.divmod, np.modf, np.frexp)
+define(replace(MAP, into=np._core.umath.clip), np.clip)  # type: ignore[attr-defined]
+define(MAP, "ufunc")
+define(Op(infer=checked), "gufunc")
+define(Op(infer=by_miniature), "ufunc.reduce", "ufunc.accumulate", "ufunc.outer", scalar_power)

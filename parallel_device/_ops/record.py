@@ -2,12 +2,13 @@
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from .._program.layout import miniature
 from .._program.spec import Form
-from .._program.types import Args, DType, Function, Kwargs
+from .._program.types import Args, Array, DType, Function, Kwargs, Shape, Strides
 from .terms import Term
 
 ShapeRule = Callable[[Function, Args, Kwargs], list[Form] | None]
@@ -18,15 +19,28 @@ class Kind(enum.Enum):
     MAP = enum.auto()
     """Each entry of its one result depends only on the matching entries of its operands."""
     REDUCTION = enum.auto()
+    """It reduces its first argument along ``axis``, and by default along all axes."""
     PRODUCT = enum.auto()
     VIEW = enum.auto()
     """It gives a view of its first argument, at least for some layouts."""
     WRITE = enum.auto()
     """It writes its first argument."""
+    JOIN = enum.auto()
+    """Its first argument is a sequence of arrays."""
+    HOST = enum.auto()
+    """It needs one value on the host, so it takes replicated tensors."""
+    METADATA = enum.auto()
+    """It looks only at shapes and dtypes."""
     OTHER = enum.auto()
     """It gives new arrays, and has no effects."""
     UNKNOWN = enum.auto()
-    """It is not NumPy's, so it may do anything."""
+    """Nothing is known of it, so it may do anything."""
+
+
+_STRUCTURAL = frozenset(
+    "axis axes axis1 axis2 keepdims shape new_shape reps pad_width shift n s k offset ord decimals num ddof "
+    "full_matrices compute_uv indices_or_sections retstep return_index return_inverse return_counts returned".split()
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +49,18 @@ class Op:
     infer: ShapeRule | None = None
     has_several_results: bool = False
     """It may return a tuple, whose structure does not depend on the data."""
+    arrays: int | None = 0
+    """How many of its first arguments it converts to arrays. `None` for all."""
+    converts_numbers: bool = False
+    """It makes arrays of Python numbers too, so they do not take the dtype of the other operands."""
+    structural: frozenset[str] = _STRUCTURAL
+    """The parameters that decide the shape or structure of a result. Arrays given for them are read on the host."""
+    sample: Callable[[Shape, DType, Strides], Array] = miniature
+    """Makes a tiny operand that it accepts, for a trial."""
+    trial: Callable[[Args, Kwargs], tuple[Args, Kwargs] | None] | None = None
+    """The arguments with which to try it for the structure of its results, or `None` if it must not be tried."""
+    copied: Callable[[Array, Kwargs], Form | None] | None = None
+    """For a view that depends on the layout: from a source and named arguments, the form of the copy, if it is one."""
     formula: Mapping[str, Term] | None = None
     """A map's compiled form, by the kinds of dtype that it holds for, such as ``"iu"``."""
     loop: Callable[[Sequence[DType | type], DType], tuple[DType, ...]] | None = None
@@ -48,11 +74,34 @@ class Op:
 _records: dict[object, Op] = {}
 
 
+_PLAIN, _UNKNOWN = Op(), Op(Kind.UNKNOWN)
+_PLAIN_MODULES = {"numpy", "numpy.linalg", "numpy.fft", "numpy.lib.scimath", "numpy.random", "_operator"}
+"""Their functions give one new array, unless a record says otherwise."""
+
+
 def op_of(function: object) -> Op:
     """The record of a function."""
-    return _records.get(function) or _records.get(type(function)) or Op()
+    try:
+        if found := _records.get(function) or _records.get(type(function)):
+            return found
+    except TypeError:  # It is not hashable.
+        return _UNKNOWN
+    if isinstance(ufunc := getattr(function, "__self__", function), np.ufunc):
+        family = "gufunc" if ufunc.signature else "ufunc"
+        found = _records.get(family if ufunc is function else f"ufunc.{getattr(function, '__name__', '')}", _PLAIN)
+        return found if ufunc.nout == 1 else replace(found, kind=Kind.OTHER, has_several_results=True)
+    module = str(getattr(function, "__module__", ""))
+    return _PLAIN if module in _PLAIN_MODULES or module.startswith(f"{__package__}.") else _UNKNOWN
 
 
 def define(op: Op, *functions: object) -> None:
-    """Make `op` the record of some functions. A class stands for all its instances."""
+    """Make `op` the record of some functions.
+
+    A class stands for its instances. ``"ufunc"``, ``"gufunc"`` and ``"ufunc.reduce"`` stand for those of any ufunc.
+    """
     _records.update(dict.fromkeys(functions, op))
+
+
+def functions_of(names: str, module: object = np) -> list[Function]:
+    """Some of a module's functions."""
+    return [getattr(module, name) for name in names.split()]

@@ -1,8 +1,9 @@
 """View ops, and whether NumPy would give a view or a copy."""
 
+import functools
 import math
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -10,31 +11,55 @@ from .._program.layout import dense_strides, hollow, normalized, order_of, refus
 from .._program.program import View
 from .._program.spec import Form, Spec, dense_form, spec_of
 from .._program.template import fill
-from .._program.types import Array
+from .._program.types import Array, Component, Kwargs
+from .arguments import by_name
 from .call import Method
-from .catalog import by_name
+from .record import Kind, Op, define, functions_of, op_of
 
 
-def einsum_view(array: Any, subscripts: str) -> Any:
+def einsum_view(array: Component, subscripts: str) -> Component:
     """An ``einsum`` of one operand that sums nothing."""
     return np.einsum(subscripts, array)
 
 
-def contiguous(array: Any, order: str) -> Any:
+def contiguous(array: Component, order: str) -> Component:
     """``ascontiguousarray`` or ``asfortranarray``, which NumPy does not hand over to other arrays."""
     return array if (array.flags.c_contiguous if order == "C" else array.flags.f_contiguous) else array.copy(order)
 
 
-ALWAYS_VIEWS = frozenset(
-    {
-        *(np.transpose, np.matrix_transpose, np.linalg.matrix_transpose, np.swapaxes, np.moveaxis, np.rollaxis),
-        *(np.squeeze, np.expand_dims, np.flip, np.fliplr, np.flipud, np.rot90, np.diagonal, np.linalg.diagonal),
-        *(np.broadcast_to, np.real, np.imag, np.lib.stride_tricks.sliding_window_view, Method("getfield")),
-    }
-)
+def _contiguous_copy(source: Array, named: Kwargs) -> Form | None:
+    order = named["order"]
+    return None if source.flags[order] else dense_form(source.shape, source.dtype, row_major=order == "C")
 
-# Whether these give a view, or work at all, depends on the layout.
-SOMETIMES_VIEWS = frozenset({np.reshape, np.ravel, contiguous, Method("view")})
+
+def _ravel_copy(source: Array, named: Kwargs) -> Form | None:
+    flags, is_dense = source.flags, source.transpose(order_of(source.strides)).flags.c_contiguous
+    fits = {"C": flags.c_contiguous, "F": flags.f_contiguous, "A": flags.forc, "K": is_dense}
+    return None if fits.get((named.get("order") or "C").upper(), True) else dense_form((source.size,), source.dtype)
+
+
+def _reshape_copy(source: Array, named: Kwargs) -> Form | None:
+    if named.get("copy") is False:
+        return None
+    flat, order = hollow(source.shape, source.dtype, (0,) * source.ndim), (named.get("order") or "C").upper()
+    shape = flat.reshape(named.get("shape", named.get("newshape")), order=cast(Any, order)).shape
+    try:
+        source.reshape(shape, order=cast(Any, order), copy=False)
+    except ValueError:
+        return dense_form(shape, source.dtype, row_major=order == "C")
+    return None
+
+
+_VIEW = Op(Kind.VIEW, arrays=1)
+define(_VIEW, *functions_of("transpose matrix_transpose swapaxes moveaxis rollaxis squeeze expand_dims real imag"))
+define(_VIEW, *functions_of("flip fliplr flipud rot90 diagonal broadcast_to"), einsum_view, Method("getfield"))
+define(_VIEW, np.linalg.matrix_transpose, np.linalg.diagonal, np.lib.stride_tricks.sliding_window_view)
+define(_VIEW, *functions_of("array_split split hsplit vsplit dsplit unstack"))
+define(Op(Kind.VIEW, arrays=None), np.atleast_1d, np.atleast_2d, np.atleast_3d, np.broadcast_arrays)
+define(replace(_VIEW, copied=_contiguous_copy), contiguous)
+define(replace(_VIEW, copied=_ravel_copy), np.ravel)
+define(replace(_VIEW, copied=_reshape_copy), np.reshape)
+define(replace(_VIEW, copied=lambda source, named: None), Method("view"))  # Whether it works depends on the layout.
 
 
 class Outcome(NamedTuple):
@@ -46,54 +71,31 @@ class Outcome(NamedTuple):
     writable: bool
 
 
-def _copy_form(view: View, source: Array, index: int) -> Form | None:
-    """The result's form if the op would copy `source`, found without copying. `None` for a view."""
-    function, flags = view.function, source.flags
-    if function is contiguous:
-        in_c_order = view.args[0] == "C"
-        if flags.c_contiguous if in_c_order else flags.f_contiguous:
-            return None
-        return dense_form(source.shape, source.dtype, row_major=in_c_order)
-    named = by_name(function, (source, *fill(view.args, (), index)), fill(view.kwargs, (), index))
-    order: Any = (named.get("order") or "C").upper()
-    if function is np.ravel:
-        is_dense = source.transpose(order_of(source.strides)).flags.c_contiguous
-        fits = {"C": flags.c_contiguous, "F": flags.f_contiguous, "A": flags.forc, "K": is_dense}.get(order, True)
-        return None if fits else dense_form((source.size,), source.dtype)
-    if function is np.reshape and named.get("copy") is not False:
-        flat = hollow(source.shape, source.dtype, (0,) * source.ndim)
-        shape = flat.reshape(named.get("shape", named.get("newshape")), order=order).shape
-        try:
-            source.reshape(shape, order=order, copy=False)
-        except ValueError:
-            return dense_form(shape, source.dtype, row_major=order == "C")
-    return None
-
-
 def _outcome_on(view: View, form: Form, index: int) -> tuple[Form, bool | None, bool]:
+    named = by_name(view.function, (form, *fill(view.args, (), index)), fill(view.kwargs, (), index))
     source = hollow(form.shape, form.dtype, form.strides or dense_strides(form.shape, form.dtype.itemsize))
     if view.function is np.imag and form.dtype.kind != "c":  # New zeros, which NumPy makes read-only.
         return dense_form(form.shape, form.dtype, row_major=False, scalar=form.scalar), False, False
-    is_conditional = view.function in SOMETIMES_VIEWS
-    if is_conditional and form.strides is not None and (copied := _copy_form(view, source, index)):
-        return copied, False, True
+    copied = op_of(view.function).copied
+    if copied and form.strides is not None and (copy := copied(source, named)):
+        return copy, False, True
     result = view(source[()] if form.scalar else source, index)
     if not isinstance(result, np.ndarray):
         # A string scalar is only as wide as its text, so the array's width is the most that can be told.
         is_text = result.dtype.kind in "SU" and form.dtype.kind == result.dtype.kind
         return dense_form((), form.dtype if is_text else result.dtype), False, True
     if form.strides is None:
-        return Form(result.shape, result.dtype, None), None if is_conditional else True, result.flags.writeable
+        return Form(result.shape, result.dtype, None), None if copied else True, result.flags.writeable
     strides = normalized(result.shape, result.strides)
     # NumPy's record scalars are views and ours are not, so a write to one of their fields would be lost.
     is_writable = result.flags.writeable and not (form.scalar and form.dtype.kind == "V")
     return Form(result.shape, result.dtype, strides), not form.scalar, is_writable
 
 
+@functools.lru_cache(maxsize=4096)
 def outcome_of(view: View, spec: Spec) -> Outcome:
     """Settle view or copy, per component, as NumPy would. Raises NumPy's errors."""
-    if view.function in (np.reshape, np.broadcast_to):
-        refuse_uneven(view.args[0] if view.args else view.kwargs.get("shape"))
+    refuse_uneven(by_name(view.function, (spec, *view.args), view.kwargs).get("shape"))
     if spec.uniform and not view.varies:
         form, shares, writable = _outcome_on(view, spec.forms[0], 0)
         count = len(spec.forms)
@@ -105,17 +107,3 @@ def outcome_of(view: View, spec: Spec) -> Outcome:
     # An empty component has no memory to share, so it goes along with the others.
     filled = {flag for flag, form in zip(flags, forms) if math.prod(form.shape)}
     return Outcome(spec_of(forms), (filled.pop(),) * len(forms) if len(filled) == 1 else flags, all(writables))
-
-
-_outcomes: dict[Hashable, Outcome] = {}
-_CACHE_SIZE = 4096
-
-
-def cached_outcome(view: View, frozen_key: Hashable, spec: Spec) -> Outcome:
-    """`outcome_of` for a view that `frozen_key` identifies."""
-    outcome = _outcomes.get((frozen_key, spec))
-    if outcome is None:
-        if len(_outcomes) >= _CACHE_SIZE:
-            _outcomes.clear()
-        outcome = _outcomes[frozen_key, spec] = outcome_of(view, spec)
-    return outcome

@@ -69,7 +69,7 @@ def view_of(function: Function, args: Args, kwargs: Kwargs, varies: bool = False
     """A view. Equal ones are one object, so programs that take them are equal too."""
     view = View(function, args, kwargs, varies)
     try:
-        return _views.setdefault((function, frozen(args), frozen(kwargs)), view)
+        return _views.setdefault((function, frozen(args, varies), frozen(kwargs, varies)), view)
     except TypeError:
         return view
 

@@ -55,19 +55,22 @@ def fill(template: Any, arrays: Sequence[Any], index: int) -> Any:
 _PLAIN = frozenset({int, bool, str, type(None), type(...), type, Operand})
 
 
-def frozen(template: object) -> Hashable:
-    """A key that is equal only for arguments that act alike. Raises TypeError unless they are plain constants."""
+def frozen(template: object, varies: bool = False) -> Hashable:
+    """A key that is equal only for arguments that act alike.
+
+    Raises TypeError unless they are plain constants, and equal on every device if `varies` is false.
+    """
     kind: type = type(template)
     if kind in _PLAIN:
         return kind, template
     if isinstance(template, tuple | list):
-        return kind, *map(frozen, template)
+        return kind, *[frozen(item, varies) for item in template]
     if isinstance(template, dict):
-        return kind, *template, *map(frozen, template.values())
+        return kind, *template, frozen(list(template.values()), varies)
     if isinstance(template, slice):
-        return kind, *map(frozen, (template.start, template.stop, template.step))
-    if isinstance(template, PerDevice):
-        return kind, *map(frozen, template.values)
+        return kind, frozen((template.start, template.stop, template.step), varies)
+    if isinstance(template, PerDevice) and varies:
+        return kind, frozen(template.values)
     if isinstance(template, float | complex | np.number | np.bool | np.dtype):
         return kind, repr(template) if isinstance(template, np.dtype) else np.array(template).tobytes(), template
     raise TypeError(f"{kind.__name__} is not a plain constant")

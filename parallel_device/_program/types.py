@@ -12,6 +12,7 @@ Array = np.ndarray[Any, Any]
 """One of NumPy's own arrays."""
 Component: TypeAlias = Any
 """One device's array or scalar. Its class is the back end's business."""
+Number = bool | int | float | complex | np.generic
 Function = Callable[..., Any]
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -12,13 +14,27 @@ def add_note(error: BaseException, note: str) -> None:
             error.add_note(note)
 
 
-def detach(error: BaseException, handled: BaseException | None) -> None:
-    """Unchain an error from the exception that the dispatching thread happened to be handling."""
-    link: BaseException | None = error
-    while handled is not None and link is not None:
-        if link.__context__ is handled:
+def caught(catch: type[BaseException], function: Callable[..., object], *args: object) -> BaseException | None:
+    """Make a call, and return what it raised, cut loose from the caller.
+
+    A traceback leads to every caller's frame, so keeping the error would keep their variables alive, the device
+    among them. A suspended generator has no caller, so the chain ends there.
+    """
+
+    def attempt(function: Callable[..., object], args: tuple[object, ...]) -> Iterator[BaseException | None]:
+        raised = None
+        try:
+            function(*args)
+        except catch as error:
+            raised = error
+        yield raised
+
+    link = error = next(attempt(function, args))
+    while link is not None:
+        if link.__context__ is sys.exception():  # The calling thread happens to be handling that one.
             link.__context__ = None
         link = link.__context__
+    return error
 
 
 def chain_of(error: BaseException) -> list[BaseException]:

@@ -11,7 +11,8 @@ from typing import NoReturn
 from .._status import OK, CancelledError, Status, StatusCode, preferred, rank, status_of
 from .device import Device
 from .exceptions import add_note, chain_of
-from .step import Step, label
+from .slot import label
+from .step import Step
 
 _LISTED = 8
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from .._status import CollectiveMismatchError, DeadlineExceededError
 from .device import Device
 from .exceptions import twin
-from .step import Slot, label
+from .slot import Slot, label
 from .waiting import Waiters, wake
 
 T = TypeVar("T")
@@ -97,10 +97,9 @@ class LocalGroup:
 
     def _state(self) -> _Rendezvous:
         step = self._slot.step
-        if step.rendezvous is None:
+        if not isinstance(step.rendezvous, _Rendezvous):
             step.rendezvous = _Rendezvous()
-        state: _Rendezvous = step.rendezvous
-        return state
+        return step.rendezvous
 
     def _arrive(self, tag: str, payload: Any) -> tuple[_Round, bool]:
         """Join the open round. Returns it, and whether this device completed it."""
@@ -110,10 +109,10 @@ class LocalGroup:
         meeting = state.round = state.round or _Round(tag)
         if meeting.tag != tag or state.returned:
             tags = {**dict.fromkeys(meeting.payloads, meeting.tag), slot.index: tag, **dict.fromkeys(state.returned)}
-            state.break_off(mismatch(slot.devices, tags))
+            state.break_off(mismatch(slot.slots, tags))
             return meeting, False
         meeting.payloads[slot.index] = payload
-        if complete := len(meeting.payloads) == len(slot.devices):
+        if complete := len(meeting.payloads) == len(slot.slots):
             state.round = None
         return meeting, complete
 
@@ -124,15 +123,15 @@ class LocalGroup:
             meeting, is_last = self._arrive(tag, payload)
         if is_last:
             try:
-                meeting.end(combine([meeting.payloads.pop(index) for index in range(len(slot.devices))]))
+                meeting.end(combine([meeting.payloads.pop(index) for index in range(len(slot.slots))]))
             except Exception as error:
                 meeting.end(error=twin(error))
                 raise
         elif not slot.step.block(lambda: meeting.outcome, meeting.waiters, self._timeout):
             with self._lock:
                 if (state := self._state()).round is meeting:
-                    missing = sorted(set(range(len(slot.devices))) - meeting.payloads.keys())
-                    state.break_off(overdue(slot.devices, tag, missing, self._timeout))
+                    missing = sorted(set(range(len(slot.slots))) - meeting.payloads.keys())
+                    state.break_off(overdue(slot.slots, tag, missing, self._timeout))
             slot.step.block(lambda: meeting.outcome, meeting.waiters, None)  # Everyone came; the last is combining.
         assert meeting.outcome is not None
         if meeting.outcome.error is not None:
@@ -149,4 +148,4 @@ class LocalGroup:
             state.returned.append(self._slot.index)
             if (meeting := state.round) is not None:
                 tags = {**dict.fromkeys(meeting.payloads, meeting.tag), self._slot.index: None}
-                state.break_off(mismatch(self._slot.devices, tags))
+                state.break_off(mismatch(self._slot.slots, tags))

@@ -1,30 +1,26 @@
-"""Steps, the cells that hold their results, and the slot that a kernel runs in.
+"""Steps, and the cells that hold their results.
 
 The host fills in a step before publishing it. Worker `i` then touches only entry `i` of each cell's
 `parts`. The dispatcher retires the step, under its lock, once every worker has reported it.
 """
 
 import contextvars
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .._program.program import Path, follow
+from .._program.program import Path
+from .._program.types import Array, Component
 from .._status import CancelledError
-from .device import Device
 from .waiting import Waiters, wait_for, wake
 
 if TYPE_CHECKING:
     from .failure import Failure
-    from .rendezvous import Group
 
 T = TypeVar("T")
 
-Kernel = Callable[["Slot", list[Any]], Sequence[Any]]
-"""What a step does on one device: from its input components to its output components."""
-
 Site = tuple[str, int]
 """The file and line that dispatched a step."""
+
 
 _NO_CONTEXT = contextvars.Context()
 
@@ -32,7 +28,7 @@ _NO_CONTEXT = contextvars.Context()
 class Unplaced:
     """A component that is still in host memory. It moves to its device when a step first reads it."""
 
-    def __init__(self, host: Any) -> None:
+    def __init__(self, host: Array) -> None:
         self.host = host
 
 
@@ -51,10 +47,12 @@ class Cell:
     """How many readers, tapes and queues need it to survive a write."""
     moved_to: Any = None
     """Set once a write may reuse its buffers: the reference that holds the newer value."""
+    is_foretold = False
+    """Its shapes and strides were known at dispatch."""
     snapshot_bytes = 0
     """Host memory copied to make it."""
 
-    def __init__(self, parts: list[Any]) -> None:
+    def __init__(self, parts: list[Component]) -> None:
         self.parts = parts
 
     def is_doomed(self) -> bool:
@@ -64,57 +62,39 @@ class Cell:
 
     def is_needed_after(self, step_id: int) -> bool:
         """Whether anything can read it once the step with this id has run."""
-        # In this order: `last_use` is final only when the owner is gone.
-        return self.owner is None or self.owner() is not None or self.last_use > step_id
+        # In this order: `last_use` is final only once no new step can read it.
+        return (self.moved_to is None and (self.owner is None or self.owner() is not None)) or self.last_use > step_id
 
 
 class Step:
-    """One op, as every device sees it."""
+    """The state of one run of an instruction, which every device shares."""
 
-    id = 0
-    specs: Sequence[Any] = ()
-    """What is known in advance of each output."""
-    claims: Sequence[Cell] = ()
-    """The cells that it writes. Output `k` is claim `k` after the write."""
-    targets: Sequence[int] = ()
-    """The positions of the inputs through which it writes."""
-    small = False
-    """It is quick and pure, so it may run ahead of a fused group that it does not depend on."""
-    is_function = False
-    """It runs a user's code, which may use queues."""
     fused = False
-    pattern: Any = None
-    """The fused group that begins with it, as some slot found it."""
     aborted = False
     cancelled_by_user = False
     done = False
-    rendezvous: Any = None
+    rendezvous: object = None
     outlines: dict[int, Any] | None = None
     """If its results are not known in advance: the structure and dtypes that each device found."""
     on_retire: tuple[Callable[["Failure | None"], None], ...] = ()
     on_abort: Callable[["Step"], None] | None = None
     """Tells devices in other processes."""
-    remaining = 0
-    """How many devices have yet to report it."""
 
-    def __init__(
-        self, name: str, kernel: Kernel, inputs: list[tuple[Cell, Path]], outputs: list[Cell], site: Site
-    ) -> None:
+    def __init__(self, id: int, name: str, site: Site, context: contextvars.Context) -> None:
+        self.id = id
         self.name = name
-        self.kernel = kernel
-        self.inputs = inputs
-        self.outputs = outputs
         self.site = site
-        self.context = contextvars.copy_context()
+        self.context = context
+        self.inputs: list[tuple[Cell, Path]] = []
+        self.outputs: list[Cell] = []
         self.errors: dict[int, BaseException] = {}
         self.waiters: Waiters = set()
         """Woken when it is aborted, and when it is retired."""
 
     def forget_arguments(self) -> None:
         """A finished op holds none of its arguments, though a slot or a PendingOp may still hold it."""
-        self.inputs, self.outputs = [], []
-        self.claims = self.on_retire = ()
-        self.kernel = self.rendezvous = self.outlines = self.pattern = None  # type: ignore[assignment]
+        self.inputs, self.outputs, self.on_retire = [], [], ()
+        self.rendezvous = self.outlines = None
         self.context = _NO_CONTEXT
 
     def abort(self) -> None:
@@ -149,64 +129,3 @@ class Step:
             return result
 
         return wait_for(unless_cancelled, (source, self.waiters), timeout)
-
-    def release(self, index: int) -> None:
-        """Drop the components of one device that nothing can read any more, without waiting for slower ones."""
-        for cell, _ in self.inputs:
-            if not cell.is_needed_after(self.id):
-                cell.parts[index] = None
-        for cell in self.outputs:
-            if not cell.is_needed_after(self.id):
-                cell.parts[index] = None
-
-
-class Slot:
-    """One position in a ParallelDevice, as its kernels see it."""
-
-    step: Step
-    """The step being run."""
-
-    def __init__(
-        self,
-        index: int,
-        devices: Sequence[Device],
-        group: Callable[["Slot"], "Group"],
-        allocate: Callable[..., Any],
-        home: Any,
-    ) -> None:
-        self.index = index
-        self.devices = devices
-        self.device = devices[index]
-        self._group = group
-        self.allocate = allocate
-        """Like ``np.empty``, from the slot's buffer pool."""
-        self.home = home
-        """Who the slot works for: the dispatcher, or its agent on a remote worker."""
-
-    @property
-    def group(self) -> "Group":
-        """This device's end of the running step's collectives."""
-        return self._group(self)
-
-    def fetch(self, cell: Cell, path: Path) -> Any:
-        """This device's component of a cell, seen through some views."""
-        array = cell.parts[self.index]
-        if type(array) is Unplaced:
-            array = self.device.to_device(array.host)
-            self.device.synchronize([array])
-            cell.parts[self.index] = array
-        return follow(array, path, self.index) if path else array
-
-
-class _Current(threading.local):
-    slot: Slot | None = None
-
-
-current = _Current()
-"""On a worker thread, its slot."""
-
-
-def label(devices: Sequence[Device], index: int) -> str:
-    """How messages name a slot. Names may repeat, so the index is added where they do."""
-    name = devices[index].name
-    return name if sum(device.name == name for device in devices) == 1 else f"{name} (slot {index})"

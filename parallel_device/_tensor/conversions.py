@@ -3,25 +3,32 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from .._dispatch.results import components, holding, on_host, wait_step
 from .._program.layout import read_only
-from .._program.types import Array
-from .._runtime.step import Unplaced, label
+from .._program.types import Array, Component, Function
+from .._runtime.slot import label
+from .._runtime.step import Unplaced
 from .handle import Handle
 
+T = TypeVar("T")
 _DLPACK_CPU = (1, 0)
 
 
-def _of_host_value(name: str) -> Callable[..., Any]:
-    def method(self: Handle, *args: Any, **kwargs: Any) -> Any:
+def _of_host_value(name: str) -> Function:
+    def method(self: Handle, *args: object, **kwargs: object) -> Any:
         return getattr(read_only(self._on_host(f"{name}()")), name)(*args, **kwargs)
 
     method.__name__, method.__doc__ = name, f"As ``ndarray.{name}``, for a replicated tensor. Waits."
     return method
+
+
+def _conversion(convert: Callable[[Any], T], purpose: str) -> Callable[["Conversions"], T]:
+    return lambda self: convert(self._number(purpose))
 
 
 class Conversions(Handle):
@@ -33,33 +40,23 @@ class Conversions(Handle):
     tofile = _of_host_value("tofile")
     dump = _of_host_value("dump")
     dumps = _of_host_value("dumps")
+    __bool__ = _conversion(bool, "A truth value")
+    __int__ = _conversion(int, "int()")
+    __float__ = _conversion(float, "float()")
+    __complex__ = _conversion(complex, "complex()")
+    __trunc__ = _conversion(lambda number: math.trunc(number.item()), "math.trunc()")
 
     @property
     def data(self) -> memoryview:
         """A read-only buffer of a replicated tensor's value. Waits."""
         return read_only(self._on_host("data")).data  # type: ignore[no-any-return]
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(read_only(self._on_host("Conversion to a NumPy array")), dtype, copy=copy)
 
     def _number(self, purpose: str) -> Any:
         value = self._on_host(purpose)
         return value if value.ndim else value[()]
-
-    def __bool__(self) -> bool:
-        return bool(self._number("A truth value"))
-
-    def __int__(self) -> int:
-        return int(self._number("int()"))
-
-    def __float__(self) -> float:
-        return float(self._number("float()"))
-
-    def __complex__(self) -> complex:
-        return complex(self._number("complex()"))
-
-    def __trunc__(self) -> int:
-        return math.trunc(self._number("math.trunc()").item())  # type: ignore[no-any-return]
 
     def __round__(self, ndigits: int | None = None) -> Any:
         return round(self._number("round()")) if ndigits is None else np.round(self, ndigits)
@@ -79,7 +76,7 @@ class Conversions(Handle):
     def __format__(self, format_spec: str) -> str:
         return format(self._number("A number format"), format_spec) if format_spec else str(self)
 
-    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> object:
         # PyTorch writes through an export even if it is marked read-only, so by default it gets a copy.
         array = self._on_host("DLPack export")
         array = read_only(array) if copy is False else np.array(array, array.dtype.newbyteorder("="))
@@ -88,13 +85,13 @@ class Conversions(Handle):
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CPU
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError(
             "A tensor cannot be pickled. Store it with parallel_device.save(), or take dev.gather(x). "
             "To give it to a function on a cluster, pass it as an argument."
         )
 
-    def _shown(self, indices: list[int] | None) -> list[Any] | str:
+    def _shown(self, indices: list[int] | None) -> list[Component] | str:
         """The components, or why they cannot be shown. Raises nothing, and reports nothing."""
         dispatcher = self._device._dispatcher
         try:
@@ -112,7 +109,7 @@ class Conversions(Handle):
             return f"unavailable: {error}"
 
     def __repr__(self) -> str:
-        shown, devices = self._shown(None), self._device._dispatcher.devices
+        shown, devices = self._shown(None), self._device._dispatcher.backend.slots
         if isinstance(shown, str):
             return f"<{type(self).__name__} {shown}>"
         lines = []

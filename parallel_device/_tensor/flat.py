@@ -2,24 +2,28 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from .._ops.call import set_flat
 from .._program.template import substitute
+from .._program.types import Args, Array, Function, Kwargs
 from .handle import Flat
 from .operands import as_array, has_tensor, target
+from .views import frozen_copy
 from .writes import converted, write
 
 
-def _on_flattened(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    args, kwargs = substitute((args, kwargs), lambda leaf: leaf._operand() if type(leaf) is FlatIterator else leaf)
+def _on_flattened(function: Function, args: Args, kwargs: Kwargs) -> object:
+    # The copies are read-only: were one used as ``out``, the write would be lost.
+    args, kwargs = substitute((args, kwargs), lambda x: frozen_copy(x.copy()) if type(x) is FlatIterator else x)
     return function(*args, **kwargs)
 
 
-def _comparison(function: Callable[[Any, Any], Any]) -> Any:
+def _comparison(function: Function) -> Function:
     return lambda self, other: function(self.copy(), other)
 
 
@@ -31,11 +35,6 @@ class FlatIterator(Flat):
     __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
-
-    def _operand(self) -> Any:
-        copy = self.copy()
-        copy.setflags(write=False)  # Were it used as ``out``, the write would be lost.
-        return copy
 
     def __len__(self) -> int:
         return len(np.ravel(self.base))
@@ -54,7 +53,7 @@ class FlatIterator(Flat):
             return base[tuple(map(int, np.unravel_index(key, base.shape)))]
         return np.ravel(base)[key].copy()
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Any, value: object) -> None:
         marked = target(self.base)
         if not has_tensor(key):  # An index that is out of range is refused before anything changes.
             for shape in set(self.base.shapes):
@@ -62,11 +61,11 @@ class FlatIterator(Flat):
         key = as_array(key) if type(key) is list and key else key
         write(self.base.device, set_flat, (marked, key, converted(value, self.base.dtype)), {}, name="setitem")
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(self.copy(), dtype)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: object, **kwargs: object) -> object:
         return _on_flattened(getattr(ufunc, method), inputs, kwargs)
 
-    def __array_function__(self, func: Callable[..., Any], types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def __array_function__(self, func: Function, types: object, args: Args, kwargs: Kwargs) -> object:
         return _on_flattened(func, args, kwargs)

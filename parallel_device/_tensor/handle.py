@@ -1,17 +1,17 @@
 """The core of a tensor, which the modules that implement its ops can import."""
 
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.results import known_spec, on_host, read, spec_of_value
 from .._dispatch.value import Value
 from .._program.spec import Spec
+from .._program.types import Component
 from .._status import NotReplicatedError
 
 if TYPE_CHECKING:
-    from .._api.device import ParallelDevice
     from .reference import Reference
 
 
@@ -19,7 +19,16 @@ class DeviceCore(ABC):
     """The core of a ParallelDevice, which the modules that implement a tensor's ops can import."""
 
     _dispatcher: Dispatcher
-    _memo: dict[Hashable, Spec]
+    _turns: Any = None
+    """Orders the tasks that await their turn at the in-flight limits."""
+    _assigning: threading.RLock
+
+    @property
+    @abstractmethod
+    def devices(self) -> tuple[str, ...]: ...
+
+    @abstractmethod
+    def __len__(self) -> int: ...
 
     @abstractmethod
     def _wrap(self, value: Value) -> "Handle":
@@ -36,7 +45,7 @@ class Handle:
     """A device, and a mutable reference to a value on it."""
 
     __slots__ = ("__weakref__", "_device", "_ref")
-    _device: "ParallelDevice"
+    _device: DeviceCore
     _ref: "Reference"
 
     def _spec(self) -> Spec:
@@ -47,7 +56,7 @@ class Handle:
     def _known_spec(self) -> Spec | None:
         return known_spec(self._device._dispatcher, self._ref.get())
 
-    def _value_on(self, device: "ParallelDevice") -> Value:
+    def _value_on(self, device: DeviceCore) -> Value:
         if self._device is not device:
             raise TypeError(
                 f"A tensor of {self._device!r} cannot be used with another ParallelDevice, {device!r}. "
@@ -66,10 +75,14 @@ class Handle:
             )
         return value
 
-    def _on_host(self, purpose: str) -> Any:
+    def _on_host(self, purpose: str) -> Component:
         """Wait for the one value of a replicated tensor: a NumPy array that must not be written, or a scalar."""
         dispatcher = self._device._dispatcher
         return on_host(dispatcher, read(dispatcher, [self._replicated_value(purpose)], [0])[0][0], 0)
+
+
+Tensor = TypeVar("Tensor", bound=Handle)
+"""A tensor's own class, which the modules that implement its ops cannot name."""
 
 
 class Flat:

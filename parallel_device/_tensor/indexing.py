@@ -1,29 +1,29 @@
 """``x[key]`` and ``x[key] = value``."""
 
+import copy
+import functools
 import operator
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from .._ops.indexing import check_assignable, indexed_form
-from .._program.program import View
+from .._program.program import View, view_of
 from .._program.spec import Form, Spec, form_of, spec_of
 from .._program.template import leaves_of, substitute
+from .._program.types import Args
 from .apply import apply
-from .handle import Handle
+from .handle import Handle, Tensor
 from .operands import as_array, host_array, is_array_like, target
 from .views import derive, slice_by_tensors
 from .writes import assign, converted, write
 
-if TYPE_CHECKING:
-    from .tensor import ParallelTensor
-
 _BOUNDS = (int, type(None))
 
 
-def _frozen(entries: tuple[Any, ...]) -> tuple[Hashable, ...] | None:
-    """A hashable form of a basic index, or `None` if it is not plainly one."""
+def _basic_view(entries: Args) -> View | None:
+    """The view that a basic index takes, or `None` if it is not plainly one."""
     frozen = []
     for entry in entries:
         kind = type(entry)
@@ -34,10 +34,16 @@ def _frozen(entries: tuple[Any, ...]) -> tuple[Hashable, ...] | None:
         elif kind is not int and entry is not None and entry is not Ellipsis:
             return None
         frozen.append(entry)
-    return tuple(frozen)
+    return _thawed_view(*frozen)
 
 
-def _tidy(entry: Any) -> Any:
+@functools.lru_cache(maxsize=4096)
+def _thawed_view(*frozen: object) -> View:
+    """Slices come as tuples, since before Python 3.12 they cannot be hashed."""
+    return view_of(operator.getitem, (tuple(slice(*each) if type(each) is tuple else each for each in frozen),), {})
+
+
+def _tidy(entry: Any) -> object:
     """An entry of an index as an int, a slice, `None`, ``...``, an array or a tensor."""
     if entry is None or entry is Ellipsis or isinstance(entry, Handle):
         return entry
@@ -57,27 +63,26 @@ def _tidy(entry: Any) -> Any:
         ) from None
 
 
-def _is_fields(key: Any) -> bool:
+def _is_fields(key: object) -> bool:
     return isinstance(key, str) or (type(key) is list and bool(key) and all(isinstance(name, str) for name in key))
 
 
-def _parse(key: Any) -> tuple[tuple[Any, ...], tuple[Hashable, ...] | None]:
+def _parse(key: object, as_view: bool = False) -> tuple[Args, View | None]:
+    """The entries of an index, and its view if it is basic. With `as_view`, even one element is a view."""
     entries = tuple(key) if isinstance(key, tuple) else (key,)
-    frozen = _frozen(entries)
-    if frozen is None:
-        entries = tuple(map(_tidy, entries))
-        frozen = _frozen(entries)
-    return entries, frozen
+    if (view := _basic_view(entries)) is None:
+        view = _basic_view(entries := tuple(map(_tidy, entries)))
+    return entries, _basic_view((*entries, ...)) if view and as_view and Ellipsis not in entries else view
 
 
-def _selected(tensor: Handle, entries: tuple[Any, ...]) -> Spec | None:
+def _selected(tensor: Handle, entries: Args) -> Spec | None:
     """The spec of ``tensor[entries]``, if it can be told without waiting. Raises NumPy's IndexError."""
     specs = {id(leaf): leaf._known_spec() for leaf in (tensor, *leaves_of(entries)) if isinstance(leaf, Handle)}
     if None in specs.values():
         return None
     found: dict[Hashable, Form | None] = {}
     forms = []
-    for index in range(len(tensor._device)):
+    for index in range(tensor._device._dispatcher.count):
         here = {place: spec.forms[index] for place, spec in specs.items() if spec is not None}
         case = tuple(here.values())
         if case not in found:
@@ -87,25 +92,25 @@ def _selected(tensor: Handle, entries: tuple[Any, ...]) -> Spec | None:
     return None if None in forms else spec_of([form for form in forms if form is not None])
 
 
-def _may_be_integer(entry: Any) -> bool:
+def _may_be_integer(entry: object) -> bool:
     if not isinstance(entry, Handle):
         return not isinstance(entry, np.ndarray)
     spec = entry._known_spec()
     return spec is None or (spec.scalar and spec.dtype.kind in "iu")
 
 
-def getitem(tensor: Handle, key: Any) -> "ParallelTensor":
+def getitem(tensor: Tensor, key: object) -> Tensor:
     if _is_fields(key):
-        return derive(tensor, View(operator.getitem, (key[:],), {}))
-    entries, frozen = _parse(key)
-    if frozen is not None:
-        return derive(tensor, View(operator.getitem, (entries,), {}), frozen)
+        return derive(tensor, view_of(operator.getitem, (copy.copy(key),), {}))
+    entries, view = _parse(key)
+    if view is not None:
+        return derive(tensor, view)
     spec = _selected(tensor, entries)
     if all(map(_may_be_integer, entries)):
         if spec is not None:
             spec = spec_of([form._replace(strides=None if form.shape else ()) for form in spec.forms])
         return slice_by_tensors(tensor, entries, spec)
-    result: ParallelTensor = apply(tensor._device, operator.getitem, (tensor, entries), spec=spec)
+    result: Tensor = apply(tensor._device, operator.getitem, (tensor, entries), spec=spec)
     return result
 
 
@@ -117,7 +122,7 @@ def check_fits(value: Any, selected: Spec | None) -> None:
             check_assignable(shape, selection)
 
 
-def _check_element(selected: Spec, value: Any) -> None:
+def _check_element(selected: Spec, value: object) -> None:
     """NumPy broadcasts into a view, but into one element it wants a scalar."""
     if selected.shapes[0] or selected.dtype.kind not in "iufc":
         return
@@ -126,29 +131,23 @@ def _check_element(selected: Spec, value: Any) -> None:
         np.empty((), selected.dtype)[()] = np.broadcast_to(0, spec.shapes[0])
 
 
-def setitem(tensor: Handle, key: Any, value: Any) -> None:
+def setitem(tensor: Handle, key: object, value: object) -> None:
     marked = target(tensor)
     if _is_fields(key):
         return assign(getitem(tensor, key), value)
-    entries, frozen = _parse(key)
-    if frozen is not None:
-        if is_bare := Ellipsis not in entries:  # With it, even one element is a view.
-            entries, frozen = (*entries, ...), (*frozen, ...)
-        view = derive(tensor, View(operator.getitem, (entries,), {}), frozen)
-        if is_bare and isinstance(value, Handle | np.ndarray):
-            _check_element(view._spec(), value)
-        return assign(view, value)
+    entries, view = _parse(key, as_view=True)
+    if view is not None:
+        selected = derive(tensor, view)
+        if Ellipsis not in entries and isinstance(value, Handle | np.ndarray):
+            _check_element(selected._spec(), value)
+        return assign(selected, value)
     spec = _selected(tensor, entries)
     value = converted(value, tensor._spec().dtype)
     check_fits(value, spec)
-    touched = None if spec is None else spec.total
-    return write(tensor._device, operator.setitem, (marked, entries, value), {}, touched=touched)
+    return write(tensor._device, operator.setitem, (marked, entries, value), {}, touched=spec.total if spec else None)
 
 
-def check_index(tensor: Handle, key: Any) -> tuple[tuple[Any, ...], Spec | None]:
+def check_index(tensor: Handle, key: object) -> tuple[Args, Spec | None]:
     """The entries of an index and what it selects, having raised what can be told to be wrong with it."""
-    entries, frozen = _parse(key)
-    if frozen is None:
-        return entries, _selected(tensor, entries)
-    view = derive(tensor, View(operator.getitem, (entries if Ellipsis in entries else (*entries, ...),), {}))
-    return entries, view._known_spec()
+    entries, view = _parse(key, as_view=True)
+    return entries, _selected(tensor, entries) if view is None else derive(tensor, view)._known_spec()

@@ -1,53 +1,51 @@
 """``dev.numpy``: NumPy's namespace, with every array that it makes placed on the device."""
 
 import functools
-import operator
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 import optree
+from numpy.typing import DTypeLike
 
 from .._ops.inference import as_shape
+from .._ops.joins import concatenated
+from .._ops.record import functions_of
 from .._ops.views import contiguous
 from .._program.template import PerDevice, leaves_of
+from .._program.types import Function
 from .apply import apply
 from .functions import astype, call_function, check_placement
-from .handle import Handle
+from .handle import DeviceCore, Handle
 from .operands import as_array, concrete, has_tensor, host_array
 from .views import take_view
-
-if TYPE_CHECKING:
-    from .._api.device import ParallelDevice
 
 ARRAY_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 
 CREATORS = frozenset(
-    getattr(np, name)
-    for name in "array asarray asanyarray ascontiguousarray asfortranarray require zeros ones empty full arange eye "
-    "identity tri fromfunction frombuffer fromfile fromiter fromstring loadtxt genfromtxt".split()
+    functions_of("array asarray asanyarray ascontiguousarray asfortranarray require zeros ones empty full arange eye")
+    + functions_of("identity tri fromfunction frombuffer fromfile fromiter fromstring loadtxt genfromtxt")
 )
 """The functions that take ``like=``."""
 
 _DISPATCHER = type(np.sum)
-_PER_DEVICE = {
-    *(np.arange, np.eye, np.identity, np.tri, np.indices, np.fft.fftfreq, np.fft.rfftfreq),
-    *(np.bartlett, np.blackman, np.hamming, np.hanning, np.kaiser),
-}
+_PER_DEVICE = functions_of("arange eye identity tri indices bartlett blackman hamming hanning kaiser")
+_PER_DEVICE += functions_of("fftfreq rfftfreq", np.fft)
 """NumPy does not hand these over when given a tensor, but they make sense per device."""
 
 
-def _placed(device: "ParallelDevice", result: Any) -> Any:
+def _placed(device: DeviceCore, result: Any) -> object:
     """A host function's result, with its plain arrays replicated."""
 
-    def place(leaf: Any) -> Any:
+    def place(leaf: object) -> object:
         return device.replicate(leaf) if type(leaf) is np.ndarray and not leaf.dtype.hasobject else leaf
 
     return optree.tree_map(place, result) if isinstance(result, tuple | list) else place(result)  # type: ignore[arg-type]
 
 
 def _array(
-    device: "ParallelDevice",
+    device: DeviceCore,
     object: Any,
     dtype: Any = None,
     *,
@@ -77,17 +75,15 @@ def _array(
     return tensor[(None,) * (ndmin - tensor.ndim)] if ndmin and ndmin > tensor.ndim else tensor
 
 
-def _asarray(
-    device: "ParallelDevice", a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None = None
-) -> Any:
+def _asarray(device: DeviceCore, a: object, dtype: Any = None, order: Any = None, *, copy: bool | None = None) -> Any:
     return _array(device, a, dtype, copy=copy, order=order)
 
 
-def _contiguous(order: str) -> Any:
+def _contiguous(order: str) -> Function:
     return lambda device, a, dtype=None: take_view(_array(device, a, dtype, copy=None, ndmin=1), contiguous, order)
 
 
-def _require(device: "ParallelDevice", a: Any, dtype: Any = None, requirements: Any = None) -> Any:
+def _require(device: DeviceCore, a: object, dtype: DTypeLike | None = None, requirements: Any = None) -> object:
     np.require(np.empty(0), None, requirements)
     letters = {name[0].upper() for name in requirements or ()}
     order = next(iter(letters & {"C", "F"}), "K")
@@ -95,14 +91,11 @@ def _require(device: "ParallelDevice", a: Any, dtype: Any = None, requirements: 
     return tensor if all(tensor.flags[letter] for letter in letters - {"E"}) else tensor.copy(order)
 
 
-def _filled(function: Any) -> Any:
-    def create(device: "ParallelDevice", shape: Any, dtype: Any = None, order: Any = "C") -> Any:
-        return apply(device, function, (_shape(shape), np.dtype(dtype), order))
-
-    return create
+def _filled(function: Function, device: DeviceCore, shape: object, dtype: Any = None, order: str = "C") -> object:
+    return apply(device, function, (_shape(shape), np.dtype(dtype), order))
 
 
-def _shape(shape: Any) -> Any:
+def _shape(shape: Any) -> object:
     shape = concrete(shape)
     if any(type(leaf) is PerDevice for leaf in leaves_of(shape)):
         return shape if np.iterable(shape) else PerDevice(tuple(map(as_shape, shape.values)))
@@ -111,14 +104,16 @@ def _shape(shape: Any) -> Any:
     return shape
 
 
-def _full(device: "ParallelDevice", shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C") -> Any:
+def _full(
+    device: DeviceCore, shape: object, fill_value: object, dtype: DTypeLike | None = None, order: str = "C"
+) -> object:
     if not np.isscalar(fill_value):
         spread = take_view(_asarray(device, fill_value), np.broadcast_to, _shape(shape))
         return astype(spread, spread.dtype if dtype is None else dtype, order)
     return apply(device, np.full, (_shape(shape), fill_value, dtype, order))
 
 
-_OWN: dict[Callable[..., Any], Callable[..., Any]] = {
+_OWN: dict[Function, Function] = {
     np.array: _array,
     np.asarray: _asarray,
     np.asanyarray: _asarray,
@@ -126,22 +121,20 @@ _OWN: dict[Callable[..., Any], Callable[..., Any]] = {
     np.ascontiguousarray: _contiguous("C"),
     np.asfortranarray: _contiguous("F"),
     np.require: _require,
-    np.zeros: _filled(np.zeros),
-    np.empty: _filled(np.zeros),
-    np.ones: _filled(np.ones),
+    np.zeros: functools.partial(_filled, np.zeros),
+    np.empty: functools.partial(_filled, np.zeros),
+    np.ones: functools.partial(_filled, np.ones),
     np.full: _full,
-    np.empty_like: lambda device, prototype, *args, **kwargs: np.empty_like(
-        _asarray(device, prototype), *args, **kwargs
-    ),
+    np.empty_like: lambda device, prototype, *args, **kw: np.empty_like(_asarray(device, prototype), *args, **kw),
     np.isscalar: lambda device, element: (
         element._spec().scalar if isinstance(element, Handle) else np.isscalar(element)
     ),
 }
 
 
-def _bound(device: "ParallelDevice", function: Callable[..., Any]) -> Callable[..., Any]:
+def _bound(device: DeviceCore, function: Function) -> Function:
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         check_placement(device, kwargs.pop("device", None))
         kwargs.pop("like", None)
         if function in _OWN:
@@ -156,20 +149,16 @@ def _bound(device: "ParallelDevice", function: Callable[..., Any]) -> Callable[.
     return call
 
 
-def _concatenated(name: str, key: Any) -> Any:
-    return operator.getitem(getattr(np, name), key)
-
-
+@dataclass(eq=False)
 class _IndexTrick:
     """``mgrid``, ``ogrid``, ``r_`` and ``c_``."""
 
-    def __init__(self, device: "ParallelDevice", name: str) -> None:
-        self._device = device
-        self._name = name
+    _device: DeviceCore
+    _name: str
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         if self._name in ("r_", "c_") and has_tensor(key):
-            return apply(self._device, _concatenated, (self._name, key), name=self._name)
+            return apply(self._device, concatenated, (self._name, key), name=self._name)
         return _placed(self._device, getattr(np, self._name)[key])
 
 
@@ -178,7 +167,7 @@ class Namespace:
 
     __array_api_version__ = ARRAY_API_VERSIONS[-1]
 
-    def __init__(self, device: "ParallelDevice", module: Any = np) -> None:
+    def __init__(self, device: DeviceCore, module: ModuleType = np) -> None:
         self._device = device
         self._module = module
 

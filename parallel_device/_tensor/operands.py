@@ -3,29 +3,27 @@
 import array as stdlib_array
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.results import on_host, read, spec_of_value
-from .._dispatch.value import Holder, Value
+from .._dispatch.value import Value
 from .._ops.call import plain
 from .._program.layout import read_only
 from .._program.spec import form_of, spec_of
 from .._program.template import Operand, PerDevice, leaves_of, substitute
 from .._program.types import Array
-from .._runtime.step import Cell, Unplaced
-from .handle import Flat, Handle
-
-if TYPE_CHECKING:
-    from .._api.device import ParallelDevice
+from .._runtime.step import Cell
+from .handle import DeviceCore, Flat, Handle
+from .reference import Reference
 
 _DLPACK_CPU = 1
 _CONSTANTS = frozenset({int, float, bool, complex, str, bytes, type(None), type(...), type})
 
 
-def is_array_like(thing: Any) -> bool:
+def is_array_like(thing: object) -> bool:
     """Whether it is host data other than a scalar or a plain sequence."""
     if isinstance(thing, np.ndarray | memoryview | bytearray | stdlib_array.array):
         return True
@@ -47,16 +45,13 @@ def host_array(data: Any) -> Array:
 
 def snapshot(dispatcher: Dispatcher, array: Array, copy: bool = True) -> Array:
     """A dense copy that nobody else can change, or a borrowed view that the library will not write."""
-    if not dispatcher.holds_numpy:  # What every back end can take, and lay out alike.
-        array = np.array(array, array.dtype.newbyteorder("="), order="C", copy=copy or None)
-    elif copy or not (dispatcher.is_local or array.flags.forc):
-        array = array.copy("K")
+    array = dispatcher.backend.snapshot(array, copy)
     return array if copy else read_only(array)
 
 
 def host_value(dispatcher: Dispatcher, arrays: Sequence[Array], *, replicated: bool, copied: bool = True) -> Value:
     """A value made of snapshots, one per device. Other devices than CPUs fetch theirs on first use."""
-    cell = Cell(list(arrays) if dispatcher.is_local else [Unplaced(array) for array in arrays])
+    cell = Cell(list(map(dispatcher.backend.placed, arrays)))
     distinct = arrays[:1] if replicated else arrays
     if copied:
         cell.snapshot_bytes = sum(array.nbytes for array in distinct)
@@ -64,11 +59,11 @@ def host_value(dispatcher: Dispatcher, arrays: Sequence[Array], *, replicated: b
     return Value(cell, spec_of(forms * len(arrays) if replicated else forms), replicated)
 
 
-def replicated_snapshot(dispatcher: Dispatcher, data: Any) -> Value:
+def replicated_snapshot(dispatcher: Dispatcher, data: object) -> Value:
     return host_value(dispatcher, [snapshot(dispatcher, host_array(data))] * dispatcher.count, replicated=True)
 
 
-def has_tensor(template: Any) -> bool:
+def has_tensor(template: object) -> bool:
     return any(isinstance(leaf, Handle) for leaf in leaves_of(template))
 
 
@@ -109,11 +104,11 @@ class Target(NamedTuple):
 class Capture:
     """Replaces each array in some arguments by an `Operand`, and collects their values."""
 
-    def __init__(self, device: "ParallelDevice") -> None:
+    def __init__(self, device: DeviceCore) -> None:
         self.device = device
         self.dispatcher = device._dispatcher
         self.values: list[Value] = []
-        self.targets: list[tuple[int, Holder]] = []
+        self.targets: list[tuple[int, Reference]] = []
         self.varies = False
         """Some constant differs between the devices."""
 

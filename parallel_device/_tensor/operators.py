@@ -2,34 +2,34 @@
 
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from .._program.types import Function
 from .apply import apply, elementwise
-from .handle import Handle
+from .handle import Handle, Tensor
 from .ufuncs import call_ufunc, power
 
 if TYPE_CHECKING:
     from .tensor import ParallelTensor
 
-Unary = Callable[[Any], "ParallelTensor"]
-Binary = Callable[[Any, Any], "ParallelTensor"]
+Binary = Callable[[Any, object], "ParallelTensor"]
 
 _REPEATABLE = frozenset({list, tuple, str, bytes})
 
 
-def _opts_out(other: Any) -> bool:
+def _opts_out(other: object) -> bool:
     """Whether an operand has asked NumPy's arrays to leave operators to it."""
     return getattr(other, "__array_ufunc__", True) is None
 
 
-def _unary(ufunc: np.ufunc) -> Unary:
+def _unary(ufunc: np.ufunc) -> Callable[[Tensor], Tensor]:
     return lambda self: elementwise(self._device, ufunc, (self,))
 
 
 def _forward(ufunc: np.ufunc) -> Binary:
-    def method(self: Handle, other: Any) -> Any:
+    def method(self: Handle, other: object) -> Any:
         if type(other) is not type(self) and _opts_out(other):
             return NotImplemented
         return elementwise(self._device, ufunc, (self, other))
@@ -42,7 +42,7 @@ def _reflected(ufunc: np.ufunc) -> Binary:
 
 
 def _in_place(ufunc: np.ufunc) -> Binary:
-    def method(self: Handle, other: Any) -> Any:
+    def method(self: Handle, other: object) -> Any:
         if self._spec().scalar:
             return NotImplemented  # Python then rebinds the name, as it does for NumPy's scalars.
         return call_ufunc(self._device, ufunc, "__call__", (self, other), {"out": (self,)})
@@ -54,8 +54,8 @@ def _all_three(ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
     return _forward(ufunc), _reflected(ufunc), _in_place(ufunc)
 
 
-def _equality(ufunc: np.ufunc, fallback: Any) -> Binary:
-    def method(self: Handle, other: Any) -> Any:
+def _equality(ufunc: np.ufunc, fallback: Function) -> Binary:
+    def method(self: Handle, other: object) -> Any:
         if _opts_out(other):
             return NotImplemented
         try:
@@ -96,36 +96,36 @@ class Operators(Handle):
     __imatmul__ = _in_place(np.matmul)
 
     # A sequence times one of NumPy's scalars is the sequence repeated, which Python does if we decline.
-    def __mul__(self, other: Any) -> "ParallelTensor":
+    def __mul__(self, other: object) -> Self:
         if _opts_out(other) or (type(other) in _REPEATABLE and self._spec().scalar):
             return NotImplemented
-        return elementwise(self._device, np.multiply, (self, other))
+        return elementwise(self._device, np.multiply, (self, other))  # type: ignore[no-any-return]
 
-    def __rmul__(self, other: Any) -> "ParallelTensor":
+    def __rmul__(self, other: object) -> Self:
         if type(other) in _REPEATABLE and self._spec().scalar:
             return NotImplemented
-        return elementwise(self._device, np.multiply, (other, self))
+        return elementwise(self._device, np.multiply, (other, self))  # type: ignore[no-any-return]
 
-    def _general(self, ufunc: np.ufunc, first: Any, second: Any) -> Any:
+    def _general(self, ufunc: np.ufunc, first: object, second: object) -> Any:
         return NotImplemented if _opts_out(second) else call_ufunc(self._device, ufunc, "__call__", (first, second), {})
 
-    def __matmul__(self, other: Any) -> "ParallelTensor":
+    def __matmul__(self, other: object) -> Self:
         return self._general(np.matmul, self, other)  # type: ignore[no-any-return]
 
-    def __rmatmul__(self, other: Any) -> "ParallelTensor":
+    def __rmatmul__(self, other: object) -> Self:
         return self._general(np.matmul, other, self)  # type: ignore[no-any-return]
 
-    def __divmod__(self, other: Any) -> tuple["ParallelTensor", "ParallelTensor"]:
+    def __divmod__(self, other: object) -> tuple[Self, Self]:
         return self._general(np.divmod, self, other)  # type: ignore[no-any-return]
 
-    def __rdivmod__(self, other: Any) -> tuple["ParallelTensor", "ParallelTensor"]:
+    def __rdivmod__(self, other: object) -> tuple[Self, Self]:
         return self._general(np.divmod, other, self)  # type: ignore[no-any-return]
 
-    def __pow__(self, other: Any) -> "ParallelTensor":
+    def __pow__(self, other: object) -> Self:
         return NotImplemented if _opts_out(other) else power(self, self, other)
 
-    def __rpow__(self, other: Any) -> "ParallelTensor":
+    def __rpow__(self, other: object) -> Self:
         return power(self, other, self)  # type: ignore[no-any-return]
 
-    def __ipow__(self, other: Any) -> "ParallelTensor":
+    def __ipow__(self, other: object) -> Self:
         return NotImplemented if self._spec().scalar else power(self, self, other, self)

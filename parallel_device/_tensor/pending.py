@@ -1,28 +1,25 @@
 """Users' functions on every device: ``start``, ``run``, ``op``, and the calls for use inside them."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from .._dispatch.results import wait_cells, wait_step_async
 from .._dispatch.value import Request, Value
 from .._ops.call import name_of
-from .._ops.functions import HostOperand, Invoke
+from .._ops.functions import Bundle, HostOperand, Invoke
+from .._program.program import Instruction
 from .._program.spec import describe
 from .._program.trees import flatten
+from .._program.types import Function, Kwargs
 from .._runtime.step import Cell
-from .._runtime.waiting import locked
-from .handle import Handle
+from .handle import DeviceCore, Handle
 from .operands import Capture, host_array, is_array_like
-
-if TYPE_CHECKING:
-    from .._api.device import ParallelDevice
 
 
 def function_op(
-    device: "ParallelDevice", fn: Callable[..., Any], args: Any, kwargs: Any, outputs: int | None, *, is_joined: bool
+    device: DeviceCore, fn: Function, args: Sequence[object], kwargs: Kwargs, outputs: int | None, *, is_joined: bool
 ) -> Request:
     if not callable(fn):
         raise TypeError(f"The first argument must be a function to call on each device: got {type(fn).__name__}.")
@@ -40,8 +37,14 @@ def function_op(
             cell.snapshot_bytes = array.nbytes
             leaves[position] = HostOperand(capture.add(Value(cell, describe(cell.parts), True)).position)
     count = outputs or 1
-    op = Request(name_of(fn), Invoke(fn, structure, leaves, outputs), capture.values, [None] * count, [False] * count)
-    op.on_retire = (functools.partial(dispatcher.queues.function_ended, is_joined=is_joined),)
+    op = Request(
+        name_of(fn),
+        Instruction(Invoke(fn, structure, leaves, outputs), (), {}),
+        capture.values,
+        [None] * count,
+        [False] * count,
+    )
+    op.on_retire = (dispatcher.queues.hook(is_joined),)
     op.is_awaited = outputs is not None
     return op
 
@@ -49,7 +52,7 @@ def function_op(
 class PendingOp:
     """A function that was started on every device. Nothing has to join it."""
 
-    def __init__(self, device: "ParallelDevice", op: Request, value: Value, replicated: bool = False) -> None:
+    def __init__(self, device: DeviceCore, op: Request, value: Value, replicated: bool = False) -> None:
         self._device = device
         self._value: Value | None = value
         self._step = op.step
@@ -78,7 +81,7 @@ class PendingOp:
             wait_cells(dispatcher, [value.cell], timeout)
             outputs = self._unbundle(value.cell.parts)
             result = value.cell.parts[0].structure.unflatten(map(self._device._wrap, outputs))
-            if locked(dispatcher.lock, self._keep, result) and (op := self._recorded) is not None:
+            if dispatcher.locked(self._keep, result) and (op := self._recorded) is not None:
                 self._recorded = None
                 for recorder in op.recorders:
                     recorder._record(op, outputs)
@@ -89,7 +92,7 @@ class PendingOp:
         await wait_step_async(self._device._dispatcher, self._step)
         return self.join()
 
-    def _unbundle(self, bundles: Sequence[Any]) -> list[Value]:
+    def _unbundle(self, bundles: Sequence[Bundle]) -> list[Value]:
         values = []
         for parts in zip(*(bundle.leaves for bundle in bundles)):
             cell = Cell(list(parts))
@@ -97,7 +100,7 @@ class PendingOp:
             values.append(Value(cell, describe(parts), self._replicated))
         return values
 
-    def _keep(self, result: Any) -> bool:
+    def _keep(self, result: object) -> bool:
         """Of two threads that join at once, the first decides the tensors that both get."""
         if is_first := self._value is not None:
             self._result, self._value = result, None
@@ -108,7 +111,13 @@ class PendingOp:
 
 
 def start(
-    device: "ParallelDevice", fn: Any, args: Any, kwargs: Any, *, is_joined: bool = True, is_builtin: bool = False
+    device: DeviceCore,
+    fn: Function,
+    args: Sequence[object],
+    kwargs: Kwargs,
+    *,
+    is_joined: bool = True,
+    is_builtin: bool = False,
 ) -> PendingOp:
     """Dispatch a function. A built-in one is pure, so replicated inputs give replicated results."""
     op = function_op(device, fn, args, kwargs, None, is_joined=is_joined)

@@ -12,15 +12,16 @@ value again when the parent has moved on. Two rarer kinds keep NumPy's answer wh
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.results import spec_of_value, wait_step
 from .._dispatch.value import Request, Value
-from .._ops.call import Call, pick
+from .._ops.call import pick
 from .._ops.views import Outcome, outcome_of
-from .._program.program import View
+from .._program.program import Instruction, View
 from .._program.template import Operand, PerDevice
+from .._program.types import Component
 
 
 class Undecided(NamedTuple):
@@ -37,7 +38,7 @@ class Mixed:
     """The parent's value when the two last agreed."""
 
 
-def _write_through(is_shared: bool, index: int, view: View, base: Any, own: Any) -> None:
+def _write_through(is_shared: bool, index: int, view: View, base: Component, own: Component) -> None:
     if is_shared:
         view(base, index)[...] = own
 
@@ -74,7 +75,7 @@ class Reference:
 
     def _refresh(self, mixed: Mixed, base: Value) -> None:
         if mixed.seen is not base:
-            call = Call(pick, (PerDevice(tuple(map(int, mixed.shares))), [Operand(0), Operand(1)]), {})
+            call = Instruction(pick, (PerDevice(tuple(map(int, mixed.shares))), [Operand(0), Operand(1)]), {})
             inputs = [self.value, base.seen_through(self.view, self.value.spec)]
             (self.value,) = mixed.dispatcher.dispatch(Request("view", call, inputs, [self.value.spec], [False]))
             mixed.seen = base
@@ -167,8 +168,8 @@ class Reference:
         while ref.mixed is not None and ref.parent is not None:
             mixed, holder = ref.mixed, ref.parent.holder()
             indices = PerDevice(tuple(range(len(mixed.shares))))
-            call = Call(_write_through, (PerDevice(mixed.shares), indices, ref.view, Operand(0), Operand(1)), {})
-            call.outputs = 0
+            args = PerDevice(mixed.shares), indices, ref.view, Operand(0), Operand(1)
+            call = Instruction(_write_through, args, {}, 0, (0,))
             mixed.dispatcher.dispatch(
                 Request("view", call, [ref.parent.get(), ref.value], (), [False], targets=[(0, holder)])
             )

@@ -1,15 +1,17 @@
 """ParallelTensor: its metadata, its waiting calls, and the protocols through which NumPy reaches it."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Collection, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from .._dispatch.results import spec_of_value, wait_cells, wait_step_async
 from .._ops.call import Method
 from .._program.layout import dense_strides, hollow
 from .._program.spec import Spec
+from .._program.types import Args, DType, Function, Kwargs, Shape
 from . import indexing, views
 from .conversions import Conversions
 from .flat import FlatIterator
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
     from .._api.device import ParallelDevice
 
 
-def _agreed(rows: Any) -> tuple[Any, ...]:
+def _agreed(rows: Iterable[Shape]) -> tuple[int | None, ...]:
     """The entries that all rows have in common, with `None` where they differ."""
     return tuple(column[0] if len(set(column)) == 1 else None for column in zip(*rows))
 
@@ -37,8 +39,7 @@ class Flags:
 
     @property
     def writeable(self) -> bool:
-        tensor = self._tensor
-        return tensor._ref.settle(tensor._device._dispatcher) and not tensor._is_scalar
+        return views.settled(self._tensor).writable and not self._tensor._is_scalar
 
     @writeable.setter
     def writeable(self, allowed: bool) -> None:
@@ -65,24 +66,25 @@ class ParallelTensor(Operators, Methods, Conversions):
     __slots__ = ()
     __hash__ = Conversions.__hash__
     __array_priority__ = 1000.0
+    _frozen = views.frozen_copy
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("Make tensors with dev.shard(), dev.replicate() or dev.pack().")
 
     @property
     def device(self) -> "ParallelDevice":
-        return self._device
+        return cast("ParallelDevice", self._device)
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> DType:
         return self._spec().dtype
 
     @dtype.setter
-    def dtype(self, dtype: Any) -> None:
+    def dtype(self, dtype: DTypeLike) -> None:
         self._become(Method("view"), dtype)
 
     @property
-    def shapes(self) -> tuple[tuple[int, ...], ...]:
+    def shapes(self) -> tuple[Shape, ...]:
         """One shape per device."""
         return self._spec().shapes
 
@@ -104,7 +106,7 @@ class ParallelTensor(Operators, Methods, Conversions):
         except ValueError:
             raise AttributeError("Incompatible shape for in-place modification. Use `.reshape()` for a copy.") from None
 
-    def _become(self, function: Any, *args: Any, **kwargs: Any) -> None:
+    def _become(self, function: Function, *args: object, **kwargs: object) -> None:
         """Turn into a view of what this was. Views taken earlier keep their shapes, and still share its memory."""
         if self._layout().scalar:
             raise AttributeError("This tensor is a scalar, so its shape and dtype cannot be set.")
@@ -151,15 +153,14 @@ class ParallelTensor(Operators, Methods, Conversions):
     @property
     def base(self) -> "ParallelTensor | None":
         """For a view, a tensor that is all of its base. Otherwise `None`."""
-        self._ref.settle(self._device._dispatcher)
-        if self._ref.parent is None:
+        if (ref := views.settled(self)).parent is None:
             return None
-        base = self._device._wrap(self._ref.value)
-        base._ref = self._ref.top()
+        base = self.device._wrap(ref.value)
+        base._ref = ref.top()
         return base
 
     @property
-    def ctypes(self) -> Any:
+    def ctypes(self) -> NoReturn:
         """Refused: there is one address per device, and it changes with each write."""
         raise AttributeError("A tensor has no one address for ctypes. Use array.ctypes inside dev.run(fn, x).")
 
@@ -171,9 +172,6 @@ class ParallelTensor(Operators, Methods, Conversions):
     @property
     def _is_scalar(self) -> bool:
         return self._spec().scalar
-
-    def _frozen(self) -> "ParallelTensor":
-        return views.frozen_copy(self)
 
     def is_ready(self) -> bool:
         """Whether it has finished, with a value or an error. Never waits."""
@@ -205,7 +203,7 @@ class ParallelTensor(Operators, Methods, Conversions):
         return views.take_view(self, np.real)
 
     @real.setter
-    def real(self, value: Any) -> None:
+    def real(self, value: object) -> None:
         assign(self.real, value)
 
     @property
@@ -213,7 +211,7 @@ class ParallelTensor(Operators, Methods, Conversions):
         return views.take_view(self, np.imag)
 
     @imag.setter
-    def imag(self, value: Any) -> None:
+    def imag(self, value: object) -> None:
         if self.dtype.kind != "c":
             raise TypeError("array does not have imaginary part to set")
         assign(self.imag, value)
@@ -223,16 +221,16 @@ class ParallelTensor(Operators, Methods, Conversions):
         return FlatIterator(self)
 
     @flat.setter
-    def flat(self, value: Any) -> None:
+    def flat(self, value: object) -> None:
         self.flat[:] = value
 
-    def __getitem__(self, key: Any) -> "ParallelTensor":
+    def __getitem__(self, key: object) -> "ParallelTensor":
         return indexing.getitem(self, key)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         indexing.setitem(self, key, value)
 
-    def __delitem__(self, key: Any) -> None:
+    def __delitem__(self, key: object) -> None:
         raise ValueError("cannot delete array elements. Use np.delete(x, index) for a copy without them.")
 
     def __len__(self) -> int:
@@ -248,20 +246,18 @@ class ParallelTensor(Operators, Methods, Conversions):
             raise TypeError("iteration over a 0-d array")
         return map(self.__getitem__, range(len(self)))
 
-    def __contains__(self, item: Any) -> bool:
+    def __contains__(self, item: object) -> bool:
         return bool((self == item).any())
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: object, **kwargs: object) -> Any:
         return call_ufunc(self._device, ufunc, method, inputs, kwargs)
 
-    def __array_function__(
-        self, func: Callable[..., Any], types: Collection[type], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def __array_function__(self, func: Function, types: Collection[type], args: Args, kwargs: Kwargs) -> Any:
         if func in CREATORS:  # It was called with like=.
-            return getattr(self._device.numpy, func.__name__)(*args, **kwargs)
+            return getattr(self.device.numpy, func.__name__)(*args, **kwargs)
         return call_function(self._device, func, args, kwargs)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
         if api_version is not None and api_version not in ARRAY_API_VERSIONS:
             raise ValueError(f"api_version must be one of {', '.join(ARRAY_API_VERSIONS)}: got {api_version!r}.")
-        return self._device.numpy
+        return self.device.numpy

@@ -1,53 +1,55 @@
 """Ufuncs and their methods, as ``__array_ufunc__`` and the operators receive them."""
 
 import operator
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from .._ops.call import Kind, name_of, scalar_power
-from .._ops.inference import call_on, written_by_ufunc
+from .._ops.call import name_of, scalar_power
+from .._ops.inference import call_on, empty_stand_in
+from .._ops.maps import written_by_ufunc
+from .._ops.record import Kind, op_of
 from .._program.layout import read_only
 from .._program.spec import Form
 from .._program.template import leaves_of, substitute
+from .._program.types import Args, Function, Kwargs
 from .apply import apply, elementwise
-from .handle import Handle
+from .handle import DeviceCore, Handle
 from .indexing import check_fits, check_index
 from .operands import as_array, concrete, target
 from .writes import fits_out, write
 
-if TYPE_CHECKING:
-    from .._api.device import ParallelDevice
+_OPERANDS = (Handle, int, float, complex)
 
 
-def on_the_host(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], purpose: str) -> Any:
+def on_the_host(function: Function, args: Args, kwargs: Kwargs, purpose: str) -> object:
     """Make a call on the values of replicated tensors. Waits."""
-    args, kwargs = substitute(
-        (tuple(args), kwargs), lambda leaf: _host_form(leaf._on_host(purpose)) if isinstance(leaf, Handle) else leaf
-    )
+
+    def fetch(leaf: object) -> object:
+        if not isinstance(leaf, Handle):
+            return leaf
+        return part if isinstance(part := leaf._on_host(purpose), np.generic) else read_only(part)
+
+    args, kwargs = substitute((args, kwargs), fetch)
     return function(*args, **kwargs)
 
 
-def _host_form(part: Any) -> Any:
-    return part if isinstance(part, np.generic) else read_only(part)
-
-
-def into_host_array(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def into_host_array(function: Function, args: Args, kwargs: Kwargs) -> object:
     return on_the_host(function, args, kwargs, f"Writing the result of {name_of(function)} into a host array")
 
 
-def call_ufunc(device: "ParallelDevice", ufunc: np.ufunc, method: str, inputs: Any, kwargs: dict[str, Any]) -> Any:
-    if method == "__call__" and not kwargs and ufunc.nout == 1 and ufunc.signature is None:
-        return elementwise(device, ufunc, inputs)
+def call_ufunc(device: DeviceCore, ufunc: np.ufunc, method: str, inputs: Args, kwargs: Kwargs) -> Any:
     function = ufunc if method == "__call__" else getattr(ufunc, method)
+    is_map = op_of(function).kind is Kind.MAP
+    if is_map and not kwargs:
+        return elementwise(device, ufunc, inputs)
     outs = kwargs.pop("out", ())
     written = inputs[:1] if method == "at" else outs
     if any(each is not None and not isinstance(each, Handle) for each in written):
         return into_host_array(function, inputs, kwargs | ({"out": outs} if outs else {}))
     if method == "at":
         return _at(device, function, *inputs)
-    inputs = [as_array(each) for each in inputs]
+    inputs = tuple(map(as_array, inputs))
     for name in kwargs:
         kwargs[name] = as_array(kwargs[name]) if name in ("where", "initial") else concrete(kwargs[name])
     if method == "__call__" and kwargs.get("where") is True:
@@ -58,16 +60,15 @@ def call_ufunc(device: "ParallelDevice", ufunc: np.ufunc, method: str, inputs: A
     if not outs or any(out is None for out in outs):
         outs = _complete(device, function, inputs, kwargs, outs or (None,) * ufunc.nout)
     marked = tuple(map(target, outs))
-    is_fusible = method == "__call__" and not kwargs and ufunc.nout == 1 and ufunc.signature is None
-    if is_fusible:
-        inputs = [each if isinstance(each, Handle | int | float | complex) else np.asanyarray(each) for each in inputs]
+    if is_map and not kwargs:
+        inputs = tuple(each if isinstance(each, _OPERANDS) else np.asanyarray(each) for each in inputs)
     kwargs["out"] = marked if ufunc.nout > 1 else marked[0]
     check = written_by_ufunc if method == "__call__" else fits_out
-    write(device, function, inputs, kwargs, check, kind=Kind.ELEMENTWISE if is_fusible else Kind.OTHER)
+    write(device, function, inputs, kwargs, check)
     return outs if ufunc.nout > 1 else outs[0]
 
 
-def _complete(device: "ParallelDevice", function: Any, inputs: Any, kwargs: Any, outs: Any) -> tuple[Any, ...]:
+def _complete(device: DeviceCore, function: Function, inputs: Args, kwargs: Kwargs, outs: Args) -> Args:
     """Zero-filled tensors for the outputs that were not given. NumPy's would be uninitialised."""
     options = {name: value for name, value in kwargs.items() if name != "where"}
     arrays = [each for each in (*inputs, kwargs.get("where"), *outs) if hasattr(each, "shape")]
@@ -85,25 +86,24 @@ def _complete(device: "ParallelDevice", function: Any, inputs: Any, kwargs: Any,
     )
 
 
-def _at_types(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Form]:
-    call_on(lambda form: np.empty(0, form.dtype), function.__self__, (args[0], *args[2:]), {})
+def _at_types(function: Any, args: Args, kwargs: Kwargs) -> list[Form]:
+    call_on(empty_stand_in, function.__self__, (args[0], *args[2:]), {})
     return []
 
 
-def _at(device: "ParallelDevice", function: Any, array: Handle, key: Any, *operands: Any) -> None:
+def _at(device: DeviceCore, function: Function, array: Handle, key: object, *operands: object) -> None:
     marked = target(array)
     entries, selected = check_index(array, key)
     operands = tuple(each if isinstance(each := as_array(item), Handle) else np.asanyarray(each) for item in operands)
     for operand in operands:
         check_fits(operand, selected)
-    touched = None if selected is None else selected.total
-    write(device, function, (marked, entries, *operands), {}, _at_types, touched=touched)
+    write(device, function, (marked, entries, *operands), {}, _at_types, touched=selected.total if selected else None)
 
 
 _SHORTCUTS = {(int, 2): np.square, (int, -1): np.reciprocal, (float, 0.5): np.sqrt}
 
 
-def power(tensor: Handle, base: Any, exponent: Any, out: Any = None) -> Any:
+def power(tensor: Handle, base: object, exponent: Any, out: Handle | None = None) -> Any:
     """``base ** exponent``, which NumPy does not always compute as ``np.power`` does."""
     device = tensor._device
     specs = [leaf._known_spec() for leaf in leaves_of((base, exponent)) if isinstance(leaf, Handle)]

@@ -1,35 +1,34 @@
 """Dispatching calls that write into tensors. What NumPy would refuse is refused here, changing nothing."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from .._dispatch.value import Request
-from .._ops.call import Call, Cast, Kind, Method, name_of
-from .._ops.catalog import by_name
+from .._ops.arguments import by_name
+from .._ops.call import Cast, Method, name_of
 from .._ops.indexing import check_assignable
-from .._ops.inference import Rule, call_on, flat_stand_in, infer
+from .._ops.inference import call_on, flat_stand_in, infer
+from .._ops.record import Kind, ShapeRule, op_of
+from .._program.program import instruction_of
 from .._program.spec import Form, spec_of
 from .._program.template import Operand, leaves_of, substitute
-from .apply import SMALL, TINY, known_specs
-from .handle import Flat, Handle
+from .._program.types import Args, DType, Function, Kwargs, Number
+from .apply import SMALL, TINY, can_fuse, known_specs, lifted
+from .handle import DeviceCore, Flat, Handle
 from .operands import Capture, as_array, has_tensor, target
 from .reference import Reference
 
-if TYPE_CHECKING:
-    from .._api.device import ParallelDevice
-
 
 def write(
-    device: "ParallelDevice",
-    function: Callable[..., Any],
+    device: DeviceCore,
+    function: Function,
     args: Sequence[Any],
-    kwargs: dict[str, Any],
-    check: Rule | None = None,
+    kwargs: Kwargs,
+    check: ShapeRule | None = None,
     *,
-    kind: Kind = Kind.OTHER,
     name: str | None = None,
     touched: int | None = None,
 ) -> None:
@@ -39,27 +38,31 @@ def write(
     """
     capture = Capture(device)
     dispatcher = capture.dispatcher
-    call = Call(function, substitute(tuple(args), capture), substitute(kwargs, capture), kind, 0)
+    args, kwargs, scalars = substitute(tuple(args), capture), substitute(kwargs, capture), tuple[Number, ...]()
+    if is_map := op_of(function).kind is Kind.MAP and function is not np.clip and can_fuse(function, args, kwargs):
+        args, scalars = lifted(args, len(capture.values))
+    instruction = instruction_of(function, args, kwargs, 0, tuple([position for position, _ in capture.targets]))
     if len(capture.targets) > 1:
         _check_apart([holder for _, holder in capture.targets])
     specs = known_specs(dispatcher, capture.values)
     is_small = False
     if specs is not None:
         if check is not None:
-            infer(call, specs, dispatcher.count, check)
+            infer(instruction, specs, scalars, dispatcher.count, check)
         sizes = [spec.total for spec in specs]
         if touched is not None:
             sizes[capture.targets[0][0]] = touched
-        is_small = max(sizes) <= (SMALL if kind is Kind.ELEMENTWISE else TINY)
-    op = Request(name or name_of(function), call, capture.values, (), [False] if capture.varies else None, is_small)
-    op.fusible, op.targets = kind is Kind.ELEMENTWISE, capture.targets
+        is_small = max(sizes) <= (SMALL if is_map else TINY)
+    op = Request(
+        name or name_of(function), instruction, capture.values, (), [False] if capture.varies else None, is_small
+    )
+    op.fusible, op.scalars, op.targets = is_map, scalars, capture.targets
     dispatcher.dispatch(op)
     for _, holder in capture.targets:
-        assert isinstance(holder, Reference)
         holder.write_back()
 
 
-def _check_apart(holders: list[Any]) -> None:
+def _check_apart(holders: list[Reference]) -> None:
     if len(set(holders)) > len({holder.top() for holder in holders}):
         raise ValueError(
             "One call cannot write both a tensor and a reshape of it that is a view on some devices and a copy on "
@@ -67,7 +70,7 @@ def _check_apart(holders: list[Any]) -> None:
         )
 
 
-def converted(value: Any, dtype: np.dtype[Any]) -> Any:
+def converted(value: Any, dtype: DType) -> Any:
     """What is assigned, with Python data converted as NumPy converts it for an array of `dtype`."""
     if isinstance(value, Handle | np.ndarray):
         return value
@@ -80,7 +83,7 @@ def converted(value: Any, dtype: np.dtype[Any]) -> Any:
     return value if hasattr(value, "__dlpack__") else np.asarray(value, dtype)
 
 
-def _assignable(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Form]:
+def _assignable(function: Function, args: Args, kwargs: Kwargs) -> list[Form]:
     if type(value := args[0]) is Form:
         check_assignable(value.shape, kwargs["out"].shape)
         if not np.can_cast(value.dtype, kwargs["out"].dtype, "unsafe"):
@@ -88,12 +91,12 @@ def _assignable(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return []
 
 
-def assign(tensor: Handle, value: Any) -> None:
+def assign(tensor: Handle, value: object) -> None:
     """``tensor[...] = value``."""
     marked = target(tensor)
     dtype = tensor._spec().dtype
     arguments = (converted(value, dtype),), {"out": marked}
-    write(tensor._device, Cast(dtype), *arguments, _assignable, kind=Kind.ELEMENTWISE, name="setitem")
+    write(tensor._device, Cast(dtype), *arguments, _assignable, name="setitem")
 
 
 def copyto(dst: Handle, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
@@ -105,7 +108,7 @@ def copyto(dst: Handle, src: Any, casting: Any = "same_kind", where: Any = True)
         write(dst._device, np.copyto, (target(dst), src), {"casting": casting, "where": where}, _copyable)
 
 
-def _copyable(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Form]:
+def _copyable(function: Function, args: Args, kwargs: Kwargs) -> list[Form]:
     for form in (args[1], kwargs["where"]):
         if type(form) is Form:
             check_assignable(form.shape, args[0].shape)
@@ -114,13 +117,13 @@ def _copyable(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> l
     return []
 
 
-def valid_on_a_sample(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Form]:
+def valid_on_a_sample(function: Function, args: Args, kwargs: Kwargs) -> list[Form]:
     """For calls whose arguments, shapes aside, can be tried on an array of one element."""
     call_on(lambda form: np.zeros((1,) * len(form.shape), form.dtype), function, args, kwargs)
     return []
 
 
-def valid_mutation(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Form]:
+def valid_mutation(function: Function, args: Args, kwargs: Kwargs) -> list[Form]:
     """For functions that write their first argument: the faults that show without its data."""
     named, shape = by_name(function, args, kwargs), args[0].shape
     size = math.prod(shape)
@@ -135,7 +138,7 @@ def valid_mutation(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     return []
 
 
-def fits_out(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Form]:
+def fits_out(function: Function, args: Args, kwargs: Kwargs) -> list[Form]:
     """For a function that is not a ufunc: the result must have the shape of ``out``."""
     forms: list[Form] = []
 
@@ -145,8 +148,10 @@ def fits_out(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> li
         forms.append(leaf)
         return Operand(len(forms) - 1)
 
-    pure = Call(function, *substitute((args, {key: each for key, each in kwargs.items() if key != "out"}), number))
-    results, out = infer(pure, [spec_of([form]) for form in forms], 1), kwargs["out"]
+    pure = instruction_of(
+        function, *substitute((args, {key: each for key, each in kwargs.items() if key != "out"}), number)
+    )
+    results, out = infer(pure, [spec_of([form]) for form in forms], (), 1), kwargs["out"]
     if results is not None and results[0].shapes[0] != out.shape and function is not np.clip:
         raise ValueError(
             f"The output of {name_of(function)} has shape {out.shape}, but the result has {results[0].shapes[0]}."
@@ -154,6 +159,6 @@ def fits_out(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> li
     return []
 
 
-def mutate(tensor: Handle, method: str, *args: Any, check: Rule | None = None, **kwargs: Any) -> None:
+def mutate(tensor: Handle, method: str, *args: object, check: ShapeRule | None = None, **kwargs: object) -> None:
     """Call an ndarray method that changes the array."""
     write(tensor._device, Method(method), (target(tensor), *args), kwargs, check)

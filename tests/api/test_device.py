@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 from support import PATIENCE, assert_components, occupied, run_script
 
 import parallel_device as pdev
-from parallel_device._backends import cpu
+from parallel_device._backends import cores
 
 LARGE = 2**17
 
@@ -55,13 +55,13 @@ def test_bad_arguments_start_no_threads(arguments, error):
 @pytest.mark.parametrize(("affinity", "quota", "count"), [(6, float("inf"), 6), (6, 2.5, 3), (2, 4, 2), (6, 0.1, 1)])
 def test_the_default_is_one_device_per_usable_core(monkeypatch, affinity, quota, count):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(affinity)), raising=False)
-    monkeypatch.setattr(cpu, "quota_cores", lambda: quota)
+    monkeypatch.setattr(cores, "quota_cores", lambda: quota)
     with pdev.ParallelDevice() as dev:
         assert len(dev) == count
 
 
 @pytest.mark.parametrize(
-    ("files", "cores"),
+    ("files", "quota"),
     [
         ({}, float("inf")),
         ({"cpu.max": "max 100000"}, float("inf")),
@@ -77,11 +77,11 @@ def test_the_default_is_one_device_per_usable_core(monkeypatch, affinity, quota,
         ({"cpu.max": "100000 0"}, float("inf")),
     ],
 )
-def test_container_quota(tmp_path, files, cores):
+def test_container_quota(tmp_path, files, quota):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert cpu.quota_cores(tmp_path, tmp_path / "self") == cores
+    assert cores.quota_cores(tmp_path, tmp_path / "self") == quota
 
 
 def test_blas_gets_a_share_of_the_cores_until_the_last_close():
@@ -89,12 +89,12 @@ def test_blas_gets_a_share_of_the_cores_until_the_last_close():
         pytest.skip("threadpoolctl cannot control this BLAS")
     result = run_script("""
         import threading, threadpoolctl
-        from parallel_device._backends import cpu
+        from parallel_device._backends import cores
 
         def show():
             print(*{each["num_threads"] for each in threadpoolctl.threadpool_info() if each["user_api"] == "blas"})
 
-        cpu.usable_cores = lambda: 8
+        cores.usable_cores = lambda: 8
         controller = threadpoolctl.ThreadpoolController()
         with controller.select(user_api="none").limit():  # Leaves no thread owning the limit.
             for library in controller.lib_controllers:

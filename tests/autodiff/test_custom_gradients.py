@@ -7,15 +7,15 @@ from numpy.testing import assert_array_equal
 from support import assert_components
 
 import parallel_device as pdev
-from parallel_device._autodiff import records
+from parallel_device._autodiff import pullbacks
 
 
 @pytest.fixture(autouse=True)
 def forget_registered_gradients():
-    before = dict(records.registered)
+    before = dict(pullbacks.registered)
     yield
-    records.registered.clear()
-    records.registered.update(before)
+    pullbacks.registered.clear()
+    pullbacks.registered.update(before)
 
 
 @pytest.fixture

@@ -8,11 +8,9 @@ import pytest
 from differences import N, check
 
 import parallel_device as pdev
-from parallel_device._autodiff import shaping
-from parallel_device._autodiff.collective_rules import COLLECTIVE_RULES
-from parallel_device._autodiff.product_rules import PRODUCT_RULES, RESTATED
-from parallel_device._autodiff.records import BUILT_IN
-from parallel_device._autodiff.rules import RULES
+from parallel_device._autodiff import collectives, shaping
+from parallel_device._autodiff.products import RESTATED
+from parallel_device._autodiff.pullbacks import BUILT_IN
 from parallel_device._ops import adjoints, call, views
 from parallel_device._ops import collectives as kinds
 from parallel_device._ops.call import Cast, Method
@@ -288,7 +286,7 @@ def three():
 @pytest.fixture
 def reached(key, monkeypatch):
     """Fails the test unless the rule for `key` was used."""
-    table = next(table for table in (BUILT_IN, RESTATED, COLLECTIVE_RULES) if key in table)
+    table = next(table for table in (BUILT_IN, RESTATED, collectives.DERIVATIVES) if key in table)
     rule, calls = table[key], []
 
     @functools.wraps(rule)
@@ -303,7 +301,7 @@ def reached(key, monkeypatch):
 
 def test_every_rule_has_a_case():
     tested = {row[0] for row in CASES + UNEVEN_CASES + COLLECTIVE_CASES + GLOBAL_CASES}
-    assert tested == {*RULES, *PRODUCT_RULES, *RESTATED, *COLLECTIVE_RULES}
+    assert tested == {*BUILT_IN, *RESTATED, *collectives.DERIVATIVES}
 
 
 @cases(CASES)

@@ -1,6 +1,8 @@
 """Tapes and accumulators."""
 
 import gc
+import json
+import re
 import threading
 import tracemalloc
 import weakref
@@ -20,12 +22,11 @@ def x(dev):
     return dev.replicate(np.array([1.0, 2.0, 3.0]))
 
 
-def dispatched(dev, monkeypatch):
-    """The ops that the device is given from now on."""
-    ops, kind = [], type(dev._dispatcher)
-    dispatch = kind.dispatch
-    monkeypatch.setattr(kind, "dispatch", lambda self, op: ops.append(op.name) or dispatch(self, op))
-    return ops
+def ops_in(path):
+    """The ops of a profile that the first device ran, whether fused or not."""
+    spans = [each for each in json.loads(path.read_text())["traceEvents"] if each["ph"] == "X"]
+    first = min(each["tid"] for each in spans)
+    return [op for each in spans if each["tid"] == first for op in re.findall(r"\w+", each["name"])]
 
 
 def test_a_replicated_source_gets_the_sum_over_devices(dev):
@@ -307,25 +308,25 @@ def test_the_backward_pass_does_not_wait(dev, x):
     assert_array_equal(found, [4, 4, 4])
 
 
-def test_a_tree_of_replicated_sources_takes_one_rendezvous(dev, monkeypatch):
+def test_a_tree_of_replicated_sources_takes_one_rendezvous(dev, tmp_path):
     weights, rows = dev.replicate([np.eye(3), np.eye(3), np.ones(3)]), dev.shard(np.ones((5, 3)))
     with pdev.GradientTape() as tape:
         tape.watch(weights)
         loss = pdev.all_reduce((rows @ weights[0].T @ (2 * weights[1]) + weights[2]).sum())
-    ops = dispatched(dev, monkeypatch)
-    found = tape.gradient(loss, weights)
-    assert ops.count("all_reduce") == 1
+    with dev.profile(tmp_path / "trace"):
+        found = tape.gradient(loss, weights)
+    assert ops_in(tmp_path / "trace").count("all_reduce") == 1
     assert_array_equal(found[2], [5, 5, 5])
 
 
-def test_only_the_wanted_gradients_are_computed(dev, monkeypatch):
+def test_only_the_wanted_gradients_are_computed(dev, tmp_path):
     a, b = dev.replicate([np.eye(3), np.eye(3)])
     with pdev.GradientTape() as tape:
         tape.watch([a, b])
         y = a @ np.sinc(b)
-    ops = dispatched(dev, monkeypatch)
-    tape.gradient(y, a)
-    assert ops.count("matmul") == 1
+    with dev.profile(tmp_path / "trace"):
+        tape.gradient(y, a)
+    assert ops_in(tmp_path / "trace").count("matmul") == 1
 
 
 def test_each_activation_is_freed_once_it_is_used(dev):

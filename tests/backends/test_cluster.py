@@ -201,7 +201,7 @@ def test_a_large_all_reduce_sends_about_two_arrays_per_worker(client):
     def bytes_sent(x):
         import pickle
 
-        from parallel_device._backends.dask_group import Post
+        from parallel_device._backends.dask.group import Post
 
         sizes, send = [], Post.send
         Post.send = lambda *message: sizes.append(len(pickle.dumps(message[1:]))) or send(*message)

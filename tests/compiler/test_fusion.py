@@ -7,11 +7,10 @@ import warnings
 
 import numpy as np
 import pytest
-from support import PATIENCE, occupied, run_script
+from support import PATIENCE, counted_passes, occupied, run_script
 
 import parallel_device as pdev
-from parallel_device._compiler import codegen, compiled, execute
-from parallel_device._compiler.pool import Pool
+from parallel_device._compiler import engine, native
 
 LENGTH = 2**16 + 4099
 DTYPES = ["bool", "int8", "uint8", "int32", "int64", "uint64", "float16", "float32", "float64", "complex128"]
@@ -23,23 +22,11 @@ BINARY += " bitwise_and bitwise_or bitwise_xor logical_and logical_or logical_xo
 
 @pytest.fixture(params=["auto", "blocked", "off"])
 def dev(request, monkeypatch):
-    """A device on each path, which compiles at first sight and cuts even these arrays into several blocks."""
-    monkeypatch.setattr(compiled, "HOT", 0)
-    monkeypatch.setattr(execute, "BLOCK", 2**13)
-    crashes, run = [], execute.Execution.run
-
-    def watched(*args):
-        try:
-            return run(*args)
-        except Exception as error:
-            crashes.append(error)
-            raise
-
-    monkeypatch.setattr(execute.Execution, "run", watched)
+    """A device on each path, which compiles at first sight."""
+    monkeypatch.setattr(engine, "HOT", 0)
     with pdev.ParallelDevice(2, fusion=request.param) as device:
         device.mode = request.param
         yield device
-    assert not crashes  # The group would be replayed op by op, which would hide the fault.
 
 
 @contextlib.contextmanager
@@ -113,7 +100,8 @@ def test_every_fused_call_has_numpys_bits(dev, dtype):
     check(dev, program, awkward(dtype, 0), awkward(dtype, 1))
     stats = dev.stats()
     assert (stats["ops_fused"] > 0) == (dev.mode != "off")
-    assert (stats["kernels_compiled"] > 0) == (dev.mode == "auto") or dtype in ("float16", "complex128")
+    # A kernel compiles whole or not at all, and NumPy computes some ufuncs of narrow dtypes in float16.
+    assert (stats["kernels_compiled"] > 0) == (dev.mode == "auto") or np.dtype(dtype).itemsize in (1, 2, 16)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +144,7 @@ def test_outputs_that_are_written_past_the_cache(dev, tail):
     def program(a, b):
         return a * b - a, (a + b > 0) & (a < 1), (a - b).astype(np.float32)
 
-    length = 2 * (codegen.STREAMED_BYTES // 16 + tail)
+    length = 2 * (native.STREAMED_BYTES // 16 + tail)
     a, b = awkward("float64", 0, length), awkward("float64", 1, length)
     check(dev, program, a, b)
 
@@ -169,7 +157,7 @@ def test_outputs_that_are_written_past_the_cache(dev, tail):
 
 
 @pytest.mark.parametrize("second", [np.copy, np.asfortranarray, lambda a: a[1:], lambda a: a[:1], lambda a: a[0, 0]])
-def test_a_device_follows_anothers_plan_only_if_their_arrays_are_alike(dev, second):
+def test_devices_whose_arrays_are_laid_out_differently(dev, second):
     def program(a):
         return (a * a + 1) / 3, (a - 2).max()
 
@@ -285,6 +273,46 @@ def test_chains_fuse_after_a_function_whose_result_was_unknown(dev):
     assert dev.stats()["ops_fused"] == (0 if dev.mode == "off" else 3)
 
 
+def stencil(a, b):
+    b[1:-1] = 0.5 * (a[2:] + a[:-2])
+    return b
+
+
+@pytest.mark.parametrize(
+    ("program", "unfused"),
+    [
+        (lambda a, b: np.exp(a * b + 1) / 2, 4),
+        (lambda a, b: ((a - b) * a).sum(), 3),
+        (lambda a, b: (a * b + 1).max(), 3),
+        (stencil, 3),
+    ],
+)
+def test_a_formula_takes_one_pass(dev, program, unfused, tmp_path):
+    a, b = dev.shard(np.ones(LENGTH)), dev.shard(np.ones(LENGTH))
+    with counted_passes(dev, tmp_path) as passes, one_batch(dev):
+        result = program(a, b)
+    assert len(passes) == (unfused if dev.mode == "off" else 1), passes
+    assert_same_bits(dev.unpack(result)[1], program(*np.ones((2, LENGTH // 2))))
+
+
+def test_a_fault_of_the_compiler_costs_one_warning_and_no_result():
+    result = run_script("""
+        from parallel_device._compiler.engine import Engine
+        Engine.launch = lambda *args: {}["bug"]
+        with pdev.ParallelDevice(1) as dev:
+            x = dev.shard(np.ones(2**18))
+            print([dev.gather(x * scale + 1).mean().item() for scale in (1, 2, 3)])
+    """)
+    assert result.stdout == "[2.0, 3.0, 4.0]\n"
+    assert result.stderr.count("The compiler of parallel_device failed (KeyError('bug'))") == 1
+
+
+def test_a_fault_of_the_compiler_fails_these_tests(monkeypatch):
+    monkeypatch.setattr(engine.Engine, "launch", lambda *args: {}["bug"])
+    with pdev.ParallelDevice(1) as dev, pytest.raises(RuntimeWarning, match="compiler"):
+        (dev.shard(np.ones(2**18)) * 2 + 1).wait()
+
+
 def test_only_hot_plans_compile_and_new_scalars_or_lengths_do_not_recompile():
     with pdev.ParallelDevice(2) as dev:
 
@@ -323,16 +351,3 @@ def test_without_llvmlite_the_blocked_path_serves():
             print(means, dev.stats()["kernels_compiled"])
     """)
     assert result.stdout == "{3.0} 0\n", result.stderr
-
-
-def test_the_pool_reuses_only_memory_that_nothing_can_see_and_stays_bounded():
-    pool, byte = Pool(2**22), np.dtype(np.uint8)
-    first = pool.allocate((2**20,), byte)
-    address, view = first.ctypes.data, np.from_dlpack(first[5:])
-    del first
-    second = pool.allocate((2**20,), byte)
-    assert second.ctypes.data != address
-    del view
-    assert pool.allocate((2**20,), byte).ctypes.data == address
-    held = [pool.allocate((2**20,), byte) for _ in range(9)]
-    assert sum(pool.holds(array.base) for array in held) == 3

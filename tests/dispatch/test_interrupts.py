@@ -50,10 +50,10 @@ def assert_sound(dev):
     assert not dispatcher.lock._is_owned()
     status = dev.wait_status(PATIENCE)
     assert status.ok, status
-    assert not any(worker.execution_mutex.locked() for worker in dispatcher.workers)
+    assert not any(thread.execution_mutex.locked() for thread in dispatcher.backend.threads)
     assert (dev.stats()["ops_in_flight"], dev.stats()["queue_depth"]) == (0, [0, 0])
     assert_components(dev.start(lambda: pdev.all_reduce(pdev.device_index() + 1)).join(PATIENCE), 3, 3)
-    assert dispatcher._snapshot_bytes == 0
+    assert dispatcher.admission.snapshot_bytes == 0
 
 
 def outcome(tensor):
@@ -115,9 +115,7 @@ def sweep(dev, action, size, is_occupied, allowed):
     ("name", "size"), [(name, 2) for name in READS] + [("elementwise", LARGE), ("collective", LARGE)]
 )
 def test_an_interrupted_op_leaves_its_input_alone(dev, name, size, is_occupied):
-    # A small elementwise op on an idle device takes the lock without calling `locked`.
-    is_inline = name in ("elementwise", "host operand") and size == 2 and not is_occupied
-    assert ("apply_now" if is_inline else "locked") in sweep(dev, READS[name], size, is_occupied, [{1}])
+    assert "locked" in sweep(dev, READS[name], size, is_occupied, [{1}])
 
 
 @pytest.mark.parametrize("is_occupied", [False, True], ids=["idle", "occupied"])

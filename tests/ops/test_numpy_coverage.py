@@ -140,6 +140,7 @@ def leaves(result):
 
 
 def compare(dev, source, variant, extras, replicated=False):
+    """Assert that a call acts as NumPy's does. Returns whether it gave a result, and not an error."""
     rows, lay_out = VARIANTS[variant]
     pools = [operands(0 if replicated else seed, count) for seed, count in enumerate(rows)]
     used = [name for name in compiled(source).co_names if name in pools[0]] + ["a"] * ("a" in source)
@@ -156,7 +157,7 @@ def compare(dev, source, variant, extras, replicated=False):
         with pytest.raises((ValueError, TypeError, IndexError, ZeroDivisionError, AttributeError)):
             evaluate(source, tensors | extras)
             dev.wait()
-        return
+        return False
     result = evaluate(source, tensors | extras)
     assert_same(dev, result, expected)
     for name, tensor in tensors.items():
@@ -168,10 +169,11 @@ def compare(dev, source, variant, extras, replicated=False):
                 is_view = any(np.shares_memory(each, host[name]) for each, host in zip(wanted, hosts))
                 assert np.shares_memory(part, tensor) == is_view, f"a view of {name}: {is_view} in NumPy"
     dev.wait()
+    return True
 
 
-@pytest.mark.parametrize("name", sorted(COMPARED))
-def test_agrees_with_numpy_on_each_device(dev, name, tmp_path_factory):
+def try_calls(dev, name, tmp_path_factory):
+    """Make each call of one subject. Returns how many gave NumPy's result, and what went wrong in the others."""
     extras = {"f": SUBJECTS[name]}
     variants = ["plain", "columns first"] if name.startswith("ufunc") and name not in table.UFUNCS else VARIANTS
     if name.startswith(("numpy.fft.irfft", "numpy.fft.hfft")):  # Of no entries, NumPy's is uninitialised memory.
@@ -181,15 +183,28 @@ def test_agrees_with_numpy_on_each_device(dev, name, tmp_path_factory):
         cases += [(source, "plain", True) for source in REPLICATED[name]]
         extras["file"] = tmp_path_factory.mktemp("data") / "numbers.txt"
         extras["file"].write_text("1 2 3")
-    failures = []
+    agreed, failures = 0, []
     for source, variant, replicated in cases:
         try:
             with warnings.catch_warnings(action="ignore"):
-                compare(dev, source, variant, extras, replicated)
+                agreed += compare(dev, source, variant, extras, replicated)
         except (Exception, pytest.fail.Exception) as error:
             failures.append(f"{name}: {source} [{variant}]: {type(error).__name__}: {error}")
             dev.wait_status()
+    return agreed, failures
+
+
+@pytest.fixture(scope="module")
+def tried(dev, tmp_path_factory):
+    """`try_calls`, once for each subject, whichever test asks first."""
+    return functools.cache(lambda name: try_calls(dev, name, tmp_path_factory))
+
+
+@pytest.mark.parametrize("name", sorted(COMPARED))
+def test_agrees_with_numpy_on_each_device(tried, name):
+    agreed, failures = tried(name)
     assert not failures, "\n".join(failures)
+    assert agreed
 
 
 @pytest.mark.parametrize("name", sorted(table.REFUSED.keys() & SUBJECTS.keys()))
@@ -209,6 +224,7 @@ def test_nothing_is_left_out():
     assert not COMPARED & table.REFUSED.keys()
 
 
-def test_at_least_95_percent_work():
-    print(f"{len(COMPARED)} of {len(SUBJECTS)} agree with NumPy {np.__version__}")
-    assert len(COMPARED) >= 0.95 * len(SUBJECTS)
+def test_at_least_95_percent_work(tried):
+    working = sum(agreed > 0 and not failures for agreed, failures in map(tried, sorted(COMPARED)))
+    print(f"{working} of {len(SUBJECTS)} agree with NumPy {np.__version__}")
+    assert working >= 0.95 * len(SUBJECTS)

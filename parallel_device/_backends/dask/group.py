@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from .._runtime.exceptions import twin
-from .._runtime.rendezvous import mismatch, overdue
-from .._runtime.step import Slot
-from .._runtime.waiting import Waiters, wake
-from .._status import DeviceLostError
-from .dask_wire import call_agent
+from ..._runtime.exceptions import twin
+from ..._runtime.rendezvous import mismatch, overdue
+from ..._runtime.slot import Slot
+from ..._runtime.waiting import Waiters, wake
+from ..._status import DeviceLostError
+from .wire import call_agent
 
 T = TypeVar("T")
 
@@ -84,14 +84,14 @@ class RemoteGroup:
         self._slot = slot
 
     def share(self, tag: str, payload: Any, combine: Callable[[list[Any]], T]) -> T:
-        return combine(self.exchange(tag, [payload] * len(self._slot.devices)))
+        return combine(self.exchange(tag, [payload] * len(self._slot.slots)))
 
     def leave(self) -> None:
         """The client tells the peers, when it hears that the step has finished here."""
 
     def exchange(self, tag: str, outgoing: Sequence[Any]) -> list[Any]:
         post, slot = self._post, self._slot
-        step, everyone = slot.step, range(len(slot.devices))
+        step, everyone = slot.step, range(len(slot.slots))
         step.check_cancelled()
         with post.lock:
             box = post.box(step.id)
@@ -112,17 +112,17 @@ class RemoteGroup:
                 tags: dict[int, str | None] = {source: each for source, (each, _) in arrived.items()}
                 tags |= {source: None for source, rounds in box.returned.items() if rounds <= number}
             if len(set(tags.values())) > 1:
-                box.broken = mismatch(slot.devices, tags)
+                box.broken = mismatch(slot.slots, tags)
             # The caller may change what it sent, so the sends must have finished too.
             is_complete = len(tags) == len(everyone) and all(sent.done() for sent in sends.values())
             return box.broken is not None or is_complete or bool(unreachable())
 
         if not step.block(is_over, post.changed, self._timeout):
             missing = [peer for peer in sends if peer not in arrived] or [to for to in sends if not sends[to].done()]
-            box.broken = overdue(slot.devices, tag, missing, self._timeout)
+            box.broken = overdue(slot.slots, tag, missing, self._timeout)
         elif box.broken is None and (lost := unreachable()):
             step.block(bool, post.changed, _VERDICT_SECONDS)
-            box.broken = DeviceLostError(f"{slot.device.name} cannot reach {slot.devices[lost[0]].name} for {tag}.")
+            box.broken = DeviceLostError(f"{slot.name} cannot reach {slot.slots[lost[0]].name} for {tag}.")
         if box.broken is not None:
             raise twin(box.broken)
         with post.lock:

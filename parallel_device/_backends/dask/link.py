@@ -1,6 +1,6 @@
-"""The client's side of a Dask device.
+"""The client's link to one agent.
 
-Each slot has two threads here. The sender takes everything from the slot's inbox, in order, and has one
+It has two threads. The sender takes everything from the slot's inbox, in order, and has one
 call to the agent outstanding at a time, so nothing overtakes. The listener polls for finished steps.
 """
 
@@ -10,70 +10,31 @@ import contextlib
 import itertools
 import threading
 import time
-import uuid
 from collections import deque
 from collections.abc import Sequence
 from queue import SimpleQueue
 from typing import Any
 
 import cloudpickle
-import distributed
 import numpy as np
 from distributed.actor import ProxyRPC
 
-from .._dispatch.dispatcher import Dispatcher
-from .._dispatch.queues import Row
-from .._ops.functions import Bundle
-from .._program.program import Path
-from .._program.spec import Form, form_of
-from .._runtime.device import Device
-from .._runtime.step import Cell, Step, Unplaced
-from .._runtime.waiting import Waiters, wait_for, wake
-from .._status import DeadlineExceededError, DeviceClosedError, DeviceLostError
-from .cpu import CpuDevice
-from .dask_agent import ERRSTATE_KEYS, Agent
-from .dask_wire import Laid, Remark, call_agent, pack_error, pack_kernel, unpack_error
+from ..._dispatch.dispatcher import Dispatcher
+from ..._dispatch.queues import Row
+from ..._ops.functions import Bundle, Invoke
+from ..._program.program import Instruction, Path
+from ..._program.spec import Form, form_of
+from ..._program.types import Component
+from ..._runtime.batch import Batch
+from ..._runtime.step import Cell, Step, Unplaced
+from ..._runtime.waiting import Waiters, wait_for, wake
+from ..._status import DeadlineExceededError, DeviceClosedError, DeviceLostError
+from .agent import ERRSTATE_KEYS
+from .wire import Laid, Order, Remark, call_agent, pack_error, pack_instruction, unpack_error
 
 _CHECK_SECONDS = 0.2
 _ANSWER_SECONDS = 3.0
 """A worker that has missed a collective's deadline, and then does not answer for this long, counts as lost."""
-_START_SECONDS = 60.0
-
-
-class DaskDevice(CpuDevice):
-    """One worker of a Dask cluster."""
-
-    _is_remote = True
-
-    def __init__(self, client: distributed.Client, address: str) -> None:
-        self.client: Any = client
-        self.address = address
-        self.name = f"dask:{address}"
-
-    def __repr__(self) -> str:
-        return f"<Device {self.name}>"
-
-    def _can_pair_with(self, peer: Device) -> bool:
-        return isinstance(peer, DaskDevice) and peer.client is self.client
-
-    def _connect(self, dispatcher: Dispatcher, fusion: str, timeout: float | None) -> list["RemoteWorker"]:
-        addresses = [device.address for device in dispatcher.devices]  # type: ignore[attr-defined]
-        if gone := set(addresses) - set(self.client.nthreads()):
-            raise DeviceLostError(f"{', '.join(sorted(gone))} has left the cluster. Call devices(client) again.")
-        keys = [f"parallel-device-{uuid.uuid4().hex}" for _ in addresses]
-        actors = [
-            self.client.submit(Agent, index, addresses, keys, fusion, timeout, key=key, workers=[address], actor=True)
-            for index, (address, key) in enumerate(zip(addresses, keys))
-        ]
-        for address, actor in zip(addresses, actors):
-            try:
-                error = actor.exception(_START_SECONDS)  # distributed.wait would need a default client.
-            except TimeoutError:
-                raise DeviceLostError(f"dask:{address} did not start within {_START_SECONDS} s.") from None
-            if error is not None:
-                error.add_note(f"Raised while starting dask:{address}. Is parallel_device installed there?")
-                raise error
-        return [RemoteWorker(dispatcher, index, actor) for index, actor in enumerate(actors)]
 
 
 class RemotePart:
@@ -92,14 +53,17 @@ class RemotePart:
         self._inbox.put(("free", self.key))
 
 
-class RemoteWorker:
-    def __init__(self, dispatcher: Dispatcher, index: int, actor: Any) -> None:
+class Link:
+    def __init__(
+        self, dispatcher: Dispatcher, links: list["Link"], index: int, client: Any, address: str, actor: Any
+    ) -> None:
         self.inbox: SimpleQueue[Any] = SimpleQueue()
-        self.count = 0
-        """Kernels compiled on the worker."""
+        self.kernels_compiled = 0
         self._dispatcher = dispatcher
+        self._links = links
         self._index = index
-        self._device: Any = dispatcher.devices[index]
+        self._client = client
+        self._address = address
         self._actor = actor
         self._keys = itertools.count()
         self._lock = threading.RLock()
@@ -109,18 +73,15 @@ class RemoteWorker:
         self._is_loss_known = False
         self._has_stopped = False
         self._replied: Waiters = set()
-        self._errstates: dict[tuple[Any, ...], tuple[str, ...]] = {}
+        self._functions: set[int] = set()
         self._threads = [
-            threading.Thread(target=target, name=f"parallel_device {self._device.name}", daemon=True)
+            threading.Thread(target=target, name=f"parallel_device dask:{self._address}", daemon=True)
             for target in (self._send_all, self._listen)
         ]
-
-    def start(self) -> None:
         for thread in self._threads:
             thread.start()
 
-    def stop(self) -> None:
-        self.inbox.put(None)
+    def join(self) -> None:
         for thread in self._threads:
             if thread.is_alive():
                 thread.join()
@@ -132,7 +93,7 @@ class RemoteWorker:
         return DeviceLostError(self._loss) if is_news and self._loss is not None else None
 
     def _call(self, method: str, content: Any = None, timeout: float = float("inf")) -> Any:
-        client, address, key = self._device.client, self._device.address, str(self._actor.key)
+        client, address, key = self._client, self._address, str(self._actor.key)
 
         async def call() -> Any:
             proxy: Any = ProxyRPC
@@ -153,7 +114,7 @@ class RemoteWorker:
         """Fail every step that the worker has not finished. That cancels them on the others, which frees those."""
         with self._lock:
             self._loss = self._loss or (
-                f"{self._device.name} was lost ({str(cause) or type(cause).__name__}), with its components. "
+                f"dask:{self._address} was lost ({str(cause) or type(cause).__name__}), with its components. "
                 "Open a new ParallelDevice on devices(client), and load a checkpoint."
             )
             while self._sent:
@@ -164,9 +125,7 @@ class RemoteWorker:
                 self._dispatcher.report(self._index, [step], time.perf_counter())
         wake(self._replied)
 
-    def read(self, parts: Sequence[tuple[Any, Path]]) -> list[Any]:
-        if not parts:
-            return []
+    def read(self, parts: Sequence[tuple[RemotePart, Path]]) -> list[Component]:
         reply: list[Any] = []
         self.inbox.put(("read", [(part.key, path) for part, path in parts], reply))
         if not wait_for(lambda: reply or self._loss or self._has_stopped, (self._replied,)) or not reply:
@@ -190,12 +149,12 @@ class RemoteWorker:
         items = [self.inbox.get()]
         while not self.inbox.empty():
             items.append(self.inbox.get())
-        steps = [step for item in items if type(item) is list for step in item]
+        steps = [step for item in items if type(item) is Batch for step, _, _ in item.work]
         with self._lock:
             self._sent += steps
         try:
             replies = [item[2] for item in items if type(item) is tuple and item[0] == "read"]
-            if messages := self._encode(items, steps[-1].id if steps else 0):
+            if messages := self._encode(items):
                 for reply, arrays in zip(replies, self._call("receive", messages)):
                     reply.append(arrays)
                     wake(self._replied)
@@ -203,26 +162,24 @@ class RemoteWorker:
             self._lose(error)
         return None not in items
 
-    def _encode(self, items: list[Any], last_id: int) -> list[Any]:
+    def _encode(self, items: list[Any]) -> list[Any]:
         messages: list[Any] = []
-        passing: dict[Cell, int] = {}
         for item in items:
-            if type(item) is list:
-                messages.append(("steps", [self._encode_step(step, last_id, passing, messages) for step in item]))
+            if type(item) is Batch:
+                messages.append(("run", *self._order(item, messages)))
             elif item is not None and item[0] == "answer" and item[2] is not None:
                 structure, parts = item[2]
                 messages.append(
-                    ("answer", None, (structure, [(self._key(cell, {}, messages), path) for cell, path in parts]))
+                    ("answer", None, (structure, [(self._key(cell, messages), path) for cell, path in parts]))
                 )
             elif item is not None:
                 messages.append(item[:2] if item[0] == "read" else item)
         return messages
 
-    def _key(self, cell: Cell, passing: dict[Cell, int], messages: list[Any]) -> int:
+    def _key(self, cell: Cell, messages: list[Any]) -> int | None:
         """The worker's name for a cell. Data that is still on the host is sent first."""
-        if cell in passing:
-            return passing[cell]
-        part = cell.parts[self._index]
+        if (part := cell.parts[self._index]) is None:
+            return None
         if type(part) is not RemotePart:
             data = part.host if type(part) is Unplaced else part
             form = form_of(data) if hasattr(data, "shape") else None
@@ -230,50 +187,43 @@ class RemoteWorker:
             messages.append(("put", part.key, Laid(data) if isinstance(data, np.ndarray) else data))
         return part.key
 
-    def _encode_step(self, step: Step, last_id: int, passing: dict[Cell, int], messages: list[Any]) -> tuple[Any, ...]:
-        step.on_abort = self._cancel_everywhere
-        inputs, claims, kernel = [], [], None
-        if not step.is_doomed():
-            try:
-                kernel = pack_kernel(step.kernel)
-            except Exception as error:
-                error.add_note(f"{step.name} and its arguments must be picklable to run on a cluster.")
-                step.fail(self._index, error)
+    def _order(self, batch: Batch, messages: list[Any]) -> Order:
+        program, sources = batch.bind()
+        order, last_id = Order([], [], {}, []), batch.work[-1][0].id
+        for source in sources:
+            if isinstance(source, tuple):
+                key = None if source[0].is_doomed() else self._key(source[0], messages)
+                order.sources.append((key, source[1], source[0].is_needed_after(last_id)))
             else:
-                inputs = [(self._key(cell, passing, messages), path) for cell, path in step.inputs]
-                claims = [(self._key(cell, passing, messages), cell.moved_to is not None) for cell in step.claims]
-        outputs = []
-        for cell in step.outputs:
-            outputs.append((key := next(self._keys), is_kept := cell.is_needed_after(last_id)))
-            if is_kept:
-                cell.parts[self._index] = RemotePart(self.inbox, key)
-            else:
-                passing[cell] = key
-        settings: Any = step.context.copy().run(np.geterr)
-        modes = tuple(settings.values())
-        if modes not in self._errstates:  # A callback cannot travel, so the modes that use one warn instead.
-            self._errstates[modes] = tuple(
-                "warn" if settings[k] in ("call", "log") else settings[k] for k in ERRSTATE_KEYS
-            )
-        is_described = any(spec is None or not spec.laid_out for spec in step.specs) or bool(step.claims)
-        errstate = self._errstates[modes]
-        return (
-            step.id,
-            step.name,
-            kernel,
-            inputs,
-            outputs,
-            step.specs,
-            claims,
-            step.targets,
-            step.small,
-            errstate,
-            is_described,
-        )
+                order.sources.append(source)
+        for (step, _, _), line in zip(batch.work, program.lines):
+            step.on_abort = self._cancel_everywhere
+            order.lines.append((None if step.is_doomed() else self._pack(step, line.instruction), *line[1:]))
+            is_described = step.outlines is not None
+            for register, cell in zip(line.results, step.outputs):
+                if register in program.kept:
+                    key = order.kept[register] = next(self._keys)
+                    cell.parts[self._index] = RemotePart(self.inbox, key)
+                    is_described |= not cell.is_foretold
+            modes: Any = step.context.copy().run(np.geterr)
+            # A callback cannot travel, so the modes that use one warn instead.
+            errstate = tuple(["warn" if modes[flag] in ("call", "log") else modes[flag] for flag in ERRSTATE_KEYS])
+            order.steps.append((step.id, step.name, errstate, is_described))
+        return order
+
+    def _pack(self, step: Step, instruction: Instruction) -> tuple[bytes, bool] | None:
+        if isinstance(instruction.function, Invoke):
+            self._functions.add(step.id)
+        try:
+            return pack_instruction(instruction)
+        except Exception as error:
+            error.add_note(f"{step.name} and its arguments must be picklable to run on a cluster.")
+            step.fail(self._index, error)
+            return None
 
     def _cancel_everywhere(self, step: Step) -> None:
-        for worker in self._dispatcher.workers:
-            worker.inbox.put(("cancel", step.id))
+        for link in self._links:
+            link.inbox.put(("cancel", step.id))
 
     def _listen(self) -> None:
         try:
@@ -283,7 +233,7 @@ class RemoteWorker:
             self._lose(error)
 
     def _hear(self, news: list[Any], compiled: int) -> bool:
-        self.count = compiled
+        self.kernels_compiled = compiled
         for kind, *content in news:
             if kind == "stopped":
                 return False
@@ -307,12 +257,13 @@ class RemoteWorker:
 
     def _note(self, step: Step, remark: Remark) -> None:
         dispatcher, index = self._dispatcher, self._index
-        peers = [each for each in dispatcher.workers if isinstance(each, RemoteWorker) and each is not self]
-        behind = [each for each in peers if dispatcher.progress[each._index] < step.id]
+        behind = [link for link in self._links if link is not self and dispatcher.progress[link._index] < step.id]
+        is_function = step.id in self._functions
+        self._functions.discard(step.id)
         if remark.error is not None:
             step.fail(index, error := unpack_error(remark.error))
-            for worker in behind if isinstance(error, DeadlineExceededError) else ():
-                threading.Thread(target=worker._probe, args=(step,), daemon=True).start()
+            for link in behind if isinstance(error, DeadlineExceededError) else ():
+                threading.Thread(target=link._probe, args=(step,), daemon=True).start()
         elif remark.is_aborted:
             step.abort()
         else:
@@ -325,8 +276,8 @@ class RemoteWorker:
                     )
                 elif result is not None and cell.parts[index] is not None:
                     cell.parts[index].describe(result)
-            for worker in behind if step.is_function else ():
-                worker.inbox.put(("left", step.id, index, remark.rounds))
+            for link in behind if is_function else ():
+                link.inbox.put(("left", step.id, index, remark.rounds))
 
     def _probe(self, step: Step) -> None:
         """A worker that is stopped, and not just slow, would keep the step from ever retiring."""
@@ -355,12 +306,3 @@ class RemoteWorker:
             self.inbox.put(("answer", pack_error(error), None))
         else:
             self.inbox.put(("answer", None, answer))
-
-
-def devices_of(client: distributed.Client) -> list[Device]:
-    if not isinstance(client, distributed.Client) or client.asynchronous:
-        raise TypeError(f"devices takes a distributed.Client that is not asynchronous: got {client!r}.")
-    addresses = sorted(client.nthreads())  # type: ignore[no-untyped-call]
-    if not addresses:
-        raise ValueError("The cluster has no workers yet. Call client.wait_for_workers(n) first.")
-    return [DaskDevice(client, address) for address in addresses]

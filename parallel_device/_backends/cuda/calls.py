@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from .._ops import catalog
-from .._ops.call import set_flat
+from ..._ops.call import set_flat
+from ..._ops.record import Kind, op_of
 
 _ARRAYS_ONLY = {np.where: 1, np.dot: 2}
 """How many of its first arguments CuPy wants as arrays, even if they are scalars."""
@@ -26,7 +26,7 @@ def call_on_cupy(cupy: Any, function: Any, args: tuple[Any, ...], kwargs: dict[s
         )
     elif function is np.choose and isinstance(args[1], list | tuple):
         args = (args[0], cupy.stack(cupy.broadcast_arrays(*map(cupy.asarray, args[1]))), *args[2:])
-    elif function in catalog.JOINS and function not in (np.block, np.append) and isinstance(args[0], list | tuple):
+    elif op_of(function).kind is Kind.JOIN and isinstance(args[0], list | tuple):
         args = ([cupy.asarray(item) for item in args[0]], *args[1:])
     elif count := _ARRAYS_ONLY.get(function):
         args = (*map(cupy.asarray, args[:count]), *args[count:])

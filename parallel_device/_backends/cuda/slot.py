@@ -7,15 +7,18 @@ returned to its stream's memory pool while another stream is still reading it.
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from .._compiler.plan import Plan
-from .._runtime.device import Device
-from .cuda_calls import call_on_cupy
-from .cuda_source import KernelSource, source_of
+from ..._compiler.kernel import Kernel
+from ..._program.program import follow
+from ..._program.types import Args, Component, Function, Kwargs
+from ..._runtime.device import Device
+from ..slot import LocalSlot
+from .calls import call_on_cupy
+from .source import KernelSource, source_of
 
 
 def _import_cupy() -> Any:
@@ -30,17 +33,15 @@ def _import_cupy() -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _kernel_for(plan: Plan) -> tuple[KernelSource, Any] | None:
-    if (source := source_of(plan)) is None:
+def _compiled(kernel: Kernel) -> tuple[KernelSource, Any] | None:
+    if (source := source_of(kernel)) is None:
         return None
     # Contraction into fused multiply-adds would round differently from one call per op.
-    kernel = _import_cupy().ElementwiseKernel(*source[:3], "parallel_device_fused", options=("--fmad=false",))
-    return source, kernel
+    return source, _import_cupy().ElementwiseKernel(*source[:3], "parallel_device_fused", options=("--fmad=false",))
 
 
-class CudaDevice(Device):
-    _views_keep_base = True
-    _fuses = True
+class CudaSlot(LocalSlot):
+    fuses = True
 
     def __init__(self, number: int) -> None:
         self.name = f"cuda:{number}"
@@ -53,33 +54,33 @@ class CudaDevice(Device):
             found = f"only {count}, numbered from 0" if count else f"none{reason}"
             raise ValueError(f"There is no GPU for {self.name}: CuPy is installed, and finds {found}.")
         self._number = number
-        with self._selected():
+        with self.selected():
             self._stream = cupy.cuda.Stream(non_blocking=True)
             # A blocking event lets the waiting thread sleep, not spin.
             self._finished = cupy.cuda.Event(block=True, disable_timing=True)
 
-    def _selected(self) -> Any:
+    def selected(self) -> Any:
         """The current device is per thread. A CuPy Device object is not safe to share, so each use makes one."""
         return self._cupy.cuda.Device(self._number)
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
-        with self._selected(), self._stream:
+        with self.selected(), self._stream:
             yield
 
-    def synchronize(self, arrays: Sequence[Any]) -> None:
+    def synchronize(self, arrays: Sequence[Component]) -> None:
         self._finished.record(self._stream)
         self._finished.synchronize()
 
-    def to_device(self, array: Any) -> Any:
+    def to_device(self, array: Component) -> Any:
         return self._cupy.asarray(array, blocking=True)
 
-    def to_host(self, array: Any) -> Any:
-        with self._selected():
+    def to_host(self, array: Component) -> Any:
+        with self.selected():
             return array.get(order="A")
 
-    def from_peer(self, array: Any, peer: Device) -> Any:
-        if not isinstance(peer, CudaDevice):
+    def from_peer(self, array: Component, peer: Device) -> Any:
+        if not isinstance(peer, CudaSlot):
             return super().from_peer(array, peer)
         self._stream.wait_event(peer._finished)
         if peer._number == self._number:
@@ -91,30 +92,39 @@ class CudaDevice(Device):
         self.synchronize([result])  # `array` may be a temporary, in the peer's memory.
         return result
 
-    def _copied(self, array: Any, order: str = "K") -> Any:
+    def _copied(self, array: Component, order: str = "K") -> Any:
         """A finished copy, made on the calling thread's stream: after its earlier work, and from its pool."""
-        with self._selected():
+        with self.selected():
             copy = array.copy(order)
             self._cupy.cuda.get_current_stream().synchronize()
         return copy
 
     # CuPy arrays cannot be marked read-only, so users get copies.
-    _private_copy = _lend = _copied
+    private_copy = _copied
 
-    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def writable(self, registers: list[Component], base: int, is_spent: bool) -> Component:
+        return registers[base] if is_spent and self.engine.is_exclusive(registers, base) else registers[base].copy("K")
+
+    def call(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         return call_on_cupy(self._cupy, function, args, kwargs)
 
-    def _owns(self, array: Any) -> bool:
+    def owns(self, array: Component) -> bool:
         return isinstance(array, self._cupy.ndarray) and array.device.id == self._number
 
-    def _run_fused(self, plan: Plan, operands: Sequence[Any], shape: tuple[int, ...]) -> Sequence[Any] | None:
-        if len(plan.nodes) == 1 or not plan.kept or (found := _kernel_for(plan)) is None:
-            return None
-        source, kernel = found
-        arguments = [
-            operand if isinstance(operand := operands[~register], self._cupy.ndarray) else np.array(operand, dtype)[()]
-            for register, dtype in source.parameters
-        ]
-        results = [self._cupy.empty(shape, plan.nodes[node].dtype) for node in plan.kept]
-        kernel(*arguments, *results)
-        return results
+    def launch(self, kernel: Kernel, registers: list[Component], heeds: Callable[[set[str]], bool]) -> bool:
+        if len(kernel.nodes) == 1 or not kernel.outputs or (found := _compiled(kernel)) is None:
+            return False
+        source, function = found
+        arguments = []
+        for register, path, dtype in source.parameters:
+            operand = follow(registers[register], path, self.index)
+            try:
+                arguments.append(operand if isinstance(operand, self._cupy.ndarray) else np.array(operand, dtype)[()])
+            except OverflowError:  # NumPy can compare with an integer that does not fit the kernel's type.
+                return False
+        results = [self._cupy.empty(kernel.shape, access.dtype) for _, access in kernel.outputs]
+        function(*arguments, *results)
+        self.synchronize(results)
+        for register, result in zip(kernel.stores, results):
+            registers[register] = result
+        return True

@@ -1,6 +1,7 @@
 """What travels between the client and the agents on Dask workers, and the call that carries it."""
 
 import contextlib
+import functools
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -9,9 +10,10 @@ import tblib
 import tblib.pickling_support
 from distributed.protocol.serialize import Serialize
 
-from .._ops.call import Call, Kind
-from .._program.layout import order_of
-from .._runtime.exceptions import chain_of, restore_slots, slots_of
+from ..._program.layout import order_of
+from ..._program.program import Instruction, Path
+from ..._program.types import Array, Number
+from ..._runtime.exceptions import chain_of, restore_slots, slots_of
 
 
 class Parcel:
@@ -36,7 +38,7 @@ async def call_agent(connection: Any, key: str, method: str, content: Any = None
 class Laid:
     """An array that keeps the order of its axes in memory, of which pickle keeps only C and Fortran order."""
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: Array) -> None:
         self._array = array
 
     def __reduce__(self) -> Any:
@@ -44,27 +46,21 @@ class Laid:
         return _lay_out, (self._array.transpose(order), np.argsort(order).tolist())
 
 
-def _lay_out(stored: Any, axes: list[int]) -> Any:
+def _lay_out(stored: Array, axes: list[int]) -> Array:
     return stored.copy().transpose(axes)  # A copy is aligned, and owns its memory, so writes can reuse it.
 
 
-class WireStep(NamedTuple):
-    """A step, with its cells as keys. It is sent as a plain tuple, which pickles faster."""
+class Order(NamedTuple):
+    """A batch, with its cells as keys."""
 
-    id: int
-    name: str
-    kernel: Any
-    inputs: list[tuple[int, Any]]
-    outputs: list[tuple[int, bool]]
-    """Each key, and whether the client may use it in a later batch."""
-    specs: Any
-    claims: list[tuple[int, bool]]
-    """Each key, and whether its buffers may be reused."""
-    targets: Any
-    small: bool
-    errstate: tuple[str, ...]
-    is_described: bool
-    """The client needs to be told what the results look like."""
+    lines: list[tuple[tuple[bytes, bool] | None, tuple[tuple[int, Path], ...], tuple[int, ...]]]
+    """Those of its program, each with its instruction pickled, or `None` if its step has failed already."""
+    sources: list[tuple[int | None, Path, bool] | Number]
+    """For an array: its key, its views, and whether anything needs it afterwards."""
+    kept: dict[int, int]
+    """The key for each register that is kept."""
+    steps: list[tuple[int, str, tuple[str, ...], bool]]
+    """The id, name and ``errstate`` of each, and whether the client must be told what its results look like."""
 
 
 class Remark(NamedTuple):
@@ -79,19 +75,18 @@ class Remark(NamedTuple):
     """How many collectives it took part in."""
 
 
-def pack_kernel(kernel: Any) -> Any:
-    """NumPy's own calls travel as data. Anything else is pickled by itself, so that it can fail by itself."""
-    if type(kernel) is Call and kernel.kind is not Kind.OTHER:
-        function = kernel.function
-        if not isinstance(function, np.ufunc) or getattr(np, function.__name__, None) is function:
-            return function, kernel.args, kernel.kwargs, kernel.kind, kernel.outputs
-    return cloudpickle.dumps(kernel)
+_pack_data = functools.lru_cache(maxsize=1024)(cloudpickle.dumps)
+_unpack_data = functools.lru_cache(maxsize=1024)(cloudpickle.loads)
 
 
-def unpack_kernel(packed: Any) -> Any:
-    if packed is None:  # The step was cancelled before it was sent.
-        return None
-    return Call(*packed) if type(packed) is tuple else cloudpickle.loads(packed)
+def pack_instruction(instruction: Instruction) -> tuple[bytes, bool]:
+    """Each is pickled by itself, so that it can fail by itself."""
+    return (_pack_data if instruction.is_data else cloudpickle.dumps)(instruction), instruction.is_data
+
+
+def unpack_instruction(pickled: bytes, is_data: bool) -> Instruction:
+    instruction: Instruction = (_unpack_data if is_data else cloudpickle.loads)(pickled)
+    return instruction
 
 
 def pack_error(error: BaseException) -> tuple[bytes | None, str, str, Any]:

@@ -7,6 +7,7 @@ and appends to the outbox, which the client polls. Neither ever blocks the other
 import asyncio
 import contextlib
 import contextvars
+import functools
 import itertools
 import time
 import weakref
@@ -19,29 +20,41 @@ import cloudpickle
 import distributed
 import numpy as np
 
-from .._dispatch.queues import Entry
-from .._ops.functions import Bundle
-from .._program.program import follow
-from .._program.spec import form_of
-from .._runtime.step import Cell, Slot, Step
-from .._runtime.waiting import Waiters, wait_for, wake
-from .cpu import CpuDevice
-from .dask_group import Post, RemoteGroup
-from .dask_wire import Laid, Parcel, Remark, WireStep, pack_error, unpack_error, unpack_kernel
-from .local import compiler_for, device_thread
+from ..._dispatch.queues import Entry
+from ..._ops.functions import Bundle
+from ..._program.program import Instruction, Line, Path, Program, follow
+from ..._program.spec import form_of
+from ..._program.types import Component, Number
+from ..._runtime.batch import Binding
+from ..._runtime.step import Cell, Step
+from ..._runtime.thread import DeviceThread
+from ..._runtime.waiting import Waiters, wait_for, wake
+from ..cpu import CpuSlot
+from ..local import seat
+from ..run import Run
+from .group import Post, RemoteGroup
+from .wire import Laid, Order, Parcel, Remark, pack_error, unpack_error, unpack_instruction
 
 ERRSTATE_KEYS = ("divide", "over", "under", "invalid")
 _POLL_SECONDS = 5.0
-_FAILED: Any = "failed"
-"""Marks a cell as failed. Only the client knows, or needs, the failure itself."""
+
+
+_SKIP = Instruction(int, (), {})
 
 
 def _nobody() -> None:
     """The owner of a cell that the client has let go."""
 
 
-def _raising(error: BaseException, slot: Slot, arrays: Any) -> Any:
+def _raise(error: BaseException) -> None:
     raise error
+
+
+@functools.cache
+def _context(errstate: tuple[str, ...]) -> contextvars.Context:
+    context = contextvars.Context()
+    context.run(np.seterr, **dict(zip(ERRSTATE_KEYS, errstate)))  # type: ignore[arg-type]
+    return context
 
 
 class _Station:
@@ -52,33 +65,26 @@ class _Station:
         self._cells: dict[int, Cell] = {}
         self._own_keys = itertools.count(-1, -1)
         self._steps: dict[int, Step] = {}
-        self._described: set[int] = set()
-        self._contexts: dict[tuple[str, ...], contextvars.Context] = {}
         self._outbox: deque[Any] = deque()
         self._has_news = asyncio.Event()
         self._is_signalled = False
         self._answers: deque[Any] = deque()
         self._answered: Waiters = set()
-        self._compiler = compiler_for(fusion)
         self.post = Post(worker, addresses, keys)
         self.queues = self
-        devices = [CpuDevice(0) for _ in addresses]
-        for device, address in zip(devices, addresses):
-            device.name = f"dask:{address}"
-        group = partial(RemoteGroup, self.post, timeout)
-        self._thread = device_thread(
-            index, devices, group=group, home=self, report=self._report, fusion=fusion, compiler=self._compiler
+        slots = [CpuSlot(f"dask:{address}") for address in addresses]
+        self._engine = seat(slots, self, partial(RemoteGroup, self.post, timeout), fusion)
+        self._thread: DeviceThread[tuple[list[Step], Binding]] = DeviceThread(
+            slots[index], lambda work: Run(slots[index], *work, BaseException).run(self._report), self._engine.rest
         )
         self._thread.start()
 
     def receive(self, messages: list[Any]) -> list[Any]:
         """Act on the client's messages, in order. Returns the results of its reads."""
-        batch: list[Step] = []
-        passing: dict[int, Cell] = {}
         results = []
         for kind, *content in messages:
-            if kind == "steps":
-                batch += [self._step(WireStep(*wire), passing) for wire in content[0]]
+            if kind == "run":
+                self._thread.inbox.put(self._bind(Order(*content)))
             elif kind == "put":
                 self._cells[content[0]] = self._cell(content[1])
             elif kind == "free" and (cell := self._cells.pop(content[0], None)) is not None:
@@ -92,67 +98,54 @@ class _Station:
                 wake(self._answered)
             elif kind == "read":
                 results.append([self._fetch(key, path) for key, path in content[0]])
-        if batch:
-            self._thread.inbox.put(batch)
         return results
 
-    def _cell(self, part: Any = None) -> Cell:
+    def _cell(self, part: Component = None) -> Cell:
         parts: Any = {self._index: part}  # Only this device's entry is ever used.
         return Cell(parts)
 
-    def _fetch(self, key: int, path: Any) -> Any:
+    def _fetch(self, key: int, path: Path) -> Component:
         return follow(self._cells[key].parts[self._index], path, self._index)
 
-    def _step(self, wire: WireStep, passing: dict[int, Cell]) -> Step:
-        try:
-            kernel = unpack_kernel(wire.kernel)
-        except Exception as error:
-            error.add_note("The function could not be unpickled on the worker. Are its modules installed there?")
-            kernel = partial(_raising, error)
-        inputs = [(passing.get(key) or self._cells[key], path) for key, path in wire.inputs]
-        step = self._steps[wire.id] = Step(wire.name, kernel, inputs, [], ("", 0))
-        step.id, step.specs, step.small, step.targets = wire.id, wire.specs, wire.small, wire.targets
-        step.aborted = kernel is None
-        if (context := self._contexts.get(wire.errstate)) is None:
-            context = self._contexts[wire.errstate] = contextvars.Context()
-            context.run(np.seterr, **dict(zip(ERRSTATE_KEYS, wire.errstate)))  # type: ignore[arg-type]
-        step.context = context
-        for cell, _ in inputs:
-            cell.last_use = wire.id
-        if wire.claims:
-            step.claims = [passing.get(key) or self._cells[key] for key, _ in wire.claims]
-            for cell, (_, is_spent) in zip(step.claims, wire.claims):
-                cell.moved_to = is_spent or None
-        for key, is_kept in wire.outputs:
-            step.outputs.append(cell := self._cell())
-            cell.step = step
-            (self._cells if is_kept else passing)[key] = cell
-            if not is_kept:
-                cell.owner = _nobody
-        if wire.is_described:
-            self._described.add(wire.id)
-            step.outlines = {}
-        return step
+    def _bind(self, order: Order) -> tuple[list[Step], Binding]:
+        steps, lines = [], []
+        for (step_id, name, errstate, is_described), (packed, operands, results) in zip(order.steps, order.lines):
+            steps.append(step := self._steps.setdefault(step_id, Step(step_id, name, ("", 0), _context(errstate))))
+            step.aborted, step.outlines = packed is None, {} if is_described else None
+            step.outputs = [self._cell() for _ in results]
+            self._cells.update({order.kept[r]: cell for r, cell in zip(results, step.outputs) if r in order.kept})
+            try:
+                instruction = _SKIP if packed is None else unpack_instruction(*packed)
+            except Exception as error:
+                error.add_note("The function could not be unpickled on the worker. Are its modules installed there?")
+                instruction = Instruction(_raise, (error,), {})
+            lines.append(Line(instruction, operands, results))
+        sources: list[tuple[Cell, Path] | Number] = []
+        for source in order.sources:
+            if isinstance(source, tuple):
+                key, path, is_needed = source
+                cell = self._cell() if key is None else self._cells[key]
+                cell.last_use, cell.owner = steps[-1].id, cell.owner if is_needed else _nobody
+                sources.append((cell, path))
+            else:
+                sources.append(source)
+        return steps, Binding(Program(tuple(lines), len(sources), frozenset(order.kept)), sources)
 
     def _report(self, index: int, steps: list[Step], began: float) -> None:
         """On the device thread."""
         remarks = {}
         for step in steps:
             rounds = self.post.finish(step.id)
-            if step.id in self._described and not step.aborted:
+            if step.outlines is not None and not step.aborted:
                 self._check_structure(step)
-            if step.aborted or step.id in self._described:
+            if step.aborted or step.outlines is not None:
                 error = step.errors.get(index)
                 results = None if step.aborted else [self._describe(cell.parts[index]) for cell in step.outputs]
                 outline = None if results is None else (step.outlines or {}).get(index)
                 remarks[step.id] = Remark(results is None, error and pack_error(error), outline, results, rounds)
-                self._described.discard(step.id)
-            for cell in step.outputs:
-                cell.failure = _FAILED if step.id in remarks and remarks[step.id].is_aborted else None
-                cell.step = None
             del self._steps[step.id]
-            step.inputs, step.outputs, step.claims, step.errors = [], [], (), {}
-            step.kernel = step.pattern = None  # type: ignore[assignment]
+            step.errors = {}
+            step.forget_arguments()
         self._tell("finished", len(steps), time.perf_counter() - began, any(step.fused for step in steps), remarks)
 
     def _check_structure(self, step: Step) -> None:
@@ -184,8 +177,7 @@ class _Station:
                 await asyncio.wait_for(self._has_news.wait(), _POLL_SECONDS)
         self._has_news.clear()
         self._is_signalled = False
-        compiled = 0 if self._compiler is None else self._compiler.count
-        return [self._outbox.popleft() for _ in range(len(self._outbox))], compiled
+        return [self._outbox.popleft() for _ in range(len(self._outbox))], self._engine.kernels_compiled
 
     def lanes(self, name: str) -> "_RemoteLanes":
         return _RemoteLanes(self, name)
@@ -222,7 +214,7 @@ class _RemoteLanes:
     def __init__(self, station: _Station, name: str) -> None:
         self._ask = partial(station.ask, name)
 
-    def put_entry(self, step: Step, index: int, structure: Any, parts: list[Any], timeout: float | None) -> None:
+    def put_entry(self, step: Step, index: int, structure: Any, parts: list[Component], timeout: float | None) -> None:
         self._ask("put", timeout, cloudpickle.dumps(structure), [Laid(np.asarray(part)) for part in parts])
 
     def get_entry(self, step: Step, index: int, timeout: float | None) -> Any:

@@ -1,0 +1,175 @@
+"""Derivatives of functions that copy, view, rearrange or write entries."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.stride_tricks import sliding_window_view
+
+from .._ops.call import Cast, Method, identity, name_of, pick, set_flat
+from .._ops.views import contiguous, einsum_view
+from .._program.program import View
+from .._program.template import PerDevice, leaves_of, per_device, substitute
+from .._program.types import Function
+from .._tensor.reference import _write_through
+from .._tensor.views import derive, sliced, take_view
+from . import shaping
+from .shaping import Axis, Derivative, Gradient, Place, Tensor, Unsupported, by_position, reshaped, unchanged, xp
+
+
+def _getitem(g: Tensor, y: Tensor, x: Tensor, key: tuple[object, ...]) -> Tensor:
+    return shaping.scatter(g, x.shapes, key, accumulate=any(isinstance(entry, Tensor) for entry in key))
+
+
+def _order(*args: object, order: str | None = None, **options: object) -> str:
+    """The order of a reshape. A and K depend on the layout, which a gradient does not share."""
+    order = next((arg for arg in args if isinstance(arg, str)), order or "C").upper()
+    if order not in ("C", "F"):
+        raise Unsupported(f"with order={order!r}")
+    return order
+
+
+def _transpose(g: Tensor, y: Tensor, x: Tensor, axes: Axis = None) -> Tensor:
+    return xp.transpose(g, None if axes is None else np.argsort(normalize_axis_tuple(axes, x.ndim)).tolist())
+
+
+def _constant(*args: object, **kwargs: object) -> None:
+    return None
+
+
+def _tagged(template: object, chosen: int | None) -> object:
+    """Integer stand-ins for the arrays in an argument: `numbered` for the chosen one, and zeros for the rest."""
+    numbers = itertools.count()
+
+    def tag(leaf: object) -> Tensor | int:
+        is_chosen = next(numbers) == chosen
+        if not isinstance(leaf, Tensor):
+            return 0
+        return shaping.numbered(leaf) if is_chosen else xp.zeros_like(leaf, np.intp)
+
+    return substitute(template, tag)
+
+
+def rearrangement(function: Function, data: tuple[int, ...] = (0,), *, writes: bool = False) -> Derivative:
+    """The derivative of a function that only moves the entries of the arguments at `data`: follow where they go."""
+
+    def derivative(at: Place, g: Tensor, y: Tensor, *args: object, **kwargs: object) -> Tensor:
+        position, number = (at, 0) if isinstance(at, int) else at
+        if position not in data:
+            raise Unsupported("with respect to that argument")
+        chosen = {place: number if place == position else None for place in data}
+        tagged: list[Any] = [_tagged(arg, chosen[place]) if place in data else arg for place, arg in enumerate(args)]
+        options = {name: value for name, value in kwargs.items() if name not in ("dtype", "casting", "constant_values")}
+        origins = function(*tagged, **options)
+        return shaping.traced_back(g, tagged[0] if writes else origins, leaves_of(args[position])[number])
+
+    return derivative
+
+
+def _pad(
+    at: Place, g: Tensor, y: Tensor, x: Tensor, pad_width: object, mode: str = "constant", **options: object
+) -> Gradient:
+    if mode not in ("constant", "edge", "wrap", "reflect", "symmetric") or options.get("reflect_type") == "odd":
+        raise Unsupported(f"in mode {mode!r}")
+    return rearrangement(np.pad)(at, g, y, x, pad_width, mode, **options)
+
+
+def _sort(g: Tensor, y: Tensor, x: Tensor, axis: int | None = -1, *args: object, **options: object) -> Tensor:
+    places = xp.argsort(xp.argsort(x, axis, kind="stable"), -1 if axis is None else axis)
+    return reshaped(xp.take_along_axis(g, places, -1 if axis is None else axis), x)
+
+
+def _concatenate(
+    at: Place, g: Tensor, y: Tensor, arrays: Sequence[Tensor], axis: int | None = 0, **options: object
+) -> Gradient:
+    if axis is None or isinstance(at, int) or not all(isinstance(array, Tensor) for array in arrays):
+        return rearrangement(np.concatenate)(at, g, y, arrays, axis)
+    axis, parts = normalize_axis_index(axis, g.ndim), []
+    for shapes in zip(*(array.shapes for array in arrays[: at[1] + 1])):
+        end = sum(shape[axis] for shape in shapes)
+        parts.append(slice(end - shapes[-1][axis], end))
+    return sliced(g, axis, per_device(parts))
+
+
+def _stack(at: Place, g: Tensor, y: Tensor, arrays: Sequence[Tensor], axis: int = 0, **options: object) -> Gradient:
+    if isinstance(at, int) or not all(isinstance(array, Tensor) for array in arrays):
+        return rearrangement(np.stack)(at, g, y, arrays, axis)
+    return sliced(g, normalize_axis_index(axis, g.ndim), at[1])
+
+
+def _pick(at: tuple[int, int], g: Tensor, y: Tensor, positions: PerDevice, candidates: Sequence[Tensor]) -> Tensor:
+    flags = PerDevice(tuple(position == at[1] for position in positions.values))
+    return shaping.only_where(flags, g, candidates[at[1]])
+
+
+def _written_through(
+    at: Place, g: Tensor, y: Tensor, flags: PerDevice, indices: object, view: View, base: Tensor, own: Tensor
+) -> Tensor:
+    """A write that reaches `base` only on the devices where `own` is a view of it."""
+    if at == 4:
+        return shaping.only_where(flags, seen_through(g, [view]), own)
+    rest = xp.pad(xp.ravel(g), (1, 0))
+    rest[shaping.only_where(flags, seen_through(shaping.numbered(g), [view]), own)] = 0
+    return reshaped(rest[1:], g)
+
+
+def seen_through(tensor: Tensor, path: Sequence[View]) -> Tensor:
+    """The entries of `tensor` that these views select from an array of its shape, whatever the two layouts."""
+    for view in path:
+        # Windows overlap, so which of several writes to one entry survives cannot be told.
+        if view.function not in DERIVATIVES or view.function is sliding_window_view:
+            raise Unsupported(f"made by {name_of(view.function)}")
+        if view.function in _RESHAPES:
+            _order(*view.args, **view.kwargs)
+        options = {name: value for name, value in view.kwargs.items() if name != "copy"}
+        tensor = derive(tensor, View(view.function, view.args, options, view.varies))
+    return tensor
+
+
+def _indexed(g: Tensor, key: object) -> Tensor:
+    has_arrays = any(isinstance(leaf, Tensor) for leaf in leaves_of(key))
+    return g[key] if has_arrays else take_view(g, operator.getitem, key)
+
+
+_MOVES = (
+    *(np.take, np.take_along_axis, np.tile, np.repeat, np.resize, np.delete, np.tril, np.triu, np.diag, np.diagflat),
+    *(np.diagonal, np.linalg.diagonal, np.rot90, np.rollaxis, np.roll, np.fft.fftshift, np.fft.ifftshift),
+    *(np.hstack, np.vstack, np.dstack, np.column_stack, np.block, sliding_window_view, einsum_view),
+)
+_AT_LEAST = np.atleast_1d, np.atleast_2d, np.atleast_3d
+_RESHAPES = (np.reshape, np.ravel, Method("flatten"), np.squeeze, np.expand_dims, *_AT_LEAST)
+_PUTS: tuple[Function, ...] = (operator.setitem, set_flat, np.put, np.putmask, np.place, np.put_along_axis)
+_OWN_INVERSES = (np.swapaxes, np.matrix_transpose, np.linalg.matrix_transpose, np.flip, np.fliplr, np.flipud)
+_COPIES = (identity, np.copy, Method("copy"), Method("astype"), Cast, np.broadcast_to, np.real, contiguous)
+
+DERIVATIVES: dict[object, Derivative] = {
+    **dict.fromkeys(_COPIES, by_position(unchanged)),
+    **dict.fromkeys(_RESHAPES, by_position(lambda g, y, x, *args, **options: reshaped(g, x, _order(*args, **options)))),
+    **{function: rearrangement(function) for function in _MOVES},
+    **dict.fromkeys([np.zeros_like, np.ones_like, np.imag], _constant),
+    np.full_like: by_position(_constant, unchanged),
+    np.transpose: by_position(_transpose),
+    np.moveaxis: by_position(lambda g, y, x, source, destination: xp.moveaxis(g, destination, source)),
+    **{f: by_position(lambda g, y, x, *args, undo=f, **kwargs: undo(g, *args, **kwargs)) for f in _OWN_INVERSES},
+    np.pad: _pad,
+    np.concatenate: _concatenate,
+    np.stack: _stack,
+    np.append: rearrangement(np.append, (0, 1)),
+    np.insert: rearrangement(np.insert, (0, 2)),
+    np.compress: rearrangement(np.compress, (1,)),
+    np.choose: rearrangement(np.choose, (1,)),
+    **dict.fromkeys([np.sort, Method("sort")], by_position(_sort)),
+    operator.getitem: by_position(_getitem),
+    pick: _pick,
+    shaping.scattered: by_position(lambda g, y, x, shape, key, accumulate: _indexed(g, key)),
+    shaping.kept_if: by_position(None, lambda g, y, flags, x, like: shaping.only_where(flags, g, x), _constant),
+    # For a write, the result is its target afterwards.
+    _write_through: _written_through,
+    np.add.at: by_position(unchanged, None, lambda g, y, x, key, value: _indexed(g, key)),
+    np.subtract.at: by_position(unchanged, None, lambda g, y, x, key, value: -_indexed(g, key)),
+    **{function: rearrangement(function, (0, 2), writes=True) for function in _PUTS},
+    **{function: rearrangement(function, (0, 1), writes=True) for function in (np.copyto, np.fill_diagonal)},
+}

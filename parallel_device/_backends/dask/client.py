@@ -1,0 +1,118 @@
+"""Dask devices, and their back end on the client."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import distributed
+
+from ..._dispatch.backend import Backend, Home, Options
+from ..._dispatch.dispatcher import Dispatcher
+from ..._program.program import Path
+from ..._program.spec import Spec
+from ..._program.types import Array, Component
+from ..._runtime.batch import Batch
+from ..._runtime.device import Device
+from ..._runtime.step import Unplaced
+from ..._status import OK, DeviceLostError, Status, status_of
+from ..cpu import CpuSlot
+from ..slot import RemoteDevice
+from .agent import Agent
+from .link import Link
+
+_START_SECONDS = 60.0
+
+
+class DaskDevice(RemoteDevice):
+    """One worker of a Dask cluster."""
+
+    def __init__(self, client: distributed.Client, address: str) -> None:
+        self.client = client
+        self.address = address
+        self.name = f"dask:{address}"
+
+    def __repr__(self) -> str:
+        return f"<Device {self.name}>"
+
+    def backend_for(self, devices: Sequence[Device], options: Options) -> Backend:
+        addresses = []
+        for peer in devices:
+            if not isinstance(peer, DaskDevice) or peer.client is not self.client:
+                raise ValueError(
+                    f"{self.name} and {peer.name} cannot be in one ParallelDevice. The workers of a cluster go "
+                    "only with others of the same client."
+                )
+            addresses.append(peer.address)
+        return DaskBackend(self.client, addresses, options)
+
+
+class DaskBackend(Backend):
+    def __init__(self, client: Any, addresses: list[str], options: Options) -> None:
+        super().__init__([CpuSlot(f"dask:{address}") for address in addresses], options)  # Reads give NumPy's arrays.
+        self._client = client
+        self._addresses = addresses
+        self._links: list[Link] = []
+
+    def start(self, home: Home) -> None:
+        assert isinstance(home, Dispatcher)
+        client, addresses = self._client, self._addresses
+        if gone := set(addresses) - set(client.nthreads()):
+            raise DeviceLostError(f"{', '.join(sorted(gone))} has left the cluster. Call devices(client) again.")
+        keys = [f"parallel-device-{uuid.uuid4().hex}" for _ in addresses]
+        actors = [
+            client.submit(Agent, index, addresses, keys, *self.options, key=key, workers=[address], actor=True)
+            for index, (address, key) in enumerate(zip(addresses, keys))
+        ]
+        for address, actor in zip(addresses, actors):
+            try:
+                error = actor.exception(_START_SECONDS)  # distributed.wait would need a default client.
+            except TimeoutError:
+                raise DeviceLostError(f"dask:{address} did not start within {_START_SECONDS} s.") from None
+            if error is not None:
+                error.add_note(f"Raised while starting dask:{address}. Is parallel_device installed there?")
+                raise error
+        for index, (address, actor) in enumerate(zip(addresses, actors)):
+            self._links.append(Link(home, self._links, index, client, address, actor))
+
+    def stop(self) -> None:
+        for link in self._links:
+            link.inbox.put(None)
+        for link in self._links:
+            link.join()
+
+    def launchers(self, batch: Batch) -> list[Callable[[], object]]:
+        return [partial(link.inbox.put, batch) for link in self._links]
+
+    def read(self, index: int, parts: Sequence[tuple[Component, Path]]) -> list[Component]:
+        return self._links[index].read(parts) if parts else []
+
+    def counters(self) -> dict[str, int]:
+        return {"kernels_compiled": sum(link.kernels_compiled for link in self._links)}
+
+    def unreported_loss(self) -> Status:
+        for index, link in enumerate(self._links):
+            if (error := link.unreported_loss()) is not None:
+                return status_of(error, device=self.slots[index].name, device_index=index)
+        return OK
+
+    def snapshot(self, array: Array, copy: bool) -> Array:
+        return array.copy("K") if copy or not array.flags.forc else array
+
+    def taken_back(self, array: Component) -> Component:
+        return array if type(array) is Unplaced else Unplaced(array)
+
+    def can_lend(self, parts: Sequence[Component]) -> bool:
+        return True
+
+    def trusted(self, spec: Spec) -> Spec:
+        return spec
+
+
+def devices_of(client: distributed.Client) -> list[Device]:
+    if not isinstance(client, distributed.Client) or client.asynchronous:
+        raise TypeError(f"devices takes a distributed.Client that is not asynchronous: got {client!r}.")
+    addresses = sorted(client.nthreads())  # type: ignore[no-untyped-call]
+    if not addresses:
+        raise ValueError("The cluster has no workers yet. Call client.wait_for_workers(n) first.")
+    return [DaskDevice(client, address) for address in addresses]

@@ -1,0 +1,204 @@
+"""Running a program on one slot. The caller holds the slot's execution mutex."""
+
+import functools
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._compiler.kernel import Kernel
+from .._compiler.lower import lower
+from .._ops.functions import outline_of
+from .._program.program import Line, Program, follow
+from .._program.spec import Form, form_of
+from .._program.types import Component
+from .._runtime.batch import Binding
+from .._runtime.exceptions import caught
+from .._runtime.step import Step
+from .slot import LocalSlot
+
+Report = Callable[[int, list[Step], float], None]
+Stages = list[tuple[int | Kernel, frozenset[int]]]
+"""Each with the registers that nothing reads after it."""
+
+_NUMBERS = frozenset({bool, int, float, complex})
+_bugs: list[str] = []
+
+
+def _lines_of(stage: int | Kernel) -> Sequence[int]:
+    return (stage,) if isinstance(stage, int) else stage.lines
+
+
+def _with_lifetimes(program: Program, schedule: Sequence[int | Kernel]) -> Stages:
+    last = {}
+    for position, stage in enumerate(schedule):
+        for line in (program.lines[number] for number in _lines_of(stage)):
+            last.update(dict.fromkeys([*line.results, *(register for register, _ in line.operands)], position))
+    dying: list[set[int]] = [set() for _ in schedule]
+    for register, position in last.items():
+        dying[position].add(register)
+    return list(zip(schedule, map(frozenset, dying)))
+
+
+@functools.lru_cache(maxsize=256)
+def _lowered(program: Program, inputs: tuple[Form | type, ...], maps_only: bool) -> Stages:
+    varies = any(view.varies for line in program.lines for _, path in line.operands for view in path)
+    schedule = range(len(program.lines)) if varies else lower(program, inputs, maps_only=maps_only)
+    return _with_lifetimes(program, schedule)
+
+
+def _complain(error: Exception) -> None:
+    if not _bugs:
+        message = (
+            f"The compiler of parallel_device failed ({error!r}). Results are right, but slower. Please report it."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        _bugs.append(message)
+
+
+class Run:
+    """One run of a program, which has a step for each line. A register is `None` if its step has failed."""
+
+    def __init__(self, slot: LocalSlot, steps: list[Step], binding: Binding, catch: type[BaseException]) -> None:
+        """Errors of the class `catch` are recorded on their steps."""
+        self._slot = slot
+        self._steps = steps
+        self._program = binding.program
+        self._catch = catch
+        self._is_sound = True
+        self._registers = self._take(binding)
+
+    def _take(self, binding: Binding) -> list[Component]:
+        """Fetch the inputs. Cells let go of what no later step can read, so reference counts tell what is spent."""
+        slot, inputs, cells = self._slot, list[Component](), []
+        for source in binding.sources:
+            if type(source) is not tuple:
+                inputs.append(source)
+                continue
+            cells.append(cell := source[0])
+            try:
+                if cell.is_doomed() or cell.parts[slot.index] is None:
+                    self._is_sound = False
+                    inputs.append(None)
+                else:
+                    inputs.append(slot.fetch(*source))
+            except self._catch as error:  # It is the error of each step that reads this input.
+                self._is_sound = False
+                inputs.append(error)
+        for cell in cells:
+            if not cell.is_needed_after(self._steps[-1].id):
+                cell.parts[slot.index] = None
+        return binding.program.registers(inputs)
+
+    def _stages(self) -> Stages:
+        program, slot = self._program, self._slot
+        if slot.fuses and self._is_sound and program.lines[0].instruction.is_data:
+            inputs = self._registers[: ~program.inputs : -1]
+            forms: tuple[Any, ...] = tuple([type(each) if type(each) in _NUMBERS else form_of(each) for each in inputs])
+            try:
+                return _lowered(program, forms, slot.fuses_only_maps)
+            except Exception as error:
+                self._guarded(self._steps[0], _complain, error)
+        return _with_lifetimes(program, range(len(program.lines)))
+
+    def run(self, report: Report) -> Callable[[], None]:
+        """Run every line, reporting steps in order as they finish. Returns the last report, not yet made."""
+        steps, finished, reported, began = self._steps, set[int](), 0, time.perf_counter()
+        stages = self._stages()[::-1]
+        while True:
+            stage, dying = stages.pop()
+            if isinstance(stage, int):
+                self._guarded(steps[stage], self._run_line, stage, dying)
+            elif not self._run_kernel(stage):  # Op by op, every error and warning comes from where NumPy's would.
+                rest = [*stage.lines, *(each for each, _ in reversed(stages))]
+                stages = _with_lifetimes(self._program, rest)[::-1]
+                continue
+            self._deliver(_lines_of(stage), dying)
+            if not stages:
+                return functools.partial(report, self._slot.index, steps[reported:], began)
+            finished.update(_lines_of(stage))
+            if reported in finished:
+                first = reported
+                while reported in finished:
+                    reported += 1
+                report(self._slot.index, steps[first:reported], began)
+                began = time.perf_counter()
+
+    def _guarded(self, step: Step, function: Callable[..., None], *args: object) -> None:
+        # The context is a copy, since two threads cannot enter one.
+        if (error := caught(self._catch, step.context.copy().run, function, *args)) is not None:
+            self._is_sound = False
+            step.fail(self._slot.index, error)
+
+    def _deliver(self, numbers: Sequence[int], dying: frozenset[int]) -> None:
+        registers, program, index = self._registers, self._program, self._slot.index
+        for number in numbers:
+            for register, cell in zip(program.lines[number].results, self._steps[number].outputs):
+                if register in program.kept:
+                    cell.parts[index] = registers[register]
+        for register in dying:
+            registers[register] = None
+
+    def _run_kernel(self, kernel: Kernel) -> bool:
+        steps = [self._steps[number] for number in kernel.lines]
+        if any([step.aborted for step in steps]) or not (self._is_sound or self._has(kernel.reads)):
+            return False
+
+        def heeds(flags: set[str]) -> bool:
+            settings = [step.context.copy().run(np.geterr).items() for step in steps]
+            return any(flag in flags and mode != "ignore" for setting in settings for flag, mode in setting)
+
+        try:
+            if not self._slot.launch(kernel, self._registers, heeds):
+                return False
+        except Exception as error:
+            self._guarded(steps[0], _complain, error)
+            return False
+        for step in steps if len(steps) > 1 else ():
+            step.fused = True
+        return True
+
+    def _has(self, registers: Sequence[int]) -> bool:
+        return all(self._registers[register] is not None for register in registers)
+
+    def _run_line(self, number: int, dying: frozenset[int]) -> None:
+        slot, line, step = self._slot, self._program.lines[number], self._steps[number]
+        reads = [register for register, _ in line.operands]
+        if step.is_doomed() or not (self._is_sound or self._has(reads)):
+            self._is_sound = False
+            return step.abort()  # A peer that saw good inputs may be waiting for this device in a collective.
+        for register in () if self._is_sound else reads:
+            if isinstance(self._registers[register], BaseException):
+                raise self._registers[register]
+        slot.step = step
+        if line.instruction.targets:
+            results = self._write(line, dying)
+        else:
+            results = slot.apply(
+                line.instruction, [follow(self._registers[r], path, slot.index) for r, path in line.operands]
+            )
+            if len(results) != len(line.results):
+                raise ValueError(f"{step.name} gave {len(results)} results where {len(line.results)} were expected.")
+        slot.synchronize(getattr(results[0], "leaves", results))
+        if step.outlines is not None:
+            step.outlines[slot.index] = outline_of(results)
+        for register, result in zip(line.results, results):
+            self._registers[register] = result
+        return None
+
+    def _write(self, line: Line, dying: frozenset[int]) -> Sequence[Component]:
+        """Operands that share a written array see its new buffer, so overlap is as NumPy would find it."""
+        slot, registers = self._slot, self._registers
+        bases = {base: slot.writable(registers, base, base in dying) for base in line.bases}
+        arrays = [follow(bases.get(r, registers[r]), path, slot.index) for r, path in line.operands]
+        for position in line.instruction.targets:
+            base, path = line.operands[position]
+            if path and slot.is_detached(arrays[position], bases[base]):
+                raise ValueError(
+                    f"{slot.step.name} cannot write through this view: in the memory layout that its base has on this "
+                    "device, it would be a copy. Write to the base instead."
+                )
+        slot.apply(line.instruction, arrays)
+        return list(bases.values())

@@ -1,0 +1,118 @@
+"""Slots in this process. The defaults need only what `Device` promises; built-in back ends override what they can."""
+
+import contextlib
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import optree
+
+from .._compiler.engine import Engine
+from .._compiler.kernel import Kernel
+from .._dispatch.backend import Backend, Options
+from .._ops.call import as_component
+from .._program.program import Instruction
+from .._program.template import fill
+from .._program.types import Args, Array, Component, DType, Function, Kwargs, Shape
+from .._runtime.device import Device
+from .._runtime.slot import Routine, Slot
+
+
+class LocalSlot(Slot):
+    engine: Engine
+    fuses = False
+    """It can `launch` kernels, and the user allows that."""
+    fuses_only_maps = True
+
+    @property
+    def device(self) -> Device:
+        """What other packages' devices see of it."""
+        return self
+
+    def selected(self) -> contextlib.AbstractContextManager[object]:
+        """A context in which a thread other than the worker may take views of its arrays."""
+        return contextlib.nullcontext()
+
+    def allocate(self, shape: Shape, dtype: DType) -> Array:
+        return self.engine.allocate(shape, dtype)
+
+    def adopt(self, result: object) -> Component:
+        if hasattr(result, "__array_function__") and not isinstance(result, np.ndarray):
+            return result
+        return self.to_device(np.asarray(as_component(result)))
+
+    def owns(self, array: object) -> bool:
+        return False
+
+    def private_copy(self, array: Component) -> Component:
+        return array.copy()
+
+    def lend(self, array: Component) -> Component:
+        return self.private_copy(array)
+
+    def call(self, function: Function, args: Args, kwargs: Kwargs) -> Component:
+        """Make a built-in NumPy call on its arrays."""
+        return function(*args, **kwargs)
+
+    def apply(self, instruction: Instruction, operands: list[Component]) -> Sequence[Component]:
+        """The results of an instruction."""
+        function, kwargs = instruction.function, instruction.kwargs
+        if isinstance(function, Routine):
+            return function(self, operands)
+        args = fill(instruction.args, operands, self.index)
+        result = self.call(function, args, fill(kwargs, operands, self.index) if kwargs else kwargs)
+        if instruction.results is None:
+            return (self.adopt(result),)
+        return [self.adopt(part) for part in optree.tree_leaves(result)] if instruction.results else ()
+
+    def launch(self, kernel: Kernel, registers: list[Component], heeds: Callable[[set[str]], bool]) -> bool:
+        """Set the registers that a kernel stores. False if its lines have to be run one by one instead."""
+        return False
+
+    def writable(self, registers: list[Component], base: int, is_spent: bool) -> Component:
+        """An array with the values of a register, which nothing else can see: its own if it is spent and can be."""
+        return np.copy(registers[base])
+
+    def is_detached(self, view: Component, base: Component) -> bool:
+        """Whether what should be a view of `base` is known to be a copy."""
+        return False
+
+
+class PluginSlot(LocalSlot):
+    """The adapter for a user's `Device`."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.name = device.name
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    def activate(self) -> contextlib.AbstractContextManager[object]:
+        return self._device.activate()
+
+    def to_device(self, array: Array) -> Component:
+        return self._device.to_device(array)
+
+    def to_host(self, array: Component) -> Component:
+        return self._device.to_host(array)
+
+    def from_peer(self, array: Component, peer: Device) -> Component:
+        return self._device.from_peer(array, peer.device if isinstance(peer, LocalSlot) else peer)
+
+    def synchronize(self, arrays: Sequence[Component]) -> None:
+        self._device.synchronize(arrays)
+
+
+class RemoteDevice(Device):
+    """A device in another process, which brings a back end of its own."""
+
+    @abstractmethod
+    def backend_for(self, devices: Sequence[Device], options: Options) -> Backend:
+        """The back end for some devices, this among them. Raises ValueError if they cannot go together."""
+
+    def to_device(self, array: Array) -> Array:
+        return array
+
+    to_host = to_device

@@ -1,0 +1,258 @@
+"""How the data of a collective moves. Runs on the workers.
+
+A call begins with one rendezvous for its whole tree, where the devices compare shapes and small
+arrays are dealt with at once. Large ones are then divided among the devices: in place if they share
+memory, and otherwise by sending each device only its pieces.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from .._ops.collectives import (
+    Collective,
+    Shapes,
+)
+from .._program.program import follow
+from .._program.spec import common_dtype, listing
+from .._program.template import leaves_of
+from .._program.types import Component, DType, Shape
+from .._runtime.rendezvous import Group, LocalGroup
+from .._runtime.slot import Routine, Slot, label
+from .._runtime.step import Step
+from .cpu import CpuSlot
+from .nested import NestedSlot
+
+SMALL_BYTES = 2**16
+"""A component up to this size travels with the first rendezvous."""
+
+
+T = TypeVar("T")
+Everyone = list[tuple[str, list[T]]]
+"""From each device: the outline of its tree, and something for each leaf."""
+_Inner = tuple[list[Component], bool]
+"""What a nested device's tensor holds at each inner position, and whether it is replicated."""
+_Work = Sequence[tuple[Shapes, Component, Component]]
+"""For each leaf: every device's shape, this device's component, and its prepared form."""
+
+
+class _Offer(NamedTuple):
+    """What a device says of one of its leaves."""
+
+    shape: Shape
+    dtype: DType
+    prepared: Component
+    """`None` if it is too large to send before it is known who needs what."""
+
+
+@dataclass
+class _Leaf:
+    """What the devices have agreed about one leaf."""
+
+    shapes: Shapes
+    result_shapes: Shapes
+    dtype: DType
+    prepared: list[Component]
+    results: list[Component] | None = None
+    """Each device's result, if the first rendezvous made it or made room for it."""
+    unfinished: bool = True
+
+
+def _finished(array: Component) -> Component:
+    """A NumPy result as the host expects it: dense in C order, or a scalar."""
+    return np.ascontiguousarray(array) if array.ndim else array[()]
+
+
+def all_results(collective: Collective, prepared: Sequence[Component], shapes: Shapes, dtype: DType) -> list[Component]:
+    """Every device's result, computed here. A replicated one is shared."""
+    owns = [np.empty(0, dtype)] * len(shapes) if collective.reduces_first else prepared
+    if collective.replicates(shapes):
+        return [_finished(collective.combine(prepared, owns[0], 0, shapes))] * len(shapes)
+    return [_finished(collective.combine(prepared, own, index, shapes)) for index, own in enumerate(owns)]
+
+
+@dataclass(frozen=True)
+class Exchange(Routine):
+    """What a worker calls for a collective: `run` on the step's inputs."""
+
+    collective: Collective
+
+    def __call__(self, slot: Slot, arrays: list[Component]) -> Sequence[Component]:
+        return run(self.collective, slot, arrays)
+
+    def at_once(self, step: Step) -> None:
+        """Set every device's results for small NumPy inputs that are known to fit, with no rendezvous."""
+        for (cell, path), output in zip(step.inputs, step.outputs):
+            parts = [follow(part, path, index) for index, part in enumerate(cell.parts)]
+            prepared = list(map(self.collective.prepare, parts))
+            output.parts = all_results(self.collective, prepared, [part.shape for part in parts], parts[0].dtype)
+
+
+def run(
+    collective: Collective, slot: Slot, arrays: list[Component], structure: str = "", private: bool = False
+) -> list[Component]:
+    """This device's part in a collective on the leaves of a tree.
+
+    With `private`, the caller may change its arrays and the results afterwards, so neither stays shared.
+    """
+    group, tag = slot.meet(slot), str(collective)
+    is_numpy = all(isinstance(peer, CpuSlot) for peer in slot.slots)
+    in_place = is_numpy and isinstance(group, LocalGroup)
+    arrays = [array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("=")) for array in arrays]
+    is_nested = all(isinstance(peer, NestedSlot) for peer in slot.slots)
+    # Tensors can stand in for arrays only where one shape describes each of them.
+    if is_nested and group.share(tag, any(len(set(array.shapes)) > 1 for array in arrays), any):
+        return _run_nested(collective, slot, arrays, structure)
+    prepared = [collective.prepare(array) for array in arrays]
+    offers = []
+    for array, ready in zip(arrays, prepared):
+        if is_numpy and _is_small(collective, [array.shape], array.dtype):
+            ready = ready.copy() if private and isinstance(ready, np.ndarray) else ready
+        elif not in_place:
+            ready = None
+        offers.append(_Offer(tuple(array.shape), array.dtype, ready))
+
+    leaves = group.share(tag, (structure, offers), lambda everyone: _agree(collective, slot, everyone, in_place))
+    results: list[Component] = [None if leaf.results is None else leaf.results[slot.index] for leaf in leaves]
+    if rest := [position for position, leaf in enumerate(leaves) if leaf.unfinished]:
+        # A device that fails from here on, and calls the collective again, must not seem to have finished it.
+        tag = f"the rest of {tag}"
+        if in_place:
+            finished = [_read_peers(collective, slot, leaves[position], private) for position in rest]
+            group.share(tag, None, len)  # Nobody moves on, and writes, while a peer is still reading.
+        else:
+            work = [(leaves[position].shapes, arrays[position], prepared[position]) for position in rest]
+            finished = _send_pieces(collective, slot, group, tag, work)
+        for position, result in zip(rest, finished):
+            results[position] = _finished(result) if isinstance(slot, CpuSlot) else result
+    if private:
+        for position, leaf in enumerate(leaves):
+            if leaf.results is not None or (not in_place and collective.passes_on):
+                results[position] = results[position].copy()
+    return results
+
+
+def _run_nested(collective: Collective, slot: Slot, tensors: list[Component], structure: str) -> list[Component]:
+    """The collective on each inner component by itself, since their shapes need not agree."""
+    assert isinstance(slot, NestedSlot)
+    offer = structure, [(slot.inner_components(tensor), tensor.is_replicated) for tensor in tensors]
+    leaves = slot.meet(slot).share(str(collective), offer, lambda everyone: _combine_inner(collective, slot, everyone))
+    return [
+        slot.inner.replicate(columns[0][slot.index])
+        if is_replicated
+        else slot.inner.pack([results[slot.index] for results in columns])
+        for columns, is_replicated in leaves
+    ]
+
+
+def _combine_inner(collective: Collective, slot: Slot, everyone: Everyone[_Inner]) -> list[_Inner]:
+    """For each leaf: every device's result for each inner position, or only for the first if all are the same."""
+    names, leaves = _Names(slot), []
+    for offers in _by_leaf(collective, names, everyone):
+        is_replicated = all(flag for _, flag in offers)
+        columns = []
+        for arrays in itertools.islice(zip(*(parts for parts, _ in offers)), 1 if is_replicated else None):
+            dtype = common_dtype([array.dtype for array in arrays], names, f"The components of {collective.name}")
+            shapes = [array.shape for array in arrays]
+            collective.result(shapes, dtype, names)
+            columns.append(all_results(collective, [*map(collective.prepare, arrays)], shapes, dtype))
+        leaves.append((columns, is_replicated))
+    return leaves
+
+
+def _by_leaf(collective: Collective, names: Sequence[str], everyone: Everyone[T]) -> Iterator[tuple[T, ...]]:
+    """What the devices say of each leaf, once their trees are known to agree."""
+    structures, offers = zip(*everyone)
+    if len(set(structures)) > 1:
+        raise ValueError(f"{collective.name} needs the same tree on every device: got {listing(names, structures)}.")
+    return zip(*offers)
+
+
+def _is_small(collective: Collective, shapes: Shapes, dtype: DType) -> bool:
+    if collective.reduces_first:
+        return collective.replicates(shapes)
+    return max(map(math.prod, shapes)) * dtype.itemsize <= SMALL_BYTES
+
+
+def _agree(collective: Collective, slot: Slot, everyone: Everyone[_Offer], in_place: bool) -> list[_Leaf]:
+    names, leaves = _Names(slot), []
+    for offers in _by_leaf(collective, names, everyone):
+        dtype = common_dtype([offer.dtype for offer in offers], names, f"The components of {collective.name}")
+        shapes, prepared = [offer.shape for offer in offers], [offer.prepared for offer in offers]
+        leaf = _Leaf(shapes, *collective.result(shapes, dtype, names), prepared)
+        if all(each is not None for each in prepared) and _is_small(collective, shapes, dtype):
+            leaf.results, leaf.unfinished = all_results(collective, prepared, shapes, dtype), False
+        elif in_place and collective.replicates(shapes) and not collective.passes_on:
+            leaf.results = [slot.allocate(leaf.result_shapes[0], leaf.dtype)] * len(shapes)
+        leaves.append(leaf)
+    return leaves
+
+
+class _Names(Sequence[str]):
+    """The slots' labels, worked out only if an error needs them."""
+
+    def __init__(self, slot: Slot) -> None:
+        self._devices = slot.slots
+
+    def __len__(self) -> int:
+        return len(self._devices)
+
+    def __getitem__(self, index: Any) -> Any:
+        return label(self._devices, index)
+
+
+def _read_peers(collective: Collective, slot: Slot, leaf: _Leaf, private: bool) -> Component:
+    """Do this device's share of a large leaf, reading the peers' memory directly."""
+    index = slot.index
+    if leaf.results is not None:
+        collective.fill_share(leaf.results[index], leaf.prepared, index)
+        return leaf.results[index]
+    out = None if collective.passes_on else slot.allocate(leaf.result_shapes[index], leaf.dtype)
+    result = collective.combine(leaf.prepared, leaf.prepared[index], index, leaf.shapes, out)
+    return result.copy() if collective.passes_on and private else result
+
+
+def _send_pieces(collective: Collective, slot: Slot, group: Group, tag: str, work: _Work) -> list[Component]:
+    """Finish leaves on devices that cannot read each other's memory."""
+    count, halves = len(slot.slots), collective.halves()
+    if not halves or count <= 2 or any(None in shapes[0] for shapes, _, _ in work):
+        return _route(collective, slot, group, tag, work)
+    # Each device reduces one slice and then collects the others, so it sends and receives about two
+    # arrays' worth however many devices there are.
+    parts = [np.reshape(own, -1) for _, own, _ in work]
+    for half in halves:
+        parts = _route(half, slot, group, tag, [([tuple(part.shape)] * count, part, part) for part in parts])
+    return [np.reshape(array, shapes[0]) for array, (shapes, _, _) in zip(parts, work)]
+
+
+def _route(collective: Collective, slot: Slot, group: Group, tag: str, work: _Work) -> list[Component]:
+    """One exchange of pieces."""
+    index = slot.index
+    outgoing = [
+        {
+            position: collective.piece(ready, index, target, shapes)
+            for position, (shapes, _, ready) in enumerate(work)
+            if index in collective.sources(target, shapes)
+        }
+        for target in range(len(slot.slots))
+    ]
+    slot.synchronize([array for sent in outgoing for piece in sent.values() for array in leaves_of(piece)])
+    incoming = group.exchange(tag, outgoing)
+
+    def receive(piece: Component, source: int) -> Component:
+        if isinstance(piece, tuple):
+            return tuple(receive(array, source) for array in piece)
+        return piece if source == index else slot.from_peer(piece, slot.slots[source])
+
+    results = []
+    for position, (shapes, own, _) in enumerate(work):
+        pieces = [receive(incoming[source][position], source) for source in collective.sources(index, shapes)]
+        results.append(collective.assemble(pieces, own, index, shapes, None))
+    if isinstance(group, LocalGroup):  # The pieces were the peers' own memory, which must outlive the copies.
+        slot.synchronize(results)
+        group.share(tag, None, len)
+    return results

@@ -1,0 +1,82 @@
+"""The NumPy renderer: one call for each node and tile."""
+
+import functools
+import math
+import types
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from .._ops.record import op_of
+from .._program.types import Array, Component, DType, Function, Shape
+from .kernel import Access, Kernel, Scalar
+from .tiles import extent_of, reduce_tile
+
+Allocate = Callable[[Shape, DType], Array]
+
+
+def _view(array: Array, access: Access, lengths: Shape) -> Array:
+    if array.shape == lengths and array.strides == access.strides and not access.path:
+        return array
+    if array.flags.c_contiguous:
+        return np.ndarray(lengths, access.dtype, array, access.offset, access.strides)
+    data = array.ctypes.data + access.offset, not array.flags.writeable
+    interface = {"version": 3, "data": data, "shape": lengths, "strides": access.strides, "typestr": access.dtype.str}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, base=array))
+
+
+@functools.lru_cache(maxsize=512)
+def _calls(kernel: Kernel) -> tuple[list[tuple[Function, tuple[int, ...]]], list[DType], dict[int, int]]:
+    """The calls, the tile-sized buffers that they need, and the buffer of each node that is not stored."""
+    last_read = {arg: position for position, node in enumerate(kernel.nodes) for arg in node.args}
+    if kernel.reduction:
+        last_read[kernel.reduction.node] = len(kernel.nodes)
+    stored = dict(kernel.outputs)
+    buffers: list[DType] = []
+    busy_until: list[int] = []
+    places = {}
+    for position, node in enumerate(kernel.nodes):
+        if position in stored:
+            continue
+        # An inexact loop may take another path, which rounds differently, when its output is also an input.
+        horizon = position + (node.term is not None and node.dtype.kind != "c")
+        free = [place for place, until in enumerate(busy_until) if until < horizon and buffers[place] == node.dtype]
+        if not free:
+            free = [len(buffers)]
+            buffers.append(node.dtype)
+            busy_until.append(0)
+        places[position] = max(free, key=busy_until.__getitem__)  # The one most likely to be in cache.
+        busy_until[places[position]] = last_read.get(position, position)
+    return [(op_of(node.function).into or node.function, node.args) for node in kernel.nodes], buffers, places
+
+
+def run_blocked(
+    kernel: Kernel, loads: Sequence[Component], outputs: Sequence[Array], span: range, allocate: Allocate
+) -> list[Component]:
+    """Compute some tiles, and return their partial results if the kernel reduces."""
+    calls, dtypes, places = _calls(kernel)
+    lengths, tiles = kernel.lengths, kernel.tiles[span.start : span.stop]
+    arrays = [(node, _view(array, access, lengths)) for (node, access), array in zip(kernel.outputs, outputs)]
+    for position, (load, array) in enumerate(zip(kernel.loads, loads)):
+        if not isinstance(load, Scalar):
+            arrays.append((~position, _view(array, load, lengths)))
+    is_one_call = len(calls) == 1 and not (places or kernel.reduction) and calls[0][0] is kernel.nodes[0].function
+    if is_one_call and len(tiles) == len(kernel.tiles):  # With no temporary, nothing needs to stay in cache.
+        tiles = (tuple([(0, length) for length in lengths]),)
+    extents = [extent_of(tile) for tile in tiles]
+    buffers = [allocate((max(map(math.prod, extents)),), dtype) for dtype in dtypes]
+    values: list[Component] = [None] * len(calls) + [*reversed(loads)]
+    partials, shaped_as = [], None
+    for tile, extent in zip(tiles, extents):
+        if extent != shaped_as:
+            shaped_as, views = extent, [buffer[: math.prod(extent)].reshape(extent) for buffer in buffers]
+            for node, place in places.items():
+                values[node] = views[place]
+        key = tuple([slice(start, stop) for start, stop in tile])
+        for position, array in arrays:
+            values[position] = array[key]
+        for node, (function, args) in enumerate(calls):
+            function(*[values[arg] for arg in args], out=values[node])
+        if kernel.reduction:
+            partials.append(reduce_tile(kernel, values[kernel.reduction.node]))
+    return partials

@@ -1,0 +1,152 @@
+"""The pieces of LLVM IR that nests are built from: loops, addresses, conversions and terms."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from llvmlite import ir
+
+from .._ops.terms import ARGUMENTS, INFINITY, ONE, ZERO, Term
+from .._program.types import DType
+
+BYTE, INT, WORD, POINTER = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.PointerType()
+
+_CONSTANTS = {ZERO: 0, ONE: 1, INFINITY: float("inf")}
+_FLOAT_METHODS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv", "negate": "fneg"}
+_INTEGER_METHODS = {"add": "add", "subtract": "sub", "multiply": "mul", "negate": "neg"}
+_INTEGER_METHODS |= {"and": "and_", "or": "or_", "xor": "xor", "not": "not_"}
+_COMPARISONS = {"equal": "==", "less": "<", "less_equal": "<="}
+_INTRINSICS = {"rint": "roundeven"}
+
+
+def type_of(dtype: DType) -> ir.Type:
+    if dtype.kind == "f":
+        return ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
+    return ir.IntType(1 if dtype.kind == "b" else 8 * dtype.itemsize)
+
+
+def stored_type(dtype: DType) -> ir.Type:
+    return BYTE if dtype.kind == "b" else type_of(dtype)
+
+
+def declare(module: ir.Module, name: str, result: ir.Type, *parameters: ir.Type) -> ir.Function:
+    return module.globals.get(name) or ir.Function(module, ir.FunctionType(result, parameters), name)
+
+
+@contextlib.contextmanager
+def counting(out: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: ir.Value | None = None) -> Iterator[ir.Value]:
+    """A loop that runs at least once."""
+    before, body = out.block, out.append_basic_block()
+    out.branch(body)
+    out.position_at_end(body)
+    index = out.phi(WORD)
+    index.add_incoming(start, before)
+    yield index
+    following, after = out.add(index, step or WORD(1), flags=["nuw", "nsw"]), out.append_basic_block()
+    index.add_incoming(following, out.block)
+    out.cbranch(out.icmp_signed("<", following, stop), body, after)
+    out.position_at_end(after)
+
+
+def advance(out: ir.IRBuilder, address: ir.Value, index: ir.Value | int, kind: ir.Type = BYTE) -> ir.Value:
+    return out.gep(address, [WORD(index) if isinstance(index, int) else index], source_etype=kind)
+
+
+def read(out: ir.IRBuilder, address: ir.Value, index: ir.Value | int, kind: ir.Type = WORD) -> ir.Value:
+    return out.load(advance(out, address, index, kind), typ=kind, align=1)
+
+
+def least(out: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
+    return out.select(out.icmp_signed("<", first, second), first, second)
+
+
+def variable(out: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    with out.goto_block(out.function.entry_basic_block):
+        out.position_at_start(out.function.entry_basic_block)
+        address = out.alloca(value.type)
+    out.store(value, address)
+    return address
+
+
+def load(out: ir.IRBuilder, address: ir.Value, dtype: DType) -> ir.Value:
+    value = out.load(address, typ=stored_type(dtype), align=1)
+    return convert(out, value, np.dtype(np.uint8), dtype) if dtype.kind == "b" else value
+
+
+def store(out: ir.IRBuilder, value: ir.Value, address: ir.Value, dtype: DType) -> None:
+    out.store(out.zext(value, BYTE) if dtype.kind == "b" else value, address, align=1)
+
+
+def convert(out: ir.IRBuilder, value: ir.Value, source: DType, target: DType) -> ir.Value:
+    """NumPy's cast. For an integer target, a float must pass `fits`."""
+    if type_of(source) == type_of(target):
+        return value
+    if target.kind == "b":
+        return (out.fcmp_unordered if source.kind == "f" else out.icmp_unsigned)("!=", value, value.type(0))
+    if source.kind == "f" and target.kind != "f":
+        cast = out.fptosi if target.kind == "i" else out.fptoui
+    elif source.kind == "f":
+        cast = out.fpext if target.itemsize > source.itemsize else out.fptrunc
+    elif target.kind == "f":
+        cast = out.sitofp if source.kind == "i" else out.uitofp
+    elif target.itemsize < source.itemsize:
+        cast = out.trunc
+    else:
+        cast = out.sext if source.kind == "i" else out.zext
+    return cast(value, type_of(target))
+
+
+def bits_of(out: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    return out.bitcast(value, INT if value.type == ir.FloatType() else WORD)
+
+
+def fits(out: ir.IRBuilder, value: ir.Value, target: DType) -> ir.Value:
+    """True only for floats that are within an integer dtype's range."""
+    bits, limit = bits_of(out, value), bits_of(out, value.type(float(np.iinfo(target).max + 1)))
+    if target.kind == "i":
+        bits = out.and_(bits, bits.type(2 ** (bits.type.width - 1) - 1))
+    return out.icmp_unsigned("<", bits, limit)
+
+
+def _rank(out: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """An integer that is ordered as a float is, with both zeros equal."""
+    bits = bits_of(out, value)
+    lowest = bits.type(-(2 ** (bits.type.width - 1)))
+    return out.select(out.icmp_signed("<", bits, bits.type(0)), out.sub(lowest, bits), bits)
+
+
+def _compare(out: ir.IRBuilder, relation: str, first: ir.Value, second: ir.Value, dtype: DType) -> ir.Value:
+    if isinstance(first.type, ir.IntType):
+        return (out.icmp_signed if dtype.kind == "i" else out.icmp_unsigned)(relation, first, second)
+    if relation == "==":
+        return out.fcmp_ordered(relation, first, second)
+    # LLVM would order floats with instructions that raise "invalid" for NaN, which NumPy does not report.
+    in_order = out.icmp_signed(relation, _rank(out, first), _rank(out, second))
+    return out.and_(in_order, out.fcmp_ordered("ord", first, second))
+
+
+def spell(out: ir.IRBuilder, term: Term, args: Sequence[ir.Value], dtype: DType) -> ir.Value:
+    """The value of a term, for a map whose last argument has `dtype`."""
+    if term in ARGUMENTS:
+        return args[ARGUMENTS.index(term)]
+    if term in _CONSTANTS:
+        return type_of(dtype)(_CONSTANTS[term])
+    name, values = term.primitive, [spell(out, each, args, dtype) for each in term.args]
+    if name == "select":
+        return out.select(*values)
+    if name in _COMPARISONS:
+        return _compare(out, _COMPARISONS[name], values[0], values[1], dtype)
+    kind = values[0].type
+    if isinstance(kind, ir.IntType):
+        return getattr(out, _INTEGER_METHODS[name])(*values)
+    if name in _FLOAT_METHODS:
+        return getattr(out, _FLOAT_METHODS[name])(*values)
+    intrinsic = f"llvm.{_INTRINSICS.get(name, name)}.{kind.intrinsic_name}"
+    return out.call(declare(out.module, intrinsic, kind, *[kind] * len(values)), values)
+
+
+def needs_every_argument(term: Term) -> bool:
+    """Whether it is float arithmetic, for which LLVM has to compute every argument in full."""
+    if not term.args:
+        return True
+    return (term.primitive in _FLOAT_METHODS or term.primitive == "sqrt") and all(map(needs_every_argument, term.args))

@@ -1,0 +1,124 @@
+"""Kernels: lines that are computed together, as frozen data with no arrays in it."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from .._ops.record import op_of
+from .._ops.terms import Term
+from .._program.program import Instruction, Path
+from .._program.spec import Form
+from .._program.types import DType, Function, Shape, Strides
+
+Tile = tuple[tuple[int, int], ...]
+"""A start and a stop along each loop. Its elements follow each other in the order of the loops."""
+
+
+class Access(NamedTuple):
+    """The elements of a register's array that a kernel visits."""
+
+    register: int
+    form: Form
+    """Of the whole array."""
+    path: Path
+    """The views that `offset` and `strides` stand for."""
+    dtype: DType
+    offset: int
+    strides: Strides
+    """Bytes for a step of each of the kernel's loops."""
+
+
+class Scalar(NamedTuple):
+    """A register that holds one number."""
+
+    register: int
+    dtype: DType | type
+    """The type of a Python number, which has no dtype until it meets one."""
+
+
+class Node(NamedTuple):
+    """One map."""
+
+    function: Function
+    args: tuple[int, ...]
+    """`k` for the result of node `k`, and `~k` for load `k`."""
+    loop: tuple[DType, ...]
+    """The dtype that NumPy converts each argument to, then the one that it computes."""
+    dtype: DType
+
+    @property
+    def term(self) -> Term | None:
+        """Its formula for these dtypes. Without one, only NumPy's own loop has NumPy's bits."""
+        op = op_of(self.function)
+        if op.loop is None and len(set(self.loop[:-1])) > 1:
+            return None
+        return next((term for kinds, term in (op.formula or {}).items() if self.loop[-2].kind in kinds), None)
+
+
+def ufunc_of(function: Function) -> np.ufunc | None:
+    """The ufunc that does a map's work."""
+    ufunc = op_of(function).into or function
+    return ufunc if isinstance(ufunc, np.ufunc) else None
+
+
+def is_primitive(dtype: DType) -> bool:
+    """Whether C has a type that computes as NumPy does with this dtype."""
+    return dtype.isnative and (dtype.kind in "biu" or dtype.char in "fd")
+
+
+Joining = Literal["rows", "any order", "pairwise"]
+"""How the tiles' partial results make a whole one: stacked, reduced again, or added along NumPy's tree."""
+
+
+class Reduction(NamedTuple):
+    instruction: Instruction
+    node: int
+    register: int
+    joining: Joining
+
+
+class Write(NamedTuple):
+    """A kernel's last output is a new state of the array in `base`."""
+
+    base: int
+    is_last_read: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Maps of one shape, which may end in a write or a reduction. Tiles are independent of each other."""
+
+    lines: tuple[int, ...]
+    reason: str
+    """Why it ends where it does."""
+    shape: Shape
+    lengths: Shape
+    """Its loops, outermost first: the axes of `shape` in memory order, merged wherever every access allows."""
+    tiles: tuple[Tile, ...]
+    loads: tuple[Access | Scalar, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[tuple[int, Access], ...]
+    """The nodes that are stored in full, and where. The rest exist for a tile at most."""
+    write: Write | None
+    reduction: Reduction | None
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        """The registers that it needs."""
+        bases = [self.write.base] if self.write else []
+        return tuple(dict.fromkeys([load.register for load in self.loads] + bases))
+
+    @property
+    def stores(self) -> tuple[int, ...]:
+        """The registers that it sets."""
+        reduced = [self.reduction.register] if self.reduction else []
+        return tuple([access.register for _, access in self.outputs] + reduced)
+
+    def dtype_of(self, arg: int) -> DType | type:
+        """The dtype of a node's argument, before it is converted."""
+        return self.nodes[arg].dtype if arg >= 0 else self.loads[~arg].dtype
+
+
+Schedule = tuple[int | Kernel, ...]
+"""The stages of a program, in the order that they run. A number is a line that runs by itself."""

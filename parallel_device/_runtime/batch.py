@@ -1,0 +1,60 @@
+"""Batches: steps that go to the workers together, as one program. Whichever worker looks first makes the program."""
+
+import threading
+from typing import NamedTuple
+
+from .._program.program import Instruction, Line, Path, Program
+from .._program.types import Number
+from .step import Cell, Step
+from .waiting import locked
+
+Work = tuple[Step, Instruction, tuple[Number, ...]]
+"""A step, what it computes, and the scalars that follow its inputs as operands."""
+
+
+class Binding(NamedTuple):
+    program: Program
+    """It has a line for each step."""
+    sources: list[tuple[Cell, Path] | Number]
+    """Where each of its inputs comes from."""
+
+
+class Batch:
+    def __init__(self, work: list[Work]) -> None:
+        self.work = work
+        self._binding: Binding | None = None
+        self._lock = threading.Lock()
+
+    def bind(self) -> Binding:
+        """The later this is first called, the more temporaries are known to be dead."""
+        return self._binding or locked(self._lock, self._bind)
+
+    def _bind(self) -> Binding:
+        if self._binding is not None:
+            return self._binding
+        written = {step.inputs[position][0] for step, instruction, _ in self.work for position in instruction.targets}
+        results: dict[Cell, int] = {}
+        inputs: dict[tuple[Cell, Path], int] = {}
+        sources: list[tuple[Cell, Path] | Number] = []
+        lines = []
+        for step, instruction, scalars in self.work:
+            operands = []
+            for cell, path in step.inputs:
+                if (register := results.get(cell)) is None:
+                    # A view of what the program only reads is an input like any other.
+                    source, path = ((cell, ()), path) if cell in written else ((cell, path), ())
+                    if (register := inputs.get(source)) is None:
+                        register = inputs[source] = ~len(sources)
+                        sources.append(source)
+                operands.append((register, path))
+            for scalar in scalars:
+                operands.append((~len(sources), ()))
+                sources.append(scalar)
+            first = len(results)
+            for cell in step.outputs:
+                results[cell] = len(results)
+            lines.append(Line(instruction, tuple(operands), tuple(range(first, len(results)))))
+        last = self.work[-1][0].id
+        kept = frozenset([register for cell, register in results.items() if cell.is_needed_after(last)])
+        self._binding = Binding(Program(tuple(lines), len(sources), kept), sources)
+        return self._binding

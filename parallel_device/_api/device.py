@@ -85,6 +85,7 @@ class ParallelDevice(DeviceCore):
         in_flight_limit: int | None = 1024,
         in_flight_bytes: int | None = 2**30,
         collective_timeout: float | None = None,
+        prompt_errors: bool = False,
     ) -> None:
         choose("fusion", fusion, FUSION_MODES)
         op_limit = _limit("in_flight_limit", in_flight_limit)

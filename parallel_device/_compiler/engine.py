@@ -13,6 +13,7 @@ import numpy as np
 from .._program.layout import empty_as, normalized, order_of
 from .._program.spec import Form
 from .._program.types import Array, Component, DType, Shape
+from .._runtime.team import Team
 from .blocked import run_blocked
 from .kernel import Access, Kernel
 from .native import Code, Signature, bind, run_native
@@ -62,10 +63,11 @@ def _has_form(array: Component, form: Form) -> bool:
 class Engine:
     """One for each ParallelDevice. All its workers use it at once."""
 
-    def __init__(self, compiles: bool, pool_bytes: int) -> None:
+    def __init__(self, compiles: bool, pool_bytes: int, threads: int = 1) -> None:
         self.kernels_compiled = 0
         self._compiles = compiles and is_installed()
         self._pool = Pool(pool_bytes)
+        self.team = Team(threads, self.allocate)
         self._lock = threading.Lock()
         self._heat: Callable[[Signature], _Heat] = functools.lru_cache(maxsize=256)(lambda signature: _Heat())
 
@@ -81,7 +83,9 @@ class Engine:
         """Whether ``box[position]`` is the only way to its memory. The caller must hold no other reference."""
         return self._pool.is_exclusive(box, position)
 
-    def launch(self, kernel: Kernel, registers: list[Component], heeds: Callable[[set[str]], bool]) -> bool:
+    def launch(
+        self, kernel: Kernel, registers: list[Component], heeds: Callable[[set[str]], bool], together: bool = False
+    ) -> bool:
         """Run a kernel and set its `stores`. False if nothing was set, and its lines must be replayed one by one.
 
         `heeds` says whether any of the lines cares about some floating-point flags, named as in ``np.errstate``.

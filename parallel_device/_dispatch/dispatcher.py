@@ -78,6 +78,9 @@ class Dispatcher:
         self.keeper: SimpleQueue[bool] = SimpleQueue()
         """Tells the housekeeping thread that steps are being held back (True), or to shut down (False)."""
         self.queues: Any = None
+        self.allows_quick = backend.runs_inline
+        """Under the lock, a caller may compute on finished cells with no step. Not while a function is unfinished,
+        a profile is open, or the device is closed."""
         self._window: list[Work] = []
 
     def locked(self, function: Callable[..., T], *args: object) -> T:
@@ -167,6 +170,10 @@ class Dispatcher:
         else:
             self._enqueue(work, changes, (op.small or op.fusible) and op.instruction.is_data)
         return outputs
+
+    def catch_up(self) -> bool:
+        """Finish the unfinished steps, if they are built in and short. Returns whether there are none left."""
+        return not self.in_flight
 
     def is_idle(self) -> bool:
         """Whether the holder of the lock may compute on the components itself."""

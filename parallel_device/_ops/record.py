@@ -9,6 +9,7 @@ import numpy as np
 from .._program.layout import miniature
 from .._program.spec import Form
 from .._program.types import Args, Array, DType, Function, Kwargs, Shape, Strides
+from .._runtime.team import Team
 from .terms import Term
 
 ShapeRule = Callable[[Function, Args, Kwargs], list[Form] | None]
@@ -67,6 +68,8 @@ class Op:
     """For a map that is no ufunc: from its operands' dtypes and its result's, what each operand is converted to."""
     into: Function | None = None
     """For a map that takes no ``out``: the same call with one."""
+    divide: Callable[[Team, Function, Args, Kwargs], object] | None = None
+    """Makes a call on NumPy's arrays with a team, and with NumPy's bits. Gives `NotImplemented` if it will not."""
     fold: np.ufunc | None = None
     """The ufunc that a reduction folds its entries with, if that is all it does."""
 

@@ -74,6 +74,7 @@ class ParallelDevice(DeviceCore):
         in_flight_limit: Dispatch waits while this many ops are unfinished. `None` for no limit.
         in_flight_bytes: It also waits while unfinished ops hold this many bytes of host snapshots.
         collective_timeout: Seconds that a device waits for its peers in a collective.
+        prompt_errors: If true, an op that can fail on its data raises at the call, so ``try`` works as in NumPy.
     """
 
     def __init__(
@@ -92,7 +93,9 @@ class ParallelDevice(DeviceCore):
         byte_limit = _limit("in_flight_bytes", in_flight_bytes, numbers.Real)
         _limit("collective_timeout", collective_timeout, numbers.Real)
         backend = backend_for(devices, ParallelDevice, Options(fusion, collective_timeout))
-        self._dispatcher = dispatcher = Dispatcher(backend, Admission(op_limit, byte_limit), is_async=bool(is_async))
+        self._dispatcher = dispatcher = Dispatcher(
+            backend, Admission(op_limit, byte_limit), is_async=bool(is_async), is_prompt=bool(prompt_errors)
+        )
         dispatcher.queues = Queues(dispatcher)
         self._names = tuple(slot.name for slot in backend.slots)
         self._assigning = threading.RLock()
@@ -273,7 +276,7 @@ class ParallelDevice(DeviceCore):
                 "ops_in_flight": len(dispatcher.in_flight),
                 "ops_fused": dispatcher.monitor.ops_fused,
                 **dispatcher.backend.counters(),
-                "busy_seconds": list(dispatcher.monitor.busy_seconds),
+                "busy_seconds": [own + dispatcher.monitor.shared_seconds for own in dispatcher.monitor.busy_seconds],
                 "queue_depth": [
                     min(dispatcher.last_id - done, len(dispatcher.in_flight)) for done in dispatcher.progress
                 ],
@@ -286,12 +289,14 @@ class ParallelDevice(DeviceCore):
         dispatcher = self._dispatcher
         with open(path, "w", encoding="utf-8") as file:  # A bad path should fail before the work, not after it.
             trace = Trace(dispatcher.last_id)
-            dispatcher.locked(dispatcher.monitor.traces.append, trace)
             try:
+                dispatcher.locked(dispatcher.monitor.traces.append, trace)
+                dispatcher.locked(dispatcher.review_quick)
                 yield
                 results.wait_step(dispatcher, results.last_step(dispatcher)[0])
             finally:
                 dispatcher.locked(dispatcher.monitor.traces.remove, trace)
+                dispatcher.locked(dispatcher.review_quick)
                 json.dump(trace.as_json([label(dispatcher.backend.slots, index) for index in range(len(self))]), file)
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from .._dispatch import recording
 from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.value import Lineage, Request, Value
+from .._ops.record import Op, define
 from .._program.program import Instruction, instruction_of
 from .._program.spec import Spec, dense_form, spec_of
 from .._program.template import Operand, per_device
@@ -74,6 +75,9 @@ def _conform(arrays: list[Component], shapes: Sequence[Shape], dtypes: Sequence[
         else:
             results.append((array if array.shape == shape else np.broadcast_to(array, shape)).astype(dtype, order="C"))
     return results
+
+
+define(Op(can_fail=False), _conform)
 
 
 def _check_fit(dtype: DType, shapes: Sequence[Shape], wanted_dtype: DType, wanted_shapes: Sequence[Shape]) -> None:

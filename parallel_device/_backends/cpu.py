@@ -1,10 +1,17 @@
-"""CPU devices, whose components are NumPy's own arrays."""
+"""CPU devices, whose components are NumPy's own arrays.
 
+A batch of whole arrays is run once, by the *leader*: whichever thread holds the first slot's execution mutex.
+It has the team to itself. Other batches are run by each slot's worker, or by the leader for one slot after another.
+"""
+
+import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
 from .._compiler.kernel import Kernel
+from .._dispatch.backend import Home
 from .._ops.call import as_component
 from .._ops.record import op_of
 from .._program.layout import empty_as, read_only
@@ -14,10 +21,16 @@ from .._program.types import Args, Array, Component, Function, Kwargs
 from .._runtime.batch import Batch
 from .._runtime.device import Device
 from .._runtime.exceptions import caught
-from .._runtime.slot import Routine
+from .._runtime.slot import Routine, current
+from .._runtime.step import Step
 from .._runtime.waiting import locked
-from .local import LocalBackend, run_batch
+from .._status import CancelledError
+from .local import LocalBackend
+from .run import Run
 from .slot import LocalSlot
+
+DIVIDED = 2**16
+"""From this many elements, an op is offered to the team."""
 
 _POOLED_PRODUCT = 2**14
 
@@ -72,18 +85,84 @@ class CpuSlot(LocalSlot):
         return bool(view.size) and not np.may_share_memory(view, base)
 
 
+class _LeadSlot(CpuSlot):
+    """A slot as the leader runs it: with the team."""
+
+    def call(self, function: Function, args: Args, kwargs: Kwargs) -> Component:
+        team = self.engine.team
+        if team.size > 1 and self.step.size >= DIVIDED and (divide := op_of(function).divide) is not None:
+            result = divide(team, function, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        return super().call(function, args, kwargs)
+
+    def launch(self, kernel: Kernel, registers: list[Component], heeds: Callable[[set[str]], bool]) -> bool:
+        return self.engine.launch(kernel, registers, heeds, together=True)
+
+
+def _unheard(index: int, steps: list[Step], began: float) -> None:
+    """A report that nobody needs."""
+
+
 class CpuBackend(LocalBackend):
     """Every slot is a CPU of this process."""
 
     runs_inline = True
 
+    def start(self, home: Home) -> None:
+        super().start(home)
+        self._lead = [_LeadSlot(slot.name) for slot in self.slots]
+        for lead, slot in zip(self._lead, self.slots):
+            vars(lead).update(vars(slot))
+
+    def launchers(self, batch: Batch) -> list[Callable[[], object]]:
+        return [partial(self.threads[0].inbox.put, batch)] if batch.is_whole else super().launchers(batch)
+
+    def execute(self, slot: LocalSlot, batch: Batch) -> Callable[[], None]:
+        if not batch.is_whole:
+            return super().execute(slot, batch)
+        (run,) = self._runs(batch, BaseException)
+        current.slot = self._lead[0]
+        try:
+            return run.run(self.home.report)
+        finally:
+            current.slot = slot
+
+    def _runs(self, batch: Batch, catch: type[BaseException]) -> list[Run]:
+        steps, binding = batch.steps(), batch.bind()
+        if batch.is_whole:
+            return [Run(self._lead[0], steps, binding, catch, len(self.slots))]
+        return [Run(slot, steps, binding, catch) for slot in self._lead]
+
     def run_here(self, batch: Batch) -> None:
         step, instruction, _ = batch.work[0]
         if (at_once := getattr(instruction.function, "at_once", None)) is None:
-            for slot, thread in zip(self.slots, self.threads):
-                locked(thread.execution_mutex, run_batch, slot, self.home, batch, Exception)
+            for run in self._runs(batch, Exception):
+                locked(self.threads[0].execution_mutex, run.run, _unheard)
         elif (error := caught(Exception, at_once, step)) is not None:
             step.fail(0, error)
+
+    def lend_lead(self, batch: Batch) -> Callable[[], None]:
+        steps, runs = batch.steps(), self._runs(batch, BaseException)
+        for step in steps:
+            step.is_led, step.reports_due = True, 1
+        self.threads[0].execution_mutex.acquire()
+        return partial(self._run_led, steps, runs)
+
+    def _run_led(self, steps: list[Step], runs: list[Run]) -> None:
+        began, outer = time.perf_counter(), current.slot
+        try:
+            current.slot = self._lead[0]  # A callback or finaliser that waits for the device would wait for itself.
+            while runs:
+                runs.pop(0).run(_unheard)
+        except BaseException as error:  # From a signal's handler.
+            for step in steps:
+                step.fail(0, CancelledError(f"{step.name} was interrupted by {error!r}"))
+            raise
+        finally:
+            current.slot = outer
+            self.threads[0].execution_mutex.release()
+            self.home.report(0, steps, began)
 
     def snapshot(self, array: Array, copy: bool) -> Array:
         return array.copy("K") if copy else array

@@ -13,24 +13,20 @@ from .._runtime.batch import Batch
 from .._runtime.rendezvous import Group, LocalGroup
 from .._runtime.slot import Slot
 from .._runtime.thread import DeviceThread
-from .cores import blas_budget
+from .cores import blas_budget, usable_cores
 from .run import Run
 from .slot import LocalSlot
 
 
-def seat(slots: Sequence[LocalSlot], home: object, meet: Callable[[Slot], Group], fusion: str) -> Engine:
+def seat(
+    slots: Sequence[LocalSlot], home: object, meet: Callable[[Slot], Group], fusion: str, threads: int = 1
+) -> Engine:
     """Give each slot its place, and return the engine that they share."""
-    engine = Engine(fusion == "auto", TOTAL_BYTES)
+    engine = Engine(fusion == "auto", TOTAL_BYTES, threads)
     for index, slot in enumerate(slots):
         slot.index, slot.slots, slot.home, slot.meet, slot.engine = index, slots, home, meet, engine
         slot.fuses = slot.fuses and fusion != "off"
     return engine
-
-
-def run_batch(
-    slot: LocalSlot, home: Home, batch: Batch, catch: type[BaseException] = BaseException
-) -> Callable[[], None]:
-    return Run(slot, [step for step, _, _ in batch.work], batch.bind(), catch).run(home.report)
 
 
 class LocalBackend(Backend):
@@ -40,8 +36,8 @@ class LocalBackend(Backend):
     def start(self, home: Home) -> None:
         self.home = home
         meet = partial(LocalGroup, threading.Lock(), self.options.collective_timeout)
-        self.engine = seat(self.slots, home, meet, self.options.fusion)
-        self.threads = [DeviceThread(slot, partial(run_batch, slot, home), self.engine.rest) for slot in self.slots]
+        self.engine = seat(self.slots, home, meet, self.options.fusion, min(len(self.slots), usable_cores()))
+        self.threads = [DeviceThread(slot, partial(self.execute, slot), self.engine.rest) for slot in self.slots]
         if (cpus := sum(slot.name.startswith("cpu:") for slot in self.slots)) > 1:
             blas_budget.claim(self, cpus)
         for thread in self.threads:
@@ -50,11 +46,17 @@ class LocalBackend(Backend):
     def release(self) -> None:
         blas_budget.release(self)
 
+    def execute(self, slot: LocalSlot, batch: Batch) -> Callable[[], None]:
+        """On a worker: run a batch. Returns its last report, not yet made."""
+        return Run(slot, batch.steps(), batch.bind(), BaseException).run(self.home.report)
+
     def stop(self) -> None:
         for thread in self.threads:
             thread.inbox.put(None)
         for thread in self.threads:
             thread.join()
+        if self.threads:
+            self.engine.team.close()
 
     def launchers(self, batch: Batch) -> list[Callable[[], object]]:
         return [partial(thread.inbox.put, batch) for thread in self.threads]

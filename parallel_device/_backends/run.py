@@ -17,6 +17,7 @@ from .._program.types import Component
 from .._runtime.batch import Binding
 from .._runtime.exceptions import caught
 from .._runtime.step import Step
+from .._runtime.waiting import wait_for
 from .slot import LocalSlot
 
 Report = Callable[[int, list[Step], float], None]
@@ -54,15 +55,18 @@ def _complain(error: Exception) -> None:
         message = (
             f"The compiler of parallel_device failed ({error!r}). Results are right, but slower. Please report it."
         )
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        warnings.warn(message, stacklevel=1)
         _bugs.append(message)
 
 
 class Run:
     """One run of a program, which has a step for each line. A register is `None` if its step has failed."""
 
-    def __init__(self, slot: LocalSlot, steps: list[Step], binding: Binding, catch: type[BaseException]) -> None:
-        """Errors of the class `catch` are recorded on their steps."""
+    def __init__(
+        self, slot: LocalSlot, steps: list[Step], binding: Binding, catch: type[BaseException], shares: int = 0
+    ) -> None:
+        """Errors of the class `catch` are recorded on their steps. The results go to `shares` slots, or just its own."""
+        self._shares = shares
         self._slot = slot
         self._steps = steps
         self._program = binding.program
@@ -78,6 +82,8 @@ class Run:
                 inputs.append(source)
                 continue
             cells.append(cell := source[0])
+            if (maker := cell.step) is not None and maker.is_led and slot.index and not self._steps[0].is_led:
+                wait_for(lambda: not maker.reports_due, (maker.waiters,))  # noqa: B023
             try:
                 if cell.is_doomed() or cell.parts[slot.index] is None:
                     self._is_sound = False
@@ -87,8 +93,13 @@ class Run:
             except self._catch as error:  # It is the error of each step that reads this input.
                 self._is_sound = False
                 inputs.append(error)
-        for cell in cells:
-            if not cell.is_needed_after(self._steps[-1].id):
+        spent = [cell for cell in cells if not cell.is_needed_after(self._steps[-1].id)]
+        # Slots that are behind may still have to read their own.
+        is_last = self._shares and spent and slot.home.is_oldest(self._steps[0])
+        for cell in spent:
+            if is_last:
+                cell.parts = [None] * self._shares
+            else:
                 cell.parts[slot.index] = None
         return binding.program.registers(inputs)
 
@@ -136,7 +147,11 @@ class Run:
         registers, program, index = self._registers, self._program, self._slot.index
         for number in numbers:
             for register, cell in zip(program.lines[number].results, self._steps[number].outputs):
-                if register in program.kept:
+                if register not in program.kept:
+                    continue
+                if self._shares:
+                    cell.parts = [registers[register]] * self._shares
+                else:
                     cell.parts[index] = registers[register]
         for register in dying:
             registers[register] = None
@@ -168,6 +183,8 @@ class Run:
         reads = [register for register, _ in line.operands]
         if step.is_doomed() or not (self._is_sound or self._has(reads)):
             self._is_sound = False
+            if step.salvage is not None and not any(cell.is_doomed() for cell, _ in step.inputs):
+                step.salvage[slot.index] = [self._registers[base] for base in line.bases]
             return step.abort()  # A peer that saw good inputs may be waiting for this device in a collective.
         for register in () if self._is_sound else reads:
             if isinstance(self._registers[register], BaseException):
@@ -200,5 +217,10 @@ class Run:
                     f"{slot.step.name} cannot write through this view: in the memory layout that its base has on this "
                     "device, it would be a copy. Write to the base instead."
                 )
-        slot.apply(line.instruction, arrays)
+        try:
+            slot.apply(line.instruction, arrays)
+        except Exception:
+            if slot.step.salvage is not None:
+                slot.step.salvage[slot.index] = list(bases.values())
+            raise
         return list(bases.values())

@@ -8,7 +8,7 @@ from .._runtime.waiting import atomically
 
 class Admission:
     def __init__(self, op_limit: float, byte_limit: float) -> None:
-        self._op_limit = op_limit
+        self.op_limit = op_limit
         self._byte_limit = byte_limit
         self._snapshots: set[Cell] = set()
         self.snapshot_bytes = 0
@@ -17,7 +17,7 @@ class Admission:
         self._recount_at = 0
 
     def is_full(self, in_flight: int, last_id: int) -> bool:
-        if in_flight >= self._op_limit:
+        if in_flight >= self.op_limit:
             return True
         if self.snapshot_bytes < self._byte_limit or not in_flight:
             return False

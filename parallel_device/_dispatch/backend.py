@@ -26,12 +26,15 @@ class Home(Protocol):
     def report(self, index: int, steps: list[Step], began: float) -> None:
         """Told a slot's index, steps that it has finished, in order, and when it began them."""
 
+    def is_oldest(self, step: Step) -> bool:
+        """Whether every earlier step has retired."""
+
 
 class Backend(ABC):
     """Serves all the slots of one ParallelDevice. The defaults suit arrays that are not NumPy's."""
 
     runs_inline = False
-    """While it is idle, any thread may compute on its components, and call `run_here`."""
+    """Any thread may compute on its finished components. It takes whole batches, `run_here` and `lend_lead`."""
 
     def __init__(self, slots: Sequence[Slot], options: Options) -> None:
         self.slots = slots
@@ -54,6 +57,10 @@ class Backend(ABC):
 
     def run_here(self, batch: Batch) -> None:
         """Run a batch of one small step on the calling thread, and record its errors on the step."""
+        raise NotImplementedError
+
+    def lend_lead(self, batch: Batch) -> Callable[[], None]:
+        """While it is idle: hold later batches back, and give a call that runs this one, and then lets them go on."""
         raise NotImplementedError
 
     @abstractmethod

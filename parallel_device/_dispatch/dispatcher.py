@@ -6,6 +6,7 @@ not be seen half made is one `atomically` call.
 """
 
 import contextvars
+import math
 import os
 import sys
 import threading
@@ -21,24 +22,21 @@ import numpy as np
 from .._ops.functions import check_outlines
 from .._runtime.batch import Batch, Work
 from .._runtime.failure import Failure, Ledger, resolve
-from .._runtime.slot import current, label
+from .._runtime.slot import Routine, current, label
 from .._runtime.step import Cell, Site, Step
-from .._runtime.waiting import Waiters, atomically, wait_for, wake
-from .._status import CancelledError, DeviceClosedError, status_of
-from . import recording
+from .._runtime.waiting import Waiters, atomically, shielded, wait_for, wake
+from .._status import DeviceClosedError
+from . import prompt, recording
 from .admission import Admission
 from .backend import Backend
 from .monitor import Monitor
-from .value import Lineage, Request, Value
+from .pace import AHEAD, AWAITED, BRIEF, LONGEST_WINDOW, Pace
+from .publish import new_values, read_inputs, written_values
+from .value import Request, Value
+from .window import MOST_STEPS, Changes, Window
 
 T = TypeVar("T")
 
-Changes = list[Callable[[], object]]
-
-WINDOW = 128
-"""The most steps that are held back for fusion."""
-
-_LONG = 2**19
 _HEAD_START_SECONDS = 1e-4
 
 _LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
@@ -52,17 +50,14 @@ def call_site() -> Site:
     return frame.f_code.co_filename, frame.f_lineno
 
 
-def _is_long(op: Request) -> bool:
-    """Whether it is sure to take far longer than a head start."""
-    return any(value.spec is not None and value.spec.total >= _LONG for value in op.inputs) and not op.small
-
-
 class Dispatcher:
-    def __init__(self, backend: Backend, admission: Admission, *, is_async: bool) -> None:
+    def __init__(self, backend: Backend, admission: Admission, *, is_async: bool, is_prompt: bool) -> None:
         self.backend = backend
         self.count = len(backend.slots)
         self.admission = admission
         self.is_async = is_async
+        self._is_prompt = is_prompt
+        self._fuses = is_async and backend.options.fusion != "off"
         self.lock: Any = threading.RLock()  # A finaliser may run, and read, inside a dispatch.
         self.in_flight: deque[Step] = deque()
         self.last_id = 0
@@ -81,7 +76,10 @@ class Dispatcher:
         self.allows_quick = backend.runs_inline
         """Under the lock, a caller may compute on finished cells with no step. Not while a function is unfinished,
         a profile is open, or the device is closed."""
-        self._window: list[Work] = []
+        self.functions: set[Step] = set()
+        """The unfinished steps that run a user's code."""
+        self._window = Window(backend)
+        self._pace = Pace()
 
     def locked(self, function: Callable[..., T], *args: object) -> T:
         """Call `function` while no step is being published or retired."""
@@ -102,99 +100,106 @@ class Dispatcher:
                 "Inside a function or a callback, make arrays with numpy, and not with dev.numpy."
             )
 
+    def review_quick(self) -> None:
+        """Set `allows_quick`, under the lock, after a change to what it depends on."""
+        self.allows_quick = self.backend.runs_inline and not (self.functions or self.closed or self.monitor.traces)
+
+    def is_idle(self) -> bool:
+        """Whether the holder of the lock may run a step itself."""
+        return self.allows_quick and not self.in_flight
+
     def dispatch(self, op: Request) -> list[Value]:
-        """Give an op to every device. Waits only at the in-flight limits, or if the device is not async."""
-        site = call_site()
-        outputs = self.try_dispatch(op, site)
-        if outputs is None:
-            outputs = self.block(partial(self.try_dispatch, op, site), self.changed)
-            assert outputs is not None
-        if len(self.in_flight) == 1 and not self._window and _is_long(op):
-            # A caller that goes on dispatching would keep the GIL, and the workers from starting, for milliseconds.
-            time.sleep(_HEAD_START_SECONDS)
-        if not self.is_async and op.is_awaited:
-            if (step := outputs[0].cell.step) is not None:
-                self.block(lambda: step.done, step.waiters)
-            self.raise_failure(outputs[0].cell)
-        if op.is_awaited:
+        """Give an op to every device. Waits only at the in-flight limits, or if its error has to be raised here."""
+        try:
+            site, window = call_site(), self._window
+            is_prompt = op.is_awaited and (not self.is_async or (self._is_prompt and prompt.is_prompt(op)))
+            can_wait = self._fuses and (op.fusible or op.small) and op.instruction.is_data
+            if window.work and not (can_wait and len(window.work) < MOST_STEPS and window.seconds < LONGEST_WINDOW):
+                self.flush(BRIEF)
+            if self._pace.backlog > AHEAD and not window.work and self.admission.op_limit < math.inf:
+                self.block(lambda: self._pace.backlog <= AHEAD or self.functions, self.changed)
+            while (outputs := self.try_dispatch(op, site, can_wait)) is None:
+                self.block(partial(self.locked, self._has_room), self.changed)
+            if is_prompt or (self._is_prompt and op.step.aborted):
+                self._finish(op.step, outputs)
+            elif not can_wait:
+                self.flush(BRIEF)
+            elif op.small and len(window.work) == len(self.in_flight) == 1 and self.allows_quick:
+                self.flush(BRIEF)  # A small write on idle devices.
+        except KeyboardInterrupt:
+            self.interrupt()
+            raise
+        if op.recorders and op.is_awaited:
             for recorder in op.recorders:
                 recorder._record(op, outputs)
         return outputs
 
-    def try_dispatch(self, op: Request, site: Site) -> list[Value] | None:
-        """The op's outputs, or `None` if it has to wait its turn."""
-        self.check_can_wait()
+    def _has_room(self) -> bool:
+        return self.closed is not None or not self.admission.is_full(len(self.in_flight), self.last_id)
+
+    def _finish(self, step: Step, outputs: list[Value]) -> None:
+        """Wait for a step, and raise its error. With prompt errors, a tensor outlives a failed write, as in NumPy."""
+        if outputs[0].cell.step is not None:
+            self.block(lambda: step.done, step.waiters)
+        try:
+            self.raise_failure(outputs[0].cell)
+        finally:
+            salvage, step.salvage = step.salvage, None
+            if salvage and len(salvage) == (1 if step.is_led and outputs[0].replicated else self.count):
+                for position, value in enumerate(outputs):
+                    value.cell.parts = [salvage.get(index, salvage[0])[position] for index in range(self.count)]
+                    value.cell.failure = None
+
+    def try_dispatch(self, op: Request, site: Site, can_wait: bool = False) -> list[Value] | None:
+        """The op's outputs, or `None` if it has to wait its turn. With `can_wait`, it may be held back for fusion."""
+        if current.slot is not None or self.is_forked or self.lock._is_owned():
+            self.check_can_wait()
         if recording.open_recorders:
             op.recorders = recording.interested(op.inputs)
-        return self.locked(self._publish, op, site)
+        with self.lock: return self._publish(op, site, can_wait)  # noqa: E701 # fmt: skip
 
-    def _publish(self, op: Request, site: Site) -> list[Value] | None:
+    def _publish(self, op: Request, site: Site, can_wait: bool) -> list[Value] | None:
         if self.closed is not None:
             raise DeviceClosedError(self.closed)
         if self.admission.is_full(len(self.in_flight), self.last_id):
-            self._flush()
+            atomically(*self._window.sends())
             return None
-        step = op.step = Step(self.last_id + 1, op.name, site, contextvars.copy_context())
-        inputs, replicated, is_sound = op.inputs, True, True
-        for position, holder in op.targets:
-            if inputs[position].cell is not holder.value.cell:
-                inputs[position] = inputs[position].rebased(holder.value)
-        for position, value in enumerate(inputs):
-            if value.cell.moved_to is not None:
-                value = inputs[position] = value.current()
-            replicated &= value.replicated
-            is_sound &= value.cell.failure is None
-            step.inputs.append((value.cell, value.path))
-            if op.recorders:
-                value.cell.holds += 1
-
-        changes: Changes = [partial(setattr, self, "last_id", step.id)]
+        self.last_id += 1
+        step = op.step = Step(self.last_id, op.name, site, contextvars.copy_context())
+        replicated = read_inputs(op, step)
+        changes: Changes = []
         if op.targets:
-            outputs = self._prepare_write(op, replicated, changes)
+            outputs = written_values(op, step, self.count, replicated, changes)
+            step.salvage = {} if self._is_prompt else None
         else:
-            outputs = []
-            for position, spec in enumerate(op.specs):
-                is_replicated = op.replicated[position] if op.replicated else replicated
-                outputs.append(Value(Cell([None] * self.count), spec, is_replicated))
-            if op.specs[0] is None:
-                step.outlines = {}
-        for value in outputs:
-            step.outputs.append(value.cell)
+            outputs = new_values(op, step, self.count, replicated)
         step.on_retire = op.on_retire
-        if op.recorders:
-            for cell in step.outputs:
-                cell.holds += 1
+        for cell in [*[cell for cell, _ in step.inputs], *step.outputs] if op.recorders else ():
+            cell.holds += 1
+
+        function = op.instruction.function
+        is_routine = isinstance(function, Routine)
+        is_whole = replicated and self.backend.runs_inline
+        if is_routine or op.replicated:
+            is_whole &= op.is_builtin if is_routine else all(op.replicated or ())
         work = step, op.instruction, op.scalars
-        if op.small and is_sound and self.is_idle():
-            self._run_here(work, changes)
+        if op.small and not (self.in_flight or op.targets) and self.allows_quick and not step.is_doomed():
+            self._run_here(Batch([work], is_whole))
+            return outputs
+        if isinstance(function, Routine) and function.is_function:
+            changes += [partial(self.functions.add, step), partial(setattr, self, "allows_quick", False)]
         else:
-            self._enqueue(work, changes, (op.small or op.fusible) and op.instruction.is_data)
+            size = 0 if op.small else step.size if is_whole else step.size * self.count
+            step.size, step.seconds = size, self._pace.guess(op.name, size, op.fusible)
+        window = self._window
+        if can_wait and op.small and window.work and not window.is_whole:
+            is_whole = False  # Repeating a small op on each slot costs less than ending their window.
+        self._enqueue(work, changes, is_whole, can_wait, can_wait or (not is_routine and (is_whole or op.small)))
         return outputs
 
-    def catch_up(self) -> bool:
-        """Finish the unfinished steps, if they are built in and short. Returns whether there are none left."""
-        return not self.in_flight
-
-    def is_idle(self) -> bool:
-        """Whether the holder of the lock may compute on the components itself."""
-        return self.backend.runs_inline and not (self.in_flight or self.closed or self.monitor.traces)
-
-    def _prepare_write(self, op: Request, replicated: bool, changes: Changes) -> list[Value]:
-        """The values that a write makes. Adds the rebinding to `changes`."""
-        holders = list(dict.fromkeys(holder for _, holder in op.targets))
-        outputs = []
-        for holder in holders:
-            old = holder.value
-            new = Value(Cell([None] * self.count), old.spec, replicated and op.replicated is None)
-            new.lineage = old.lineage = old.lineage or Lineage()
-            outputs.append(new)
-            changes.append(partial(setattr, holder, "value", new))
-            if not old.cell.holds:
-                changes.append(partial(setattr, old.cell, "moved_to", holder))
-        return outputs
-
-    def _enqueue(self, work: Work, changes: Changes, can_fuse: bool) -> None:
+    def _enqueue(self, work: Work, changes: Changes, is_whole: bool, can_join: bool, is_held: bool) -> None:
         step, window = work[0], self._window
+        step.is_led, step.reports_due = is_whole, 1 if is_whole else self.count
         for cell in step.outputs:
             cell.step = step
         for cell, _ in step.inputs:
@@ -202,40 +207,69 @@ class Dispatcher:
             if cell.snapshot_bytes:
                 self.admission.charge(cell)
         changes.append(partial(self.in_flight.append, step))
-        if not (can_fuse and self.is_async and self.backend.options.fusion != "off"):
-            atomically(*changes, *self._sends(), *self.backend.launchers(Batch([work])))
-        elif 0 < len(window) < WINDOW:
-            atomically(*changes, partial(window.append, work))
+        if can_join and window.work and window.is_whole is is_whole and window.can_grow:
+            atomically(*changes, partial(window.work.append, work))
+            window.seconds += step.seconds
+        elif is_held:
+            if not window.is_watched:
+                changes += [partial(self.keeper.put, True), partial(setattr, window, "is_watched", True)]
+            atomically(*changes, *window.opens(work, is_whole, can_join))
+            window.seconds = step.seconds
         else:
-            atomically(*changes, *self._sends(), partial(window.append, work), partial(self.keeper.put, True))
+            atomically(*changes, *window.sends(), *self.backend.launchers(Batch([work], is_whole)))
+        self._pace.backlog += step.seconds
 
-    def _sends(self) -> Changes:
-        return [*self.backend.launchers(Batch(self._window.copy())), self._window.clear] if self._window else []
+    def flush(self, patience: float = 0.0) -> None:
+        """Start the steps that are held back. If they are all there is, and take at most `patience`, do them here.
 
-    def _flush(self) -> None:
-        atomically(*self._sends())
+        Inside a dispatch, it is left to the housekeeping thread.
+        """
+        window = self._window
+        if not window.work or self.lock._is_owned():
+            return
+        is_alone = len(window.work) == len(self.in_flight)
+        # A debugger's trace function can raise at any line, and no signal handler holds that back.
+        if is_alone and window.seconds <= patience and self.allows_quick and sys.gettrace() is None:
+            return shielded(self._lead)
+        self.locked(lambda: atomically(*window.sends()))
+        if is_alone and 0 < patience < window.seconds and patience == BRIEF:
+            # A caller that goes on dispatching would keep the GIL, and the workers from starting, for milliseconds.
+            time.sleep(_HEAD_START_SECONDS)
+        return None
 
-    def flush(self) -> None:
-        """Send the steps that are held back. Inside a dispatch, that is left to the housekeeping thread."""
-        if self._window and not self.lock._is_owned():
-            self.locked(self._flush)
+    def _lead(self) -> None:
+        window, run = self._window, None
+        with self.lock:
+            if window.work and len(window.work) == len(self.in_flight):
+                run = self.backend.lend_lead(window.batch())
+                window.work.clear()
+            else:
+                atomically(*window.sends())
+        if run is not None:
+            run()
 
-    def flush_if_silent(self, seen: int) -> int | None:
-        """Flush if nothing was dispatched since step `seen`. Returns the last step's id while some are held back."""
-        if self.last_id == seen:
+    def catch_up(self) -> bool:
+        """Finish the unfinished steps, if they are built in and short. Returns whether there are none left."""
+        if self.in_flight and self.allows_quick and self._pace.backlog <= BRIEF:
+            self.block(lambda: not self.in_flight, self.changed, AWAITED)
+        return not self.in_flight
+
+    def flush_if_silent(self, seen: int) -> int:
+        """Flush if step `seen` is still the last that is held back. Returns the id of the last one now, or 0."""
+        last = self._window.work[-1:]
+        if last and last[0][0].id == seen:
             self.flush()
-        return self.last_id if self._window else None
+        return last[0][0].id if last else 0
 
-    def _run_here(self, work: Work, changes: Changes) -> None:
-        """Run a small step on the caller's thread: waking a worker and hearing back costs far more."""
-        step, instruction, _ = work
-        if instruction.targets:  # Should Ctrl-C stop the write half way, this is what stays.
-            error = CancelledError(f"{step.name} was interrupted while it was writing")
-            interrupted = Failure(status_of(error, op=step.name, step_id=step.id), error, reported=True)
-            for cell in step.outputs:
-                cell.failure = interrupted
-        atomically(*changes)
-        self.backend.run_here(Batch([work]))
+    def stop_watching(self) -> bool:
+        """Called by the housekeeping thread, under the lock. False if there is still something to watch."""
+        self._window.is_watched = bool(self._window.work)
+        return not self._window.is_watched
+
+    def _run_here(self, batch: Batch) -> None:
+        """Run a small step that writes nothing on the caller's thread. If Ctrl-C stops it, nothing has changed."""
+        step = batch.work[0][0]
+        self.backend.run_here(batch)
         failure = self._conclude(step) if step.aborted else None
         for cell in step.outputs:
             cell.failure = failure
@@ -243,15 +277,24 @@ class Dispatcher:
             hook(failure)
         step.forget_arguments()
 
+    def is_oldest(self, step: Step) -> bool:
+        return self.locked(lambda: step.done or not self.in_flight or self.in_flight[0] is step)
+
     def report(self, index: int, steps: list[Step], began: float) -> None:
         """Called by a worker for steps that it has finished. Retires those that every device has."""
         ended = time.perf_counter()
         with self.lock:
             self.monitor.add_span(index, steps, began, ended)
+            if index == 0:
+                self._pace.learn(steps, ended - began)
             self.progress[index] = steps[-1].id
-            in_flight, through = self.in_flight, min(self.progress)
-            if in_flight and in_flight[0].id <= through:
-                while in_flight and in_flight[0].id <= through:
+            for step in steps:
+                step.reports_due -= 1
+                if step.waiters and step.is_led:  # Another slot may be waiting for its result.
+                    wake(step.waiters)
+            in_flight = self.in_flight
+            if in_flight and not in_flight[0].reports_due:
+                while in_flight and not in_flight[0].reports_due:
                     self._retire(in_flight[0])
                 wake(self.changed)
 
@@ -285,6 +328,10 @@ class Dispatcher:
             hook(failure)
         step.forget_arguments()
         self.in_flight.popleft()
+        self._pace.backlog = self._pace.backlog - step.seconds if self.in_flight else 0.0
+        if step in self.functions:
+            self.functions.remove(step)
+            self.review_quick()
         step.done = True
         wake(step.waiters)
 
@@ -300,6 +347,11 @@ class Dispatcher:
 
         self.locked(cancel)
         self.flush()
+
+    def interrupt(self) -> None:
+        """After Ctrl-C: cancel the unfinished functions, and so what depends on them. Other ops finish."""
+        if self.functions and not self.lock._is_owned() and current.slot is None:
+            self.cancel(self.locked(list, self.functions))
 
     def abort_doomed(self) -> None:
         """Mark every unfinished step that depends on a failure, without waiting for the workers to get to it."""
@@ -330,11 +382,11 @@ class Dispatcher:
             )
 
     def block(self, attempt: Callable[[], T], source: Waiters, timeout: float | None = None) -> T:
-        """`wait_for` on the host. Ctrl-C cancels every unfinished op."""
+        """`wait_for` on the host. Ctrl-C cancels the unfinished functions."""
         self.check_can_wait()
         try:
-            self.flush()
-            return wait_for(attempt, (source,), timeout)
+            self.flush(AWAITED if timeout is None else min(timeout, AWAITED))
+            return (timeout is None and attempt()) or wait_for(attempt, (source,), timeout)
         except KeyboardInterrupt:
-            self.cancel()
+            self.interrupt()
             raise

@@ -19,7 +19,8 @@ from .._status import OK, Status
 from .dispatcher import Dispatcher
 from .results import take_status
 
-SILENCE_SECONDS = 0.001
+SILENCE_SECONDS = 0.002
+_IDLE_LOOKS = 10
 GRACE_SECONDS = 1.0
 """How long a close that cancels waits for functions that are still running. They finish in the background."""
 
@@ -51,10 +52,14 @@ class Lifecycle:
     def _keep_house(self) -> None:
         dispatcher = self._dispatcher
         while dispatcher.keeper.get():
-            seen: int | None = dispatcher.last_id
-            while seen is not None and dispatcher.keeper.empty():
+            seen = idle = 0
+            # It goes on looking for a while: waking it for each window would cost the caller more.
+            while dispatcher.keeper.empty() and not (
+                idle > _IDLE_LOOKS and dispatcher.locked(dispatcher.stop_watching)
+            ):
                 time.sleep(SILENCE_SECONDS)
                 seen = dispatcher.flush_if_silent(seen)
+                idle = 0 if seen else idle + 1
         self._refuse_ops()
         wait_for(lambda: not dispatcher.in_flight, (dispatcher.changed,))
         self._has_drained = True
@@ -69,7 +74,7 @@ class Lifecycle:
 
     def _refuse_ops(self) -> None:
         dispatcher = self._dispatcher
-        dispatcher.locked(setattr, dispatcher, "closed", _CLOSED)
+        dispatcher.locked(vars(dispatcher).update, {"closed": _CLOSED, "allows_quick": False})
         dispatcher.queues.close_all()
         dispatcher.flush()
         wake(dispatcher.changed)
@@ -157,7 +162,7 @@ def _disown_in_child() -> None:
     """The child has none of the threads, and perhaps locks that they held."""
     for dispatcher in (lifecycle._dispatcher for lifecycle in _alive()):
         dispatcher.lock = threading.RLock()
-        dispatcher.closed, dispatcher.is_forked = _FORKED, True
+        dispatcher.closed, dispatcher.is_forked, dispatcher.allows_quick = _FORKED, True, False
     _lifecycles.clear()
 
 

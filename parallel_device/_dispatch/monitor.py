@@ -44,10 +44,16 @@ class Monitor:
         self.ops_failed = 0
         self.ops_fused = 0
         self.busy_seconds = [0.0] * count
+        self.shared_seconds = 0.0
+        """Spent on steps that all the devices worked on together."""
         self.traces: list[Trace] = []
 
     def add_span(self, index: int, steps: list[Step], began: float, ended: float) -> None:
-        self.busy_seconds[index] += ended - began
+        if is_shared := steps[0].is_led:
+            self.shared_seconds += ended - began
+        else:
+            self.busy_seconds[index] += ended - began
         for trace in self.traces:
             if described := [(step.id, step.name, step.site) for step in steps if step.id > trace.after]:
-                trace.spans.append(Span(index, began, ended, described))
+                indices = range(len(self.busy_seconds)) if is_shared else [index]
+                trace.spans += [Span(each, began, ended, described) for each in indices]

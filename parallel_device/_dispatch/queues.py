@@ -61,11 +61,6 @@ class Queues:
         """The last step that touched any queue."""
         self.failure: Failure | None = None
         """That of the last function, if the host may have been counting on it to serve a queue."""
-        self._hooks = {is_joined: partial(self._function_ended, is_joined) for is_joined in (False, True)}
-
-    def hook(self, is_joined: bool) -> Callable[[Failure | None], None]:
-        """What the step of a function must call when it retires."""
-        return self._hooks[is_joined]
 
     def named(self, name: str, capacity: int) -> "Lanes":
         return self.by_name.setdefault(name, Lanes(self, name, capacity))
@@ -79,16 +74,14 @@ class Queues:
         for reader in self.dispatcher.locked(self.readers.copy):
             reader._close()
 
-    def _function_ended(self, is_joined: bool, failure: Failure | None) -> None:
+    def function_ended(self, is_joined: bool, failure: Failure | None) -> None:
+        """A retire hook of every function."""
         if self.by_name:
             step = self.dispatcher.in_flight[0]
             if self.is_used_by == step.id or (failure is not None and not is_joined):
                 self.failure = failure
             for lanes in self.by_name.copy().values():
                 lanes.settle(step.id, failure)
-
-    def is_any_function_pending(self) -> bool:
-        return any(hook in self._hooks.values() for step in self.dispatcher.in_flight for hook in step.on_retire)
 
 
 class Lanes:
@@ -145,7 +138,7 @@ class Lanes:
         def attempt_or_give_up() -> T | None:
             result, failure = attempt(), queues.failure
             is_news = failure is not None and (failure is not earlier or not failure.reported)
-            if failure and is_news and not result and not queues.is_any_function_pending():
+            if failure and is_news and not result and not dispatcher.functions:
                 dispatcher.ledger.report(failure)
                 failure.throw()
             return result
@@ -173,13 +166,10 @@ class Lanes:
 
         return self._on_host(attempt, "get", timeout)
 
-    def _is_oldest(self, step: Step) -> bool:
-        """Until the ops before a function have retired, a failure among them could still change the lanes."""
-        return self._dispatcher.locked(lambda: step.done or self._dispatcher.in_flight[0] is step)
-
     def _in_function(self, step: Step, attempt: Callable[[_Usage], T | None], verb: str, timeout: float | None) -> T:
         dispatcher = self._dispatcher
-        step.block(partial(self._is_oldest, step), dispatcher.changed, None)
+        # Until the ops before a function have retired, a failure among them could still change the lanes.
+        step.block(partial(dispatcher.is_oldest, step), dispatcher.changed, None)
 
         def unless_cancelled() -> T | None:
             step.check_cancelled()
@@ -212,7 +202,7 @@ class Lanes:
                 self._usage.closed.add(index)
 
         # This must work in a cancelled function's ``finally``. The ops before it retire whatever it does.
-        wait_for(partial(self._is_oldest, step), (self._dispatcher.changed,))
+        wait_for(partial(self._dispatcher.is_oldest, step), (self._dispatcher.changed,))
         self._dispatcher.locked(close)
         wake(self._changed)
 

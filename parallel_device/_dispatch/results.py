@@ -68,7 +68,7 @@ async def wait_step_async(dispatcher: Dispatcher, step: Step | None) -> None:
     try:
         await wait_for_async(lambda: step is None or step.done, set() if step is None else step.waiters)
     except KeyboardInterrupt:
-        dispatcher.cancel()
+        dispatcher.interrupt()
         raise
 
 

@@ -42,6 +42,10 @@ class Draw(Routine):
     kwargs: Kwargs
     spec: Spec | None
 
+    @property
+    def can_fail(self) -> bool:
+        return self.spec is None  # Otherwise its parameters have been tried.
+
     def __call__(self, slot: Slot, arrays: list[Component]) -> Sequence[Component]:
         generator, spec = arrays[0], self.spec
         on_host = [generator, *map(slot.to_host, arrays[1:])]

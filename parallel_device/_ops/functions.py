@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import optree
@@ -70,6 +70,7 @@ def _is_flat_sequence(structure: optree.PyTreeSpec) -> bool:
 class Invoke(Routine):
     """``function(*args, **kwargs)`` on each device, for a function that may do anything."""
 
+    is_function: ClassVar[bool] = True
     function: Function
     structure: optree.PyTreeSpec
     """That of ``(args, kwargs)``."""

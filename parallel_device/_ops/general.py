@@ -48,7 +48,7 @@ def _two_points(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
 define(Op(infer=_created), np.zeros, np.ones, np.full)
 define(Op(infer=_diagonal_matrix), np.diag)
 define(Op(infer=_converted), Method("astype"))
-define(Op(infer=lambda function, args, kwargs: [args[0]]), identity)
+define(Op(infer=lambda function, args, kwargs: [args[0]], can_fail=False), identity)
 define(Op(infer=if_possible, sample=_valid_indices), np.take_along_axis)
 define(
     Op(infer=if_possible),  # Every axis of the result is as long as some axis of an operand, whatever the data.

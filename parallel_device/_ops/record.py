@@ -50,6 +50,8 @@ class Op:
     infer: ShapeRule | None = None
     has_several_results: bool = False
     """It may return a tuple, whose structure does not depend on the data."""
+    can_fail: bool | None = None
+    """Whether it can raise on some data, floating-point errors aside. By default its kind says."""
     arrays: int | None = 0
     """How many of its first arguments it converts to arrays. `None` for all."""
     converts_numbers: bool = False

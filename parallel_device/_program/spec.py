@@ -52,6 +52,7 @@ class Spec:
         "row_major",
         "scalar",
         "shapes",
+        "size",
         "total",
         "uniform",
     )
@@ -69,6 +70,8 @@ class Spec:
         self.row_major = all(form.strides is not None and is_row_major(form.strides) for form in distinct)
         self.total = sum(map(math.prod, self.shapes)) if self.regular else 0
         """Elements on all devices together."""
+        self.size = max(math.prod(form.shape) for form in distinct) if self.regular else 0
+        """Elements in the largest component."""
 
     def __reduce__(self) -> Any:
         return spec_of, (self.forms,)

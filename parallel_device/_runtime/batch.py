@@ -20,10 +20,15 @@ class Binding(NamedTuple):
 
 
 class Batch:
-    def __init__(self, work: list[Work]) -> None:
+    def __init__(self, work: list[Work], is_whole: bool = False) -> None:
         self.work = work
+        self.is_whole = is_whole
+        """Its arrays are replicated, and it is computed once."""
         self._binding: Binding | None = None
         self._lock = threading.Lock()
+
+    def steps(self) -> list[Step]:
+        return [step for step, _, _ in self.work]
 
     def bind(self) -> Binding:
         """The later this is first called, the more temporaries are known to be dead."""

@@ -3,7 +3,7 @@
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from .._program.program import Path, follow
 from .._program.types import Array, Component, DType, Shape
@@ -59,6 +59,14 @@ class Slot(Device):
 
 class Routine:
     """The function of an instruction that needs its slot: a user's function, a draw or a collective."""
+
+    is_function: ClassVar[bool] = False
+    """It runs a user's code, which may take any time."""
+
+    @property
+    def can_fail(self) -> bool:
+        """Whether it can raise on some data, floating-point errors aside."""
+        return False
 
     def __call__(self, slot: Slot, arrays: list[Component]) -> Sequence[Component]:
         """From its operands to its results."""

@@ -5,7 +5,7 @@ The host fills in a step before publishing it. Worker `i` then touches only entr
 """
 
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._program.program import Path
@@ -69,6 +69,15 @@ class Cell:
 class Step:
     """The state of one run of an instruction, which every device shares."""
 
+    size = 0
+    """The elements in its largest array."""
+    seconds = 0.0
+    """How long it should take."""
+    is_led = False
+    """One thread runs it for all the slots."""
+    reports_due = 0
+    salvage: dict[int, Sequence[Component]] | None = None
+    """If it is a write that may be survived: what each device's targets held when it failed."""
     fused = False
     aborted = False
     cancelled_by_user = False

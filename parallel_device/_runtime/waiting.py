@@ -6,7 +6,9 @@ plain lock. ``SimpleQueue.get`` is no substitute: before Python 3.13, it never r
 out while the thread is preempted or handling a signal.
 """
 
+import _signal as _signals  # type: ignore[import-not-found]
 import math
+import signal
 import threading
 import time
 from collections import deque
@@ -14,9 +16,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import repeat, starmap
 from operator import call
+from types import FrameType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+# The public wrappers spend several microseconds trying to turn each handler into an enum.
+_getsignal, _signal = _signals.getsignal, _signals.signal
 
 Waiters = set[Callable[[], object]]
 """Callbacks to run after a change of state. Waking one that has nothing to do is harmless."""
@@ -85,3 +91,17 @@ async def wait_for_async(attempt: Callable[[], object], source: Waiters) -> None
             changed = trio.Event()
     finally:
         source.discard(waiter)
+
+
+def shielded(function: Callable[..., T], *args: object) -> T:
+    """Make a short call, with Ctrl-C put off until it has returned."""
+    if threading.current_thread() is not threading.main_thread() or not callable(handler := _getsignal(signal.SIGINT)):
+        return function(*args)
+    received: dict[int, FrameType | None] = {}
+    try:
+        _signal(signal.SIGINT, received.__setitem__)
+        return function(*args)
+    finally:
+        _signal(signal.SIGINT, handler)
+        for number, frame in received.items():
+            handler(number, frame)

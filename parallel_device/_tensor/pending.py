@@ -1,6 +1,7 @@
 """Users' functions on every device: ``start``, ``run``, ``op``, and the calls for use inside them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ def function_op(
         [None] * count,
         [False] * count,
     )
-    op.on_retire = (dispatcher.queues.hook(is_joined),)
+    op.on_retire = (partial(dispatcher.queues.function_ended, is_joined),)
     op.is_awaited = outputs is not None
     return op
 

@@ -309,7 +309,7 @@ def test_a_fault_of_the_compiler_costs_one_warning_and_no_result():
 
 def test_a_fault_of_the_compiler_fails_these_tests(monkeypatch):
     monkeypatch.setattr(engine.Engine, "launch", lambda *args: {}["bug"])
-    with pdev.ParallelDevice(1) as dev, pytest.raises(RuntimeWarning, match="compiler"):
+    with pdev.ParallelDevice(1) as dev, pytest.raises(UserWarning, match="compiler"):
         (dev.shard(np.ones(2**18)) * 2 + 1).wait()
 
 

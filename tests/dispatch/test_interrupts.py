@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import os
+import signal
 import sys
 import threading
 
@@ -51,8 +52,8 @@ def assert_sound(dev):
     status = dev.wait_status(PATIENCE)
     assert status.ok, status
     assert not any(thread.execution_mutex.locked() for thread in dispatcher.backend.threads)
-    assert (dev.stats()["ops_in_flight"], dev.stats()["queue_depth"]) == (0, [0, 0])
-    assert_components(dev.start(lambda: pdev.all_reduce(pdev.device_index() + 1)).join(PATIENCE), 3, 3)
+    assert (dev.stats()["ops_in_flight"], dev.stats()["queue_depth"]) == (0, [0] * len(dev))
+    assert_components(dev.start(lambda: pdev.all_reduce(1)).join(PATIENCE), *[len(dev)] * len(dev))
     assert dispatcher.admission.snapshot_bytes == 0
 
 
@@ -93,13 +94,17 @@ READS = {
 }
 
 
-def sweep(dev, action, size, is_occupied, allowed):
+def sweep(dev, action, size, is_occupied, allowed, is_whole=False):
     """Interrupt `action` on a tensor of ones at each line. The tensor must then be one of `allowed`."""
-    action(dev, dev.pack([np.ones(size)] * 2))  # With the caches filled, every run takes the same lines.
+
+    def ones():
+        return dev.replicate(np.ones(size)) if is_whole else dev.pack([np.ones(size)] * 2)
+
+    action(dev, ones())  # With the caches filled, every run takes the same lines.
     seen = set()
     for line in itertools.count():
         dev.wait(PATIENCE)
-        x = dev.pack([np.ones(size)] * 2)
+        x = ones()
         with occupied(dev) if is_occupied else contextlib.nullcontext():
             where = interrupt(lambda x=x: action(dev, x), line)
         assert_sound(dev)
@@ -115,14 +120,33 @@ def sweep(dev, action, size, is_occupied, allowed):
     ("name", "size"), [(name, 2) for name in READS] + [("elementwise", LARGE), ("collective", LARGE)]
 )
 def test_an_interrupted_op_leaves_its_input_alone(dev, name, size, is_occupied):
-    assert "locked" in sweep(dev, READS[name], size, is_occupied, [{1}])
+    assert len(sweep(dev, READS[name], size, is_occupied, [{1}])) > 1
 
 
 @pytest.mark.parametrize("is_occupied", [False, True], ids=["idle", "occupied"])
 @pytest.mark.parametrize("size", [2, LARGE])
 @pytest.mark.parametrize("write", [add_in_place, set_slice])
-def test_an_interrupted_write_is_undone_done_or_failed_on_every_device(dev, write, size, is_occupied):
-    assert "_prepare_write" in sweep(dev, write, size, is_occupied, [{1}, {2}, "cancelled"])
+def test_an_interrupted_write_is_undone_or_done_on_every_device(dev, write, size, is_occupied):
+    assert len(sweep(dev, write, size, is_occupied, [{1}, {2}])) > 1
+
+
+@pytest.mark.parametrize(("count", "size"), [(1, LARGE), (2, 2), (3, 4 * LARGE), (8, 2)])
+@pytest.mark.parametrize("action", [add_in_place, set_slice, lambda dev, x: float((x * 2).sum())])
+def test_an_interrupted_op_on_a_whole_array_is_undone_or_done(action, count, size):
+    with pdev.ParallelDevice(count) as dev:
+        assert len(sweep(dev, action, size, False, [{1}, {2}], is_whole=True)) > 1
+
+
+def test_a_signal_during_work_on_the_calling_thread_comes_after_it(dev):
+    x = dev.replicate(np.zeros(2**17)).wait()
+    with (
+        pytest.raises(KeyboardInterrupt),
+        np.errstate(divide="call", call=lambda *_: signal.raise_signal(signal.SIGINT)),
+    ):
+        y = 1 / x
+        y.wait()
+    assert outcome(y) == {np.inf}
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 @pytest.mark.parametrize("size", [2, LARGE])
@@ -162,7 +186,7 @@ def test_an_interrupted_wait_on_busy_workers(name):
             dev.close()
         else:
             assert_sound(dev)
-        assert outcome(y) in ({2}, "cancelled")
+        assert outcome(y) == {2}
         if where is None and line >= 0:
             break
         seen.add(where)

@@ -27,6 +27,8 @@ SETTINGS = [
     {"devices": 3, "fusion": "blocked", "in_flight_limit": 5},
     {"devices": 2, "fusion": "off", "in_flight_bytes": 2**16},
     {"devices": 3, "is_async": False},
+    {"devices": 8},
+    {"devices": 1},
 ]
 
 
@@ -111,6 +113,18 @@ class User:
         self.expect(self.x.copy(), self.host)
         assert_array_equal(lent, before)
 
+    def whole(self):
+        host = self.rng.integers(-9, 9, self.random.choice([SMALL, LARGE, 4 * LARGE])).astype(float)
+        whole = self.dev.replicate(host) * 2 + 1
+        host = host * 2 + 1
+        parts = self.dev.shard(whole)
+        self.expect(self.x * whole.max(), self.host * host.max())
+        self.expect(pdev.all_gather(parts), [host] * len(self.dev))
+        for each in (whole, host):
+            each[1:] += np.sort(each)[:-1]
+            each[0] = each[-1]
+        self.expect(np.cumsum(whole), [np.cumsum(host)] * len(self.dev))
+
     def write_shared(self):
         which = self.random.randrange(3)
         if which == 2:
@@ -162,7 +176,7 @@ class User:
         self.expect(pending.join(), [True] * len(self.dev))
 
     def work(self):
-        actions = [self.chain, self.write, self.write_shared] * 2
+        actions = [self.chain, self.write, self.write_shared, self.whole] * 2
         actions += [self.renew, self.collective, self.gradient, self.failure, self.cancellation, self.timeout]
         with self.shared.until_closed():
             while self.goes_on():
@@ -215,7 +229,7 @@ def play(number, lasting):
         for counter, increments in zip([*shared.counters, shared.variable], shared.increments):
             assert_components(counter, *[np.full(counter.shape, float(len(increments)))] * len(dev))
         dev.wait()  # Each failure was read, and so reported.
-        dev.start(fail_on, 0, 1, "unread")
+        dev.start(fail_on, 0, len(dev) - 1, "unread")
         with pytest.raises(Injected, match="unread"):
             dev.wait() if dev is lasting else dev.close()
     return shared.ops()
@@ -235,6 +249,7 @@ def footprint():
 
 
 def test_everything_at_once(dev):
+    (dev.numpy.ones(2**20) + 1).wait()  # The team starts on first use.
     threads, interval = set(threading.enumerate()), sys.getswitchinterval()
     ops, number, warm = 0, 0, None
     sys.setswitchinterval(1e-5)
@@ -242,7 +257,7 @@ def test_everything_at_once(dev):
         while ops < OPS or number <= len(SETTINGS):
             ops += play(number, dev)
             number += 1
-            assert set(threading.enumerate()) <= threads
+            assert {each for each in threading.enumerate() if "compil" not in each.name} <= threads
             if number == len(SETTINGS):
                 warm = footprint()
     finally:

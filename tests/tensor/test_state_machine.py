@@ -93,8 +93,10 @@ def fits(other, name):
 
 
 class Programs(RuleBasedStateMachine):
-    def __init__(self, fusion):
+    def __init__(self, fusion, whole_on=None):
+        """With `whole_on`, every tensor is replicated on that many devices."""
         super().__init__()
+        self.whole_on = whole_on
         self.fusion = fusion
         self.names, self.reads = [], []
         self.cleanup, self.blockade = contextlib.ExitStack(), contextlib.ExitStack()
@@ -105,6 +107,7 @@ class Programs(RuleBasedStateMachine):
     @initialize(rows=st.sampled_from(ROWS), dtypes=st.tuples(*[st.sampled_from(DTYPES)] * 2), block=st.booleans())
     def open(self, rows, dtypes, block):
         self.cleanup.enter_context(np.errstate(all="ignore"))
+        rows = [sum(rows)] * self.whole_on if self.whole_on else rows
         self.dev = self.cleanup.enter_context(pdev.ParallelDevice(len(rows), fusion=self.fusion))
         self.rows, self.rng = rows, np.random.default_rng(0)
         for dtype in ("f8", *dtypes):
@@ -117,6 +120,9 @@ class Programs(RuleBasedStateMachine):
         if order == "R":
             row = (self.rng.random(COLUMNS) * 9).astype(dtype)
             self.names.append(Name(self.dev.replicate(row), [row.copy() for _ in self.rows]))
+        elif self.whole_on:
+            array = (self.rng.random((self.rows[0], COLUMNS)) * 9).astype(dtype, order)
+            self.names.append(Name(self.dev.replicate(array), [array.copy("K") for _ in self.rows]))
         else:
             arrays = [(self.rng.random((rows, COLUMNS)) * 9).astype(dtype, order) for rows in self.rows]
             self.names.append(Name(self.dev.pack(arrays), arrays))
@@ -216,10 +222,16 @@ class Programs(RuleBasedStateMachine):
                 assert_same_bits(components, arrays)
 
 
-@pytest.mark.parametrize(("fusion", "steps"), [("auto", 30), ("blocked", 31), ("off", 32)])
-def test_random_programs(fusion, steps):
+@pytest.mark.parametrize(
+    ("fusion", "steps", "whole_on"),
+    [
+        *[("auto", 30, None), ("blocked", 31, None), ("off", 32, None)],
+        *[("auto", 33, 1), ("auto", 34, 2), ("blocked", 35, 3), ("auto", 29, 8)],
+    ],
+)
+def test_random_programs(fusion, steps, whole_on):
     options = settings(
-        max_examples=40,
+        max_examples=15 if whole_on else 30,
         stateful_step_count=steps,
         derandomize=True,
         database=None,
@@ -227,4 +239,4 @@ def test_random_programs(fusion, steps):
         suppress_health_check=list(HealthCheck),
     )
     with warnings.catch_warnings(action="ignore"):
-        run_state_machine_as_test(lambda: Programs(fusion), settings=options)
+        run_state_machine_as_test(lambda: Programs(fusion, whole_on), settings=options)

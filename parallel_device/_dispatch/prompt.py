@@ -1,0 +1,43 @@
+"""Which ops a device with ``prompt_errors`` waits for."""
+
+import warnings
+
+import numpy as np
+
+from .._ops.record import Kind, op_of
+from .._runtime.slot import Routine
+from .value import Request
+
+_UFUNC_METHODS = ("reduce", "accumulate", "outer")
+_SAFE_KINDS = (Kind.MAP, Kind.REDUCTION, Kind.PRODUCT, Kind.VIEW, Kind.JOIN)
+_QUIET_MODES = frozenset({"ignore", "warn", "print"})
+
+
+def _can_fail(request: Request) -> bool:
+    """Whether it can raise on some data, floating-point errors aside."""
+    function = request.instruction.function
+    if function is np.power:
+        return all(value.spec is None or value.spec.dtype.kind in "biu" for value in request.inputs)
+    if isinstance(ufunc := getattr(function, "__self__", function), np.ufunc):
+        return ufunc is not function and function.__name__ not in _UFUNC_METHODS
+    op = op_of(function)
+    return op.kind not in _SAFE_KINDS if op.can_fail is None else op.can_fail
+
+
+def _is_strict() -> bool:
+    """Whether a floating-point error would be an exception or a callback."""
+    if not _QUIET_MODES.issuperset(np.geterr().values()):
+        return True
+    for action, _, category, _, _ in warnings.filters:
+        if action == "error" and (
+            issubclass(RuntimeWarning, category) or RuntimeWarning in getattr(category, "__mro__", ())
+        ):
+            return True
+    return False
+
+
+def is_prompt(request: Request) -> bool:
+    """Whether its error must be raised at the call."""
+    if isinstance(function := request.instruction.function, Routine):
+        return not function.is_function and (function.can_fail or _is_strict())
+    return _can_fail(request) or _is_strict()

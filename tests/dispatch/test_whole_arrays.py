@@ -1,0 +1,94 @@
+"""Replicated tensors on CPUs: computed once, beside sharded ones, with prompt errors and a bounded lead."""
+
+import threading
+import warnings
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from support import PATIENCE, assert_components, occupied
+
+import parallel_device as pdev
+
+SIZES = [6, 2**17]
+
+
+@pytest.fixture
+def prompt():
+    with pdev.ParallelDevice(2, prompt_errors=True) as device:
+        yield device
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_an_op_is_computed_and_stored_once(size):
+    with pdev.ParallelDevice(3) as dev:
+        x, calls = dev.replicate(np.zeros(size)), []
+        with np.errstate(divide="call", call=lambda *args: calls.append(args)):
+            parts = dev.unpack(1 / x)
+        assert len(calls) == 1
+        assert np.shares_memory(parts[0], parts[2])
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_a_slot_that_lags_still_reads_the_value_from_before_a_write(dev, size):
+    whole, gate = dev.replicate(np.ones(size)) + 0, threading.Event()
+    dev.start(lambda: pdev.device_index() == 0 or gate.wait(PATIENCE))
+    before = whole * dev.device_ids
+    whole += 1
+    after = whole * dev.device_ids
+    dev.start(gate.set)
+    assert_components(before, np.zeros(size), np.ones(size))
+    assert_components(after, np.zeros(size), np.full(size, 2.0))
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_a_slot_that_is_ahead_waits_for_the_whole_array(dev, size):
+    gate = threading.Event()
+    dev.start(lambda: pdev.device_index() == 1 or gate.wait(PATIENCE))
+    dev.start(gate.set)
+    assert_components((dev.numpy.ones(size) + 1) * dev.device_ids, np.zeros(size), np.full(size, 2.0))
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("place", ["replicate", "shard"])
+def test_errors_that_depend_on_data_are_raised_at_the_call(prompt, place, size):
+    x = getattr(prompt, place)(np.arange(size))
+    with pytest.raises(IndexError):
+        x[x + size]
+    with pytest.raises(ValueError, match="negative"):
+        x ** (x - size)
+    with pytest.raises(FloatingPointError), np.errstate(divide="raise"):
+        1 / (x - x)
+    with pytest.raises(RuntimeWarning), warnings.catch_warnings(action="error"):
+        1 / (x - x)
+    with pytest.raises(IndexError):
+        x[x + size] = 0
+    assert_array_equal(prompt.gather(x), np.arange(size))
+    assert prompt.wait_status().ok
+
+
+def test_safe_ops_still_do_not_wait(prompt):
+    x = prompt.replicate(np.ones((3, 3)))
+    with occupied(prompt):
+        y = pdev.all_reduce(np.add.reduce(np.exp(x) @ x.T).sum())
+        x[0] = pdev.op(np.abs)(y)
+        assert not y.is_ready()
+
+
+@pytest.mark.parametrize("limit", [1024, None])
+def test_dispatch_runs_only_so_far_ahead_of_slow_work(limit, monkeypatch):
+    monkeypatch.setattr("parallel_device._dispatch.pace.Pace.guess", lambda *args: 0.5)
+    gate, dispatched = threading.Event(), []
+
+    def program():
+        with np.errstate(divide="call", call=lambda *_: gate.wait(PATIENCE)):
+            dispatched.extend(1 / x for _ in range(6))
+
+    with pdev.ParallelDevice(2, in_flight_limit=limit) as dev:
+        x = dev.replicate(np.zeros(2**17))
+        (thread := threading.Thread(target=program)).start()
+        while thread.is_alive() and not dev._dispatcher.changed:
+            thread.join(0.001)
+        assert len(dispatched) == (2 if limit else 6)
+        gate.set()
+        thread.join()

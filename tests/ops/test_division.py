@@ -16,7 +16,7 @@ from parallel_device._runtime.team import Team
 def team(request, monkeypatch):
     for module in (axes, covariance, reductions, scans, sums):
         for name in {"LEAST_BYTES", "PIECE_BYTES", "_BLOCK_BYTES"} & vars(module).keys():
-            monkeypatch.setattr(module, name, 2**16)
+            monkeypatch.setattr(module, name, 2**14 if name == "LEAST_BYTES" else 2**16)
     team = Team(request.param, np.empty)
     yield team
     team.close()
@@ -127,7 +127,7 @@ def test_quantiles_of_long_lines(team, function, q):
 
 @pytest.mark.parametrize("dtype", ["f8", "i8", "u8", "i4"])
 def test_one_long_line_is_sorted(team, dtype):
-    line = np.random.default_rng(1).permutation(140_000).astype(dtype) - np.array(500, dtype)
+    line = np.random.default_rng(1).permutation(140_000).astype(dtype) - (0 if dtype == "u8" else 500)
     if dtype == "f8":
         line[::50] = 0.5 + normal(2800) * 1e-9  # Their ranks differ only in the bits that make way for the index.
     assert divides(team, np.sort, line) and divides(team, np.argsort, line)

@@ -98,6 +98,14 @@ def piece_count(team: Team, array: Array) -> int:
     return team.size * math.ceil(array.nbytes / PIECE_BYTES / team.size)
 
 
+def stream_count(team: Team, array: Array) -> int:
+    """How many pieces suit one pass that makes no temporaries: few, since each costs a turn at the GIL."""
+    count = min(2 * team.size, array.nbytes // (2 * LEAST_BYTES))
+    if count < 2:
+        raise DeclinedError
+    return count
+
+
 def over(team: Team, task: Callable[[slice], T], parts: list[slice]) -> list[T]:
     return team.map(lambda number: task(parts[number]), len(parts))
 
@@ -133,7 +141,7 @@ def enlarged(team: Team, piece: Array, axis: int, length: int) -> Array:
     return result if list(result.strides) == strides else np.ndarray(shape, piece.dtype, result, strides=strides)
 
 
-def free_parts(team: Team, array: Array, used: Axes, least_run: int = _LEAST_RUN_BYTES) -> tuple[int, list[slice]]:
+def free_parts(team: Team, array: Array, used: Axes, least_run: int = _LEAST_RUN_BYTES, streams: bool = False) -> tuple[int, list[slice]]:
     """The outermost unused axis that is long enough, and its parts.
 
     Each has at least two entries: an axis of one drops out of NumPy's loops, which changes the order of a sum.
@@ -143,16 +151,16 @@ def free_parts(team: Team, array: Array, used: Axes, least_run: int = _LEAST_RUN
         most = array.shape[axis] // max(2, least_run // max(1, abs(array.strides[axis])))
         if most >= fewest:
             is_interleaved = any(abs(array.strides[other]) > abs(array.strides[axis]) for other in used)
-            count = min(most, piece_count(team, array), 2 * team.size if is_interleaved else most)
-            return axis, spans(array.shape[axis], count)
+            count = stream_count(team, array) if streams else piece_count(team, array)
+            return axis, spans(array.shape[axis], min(most, count, 2 * team.size if is_interleaved else most))
     raise DeclinedError
 
 
 def along_free_axis(
-    team: Team, call: Callable[[Array], Array], array: Array, used: Axes, keeps: bool, least_run: int = _LEAST_RUN_BYTES
+    team: Team, call: Callable[[Array], Array], array: Array, used: Axes, keeps: bool, least_run: int = _LEAST_RUN_BYTES, streams: bool = False
 ) -> Array:
     """``call(array)``, by pieces. `keeps` says whether the result still has the `used` axes."""
-    axis, parts = free_parts(team, array, used, least_run)
+    axis, parts = free_parts(team, array, used, least_run, streams)
     # Counted from the end, since quantiles put their own axes first.
     place = axis - array.ndim + (0 if keeps else sum(other > axis for other in used))
     result: list[Array] = []

@@ -1,6 +1,6 @@
 """Medians, quantiles and percentiles, with or without NaNs."""
 
-import math
+import contextlib
 
 import numpy as np
 
@@ -13,79 +13,101 @@ from .axes import (
     enlarged,
     has_negative_zero,
     over,
+    piece_count,
     rule,
     spans,
     used_axes,
 )
 
 _LONG_LINE = 2**15
-_MOST_QUANTILES = 16
-_BLOCK_ROWS = 2**13
+_MOST_LINES = 256
+_MOST_QUANTILES = 8
 _LEAST_RUN_BYTES = 16
+_MARGIN = 5
+"""How many standard deviations of a sample's rank a bracket reaches either way. A miss costs only time."""
 
 
-def _select(line: Array, ranks: list[int], start: int = 0) -> None:
-    """Put the entries of some ascending ranks in place. NumPy has a vector loop for one rank, but not for several."""
-    if not ranks:
-        return
-    middle = len(ranks) // 2
-    place = ranks[middle] - start
-    if 0 < place < len(line) - 1:
-        line.partition(place)
-    else:
-        extreme = line.argmax() if place else line.argmin()
-        line[[place, extreme]] = line[[extreme, place]]
-    _select(line[:place], ranks[:middle], start)
-    _select(line[place + 1 :], ranks[middle + 1 :], start + place + 1)
+def _brackets(lines: Array, fractions: Array) -> Array:
+    """For each fraction and line, a low and a high value between which that quantile almost surely lies."""
+    length = lines.shape[1]
+    places = np.sort(np.random.default_rng(0).integers(length, size=int(length ** (2 / 3) / 2)))
+    sample = np.sort(lines[:, places])
+    sizes = len(places) - np.isnan(sample).sum(axis=1)
+    shares = fractions[:, None]
+    margins = _MARGIN * np.sqrt(sizes * shares * (1 - shares)) + _MARGIN
+    ranks = np.array([sizes * shares - margins, sizes * shares + margins]).astype(np.intp)
+    limits = np.finfo(lines.dtype) if lines.dtype.kind == "f" else np.iinfo(lines.dtype)
+    low, high = sample[np.arange(len(lines)), ranks.clip(0, len(places) - 1)]
+    low[ranks[0] < 0], high[ranks[1] >= sizes] = limits.min, limits.max
+    if ((sample >= low[..., None]) & (sample <= high[..., None])).sum() > sample.size // 2:
+        raise DeclinedError  # There are so many ties that it would gather most of the array.
+    return np.stack([low, high], axis=1)[..., None]
 
 
-def _of_line(line: Array, fractions: Array | None, skips_nan: bool) -> object:
-    """The median, or else the linear quantiles at `fractions`, of a line that may be reordered."""
-    missing = np.flatnonzero(np.isnan(line))
-    count = len(line) - len(missing)
-    if len(missing) and not (skips_nan and count):
+def _row_counts(mask: Array) -> Array:
+    counts: Array = np.bitwise_count(np.packbits(mask, axis=-1)).sum(axis=-1, dtype=np.intp)
+    return counts
+
+
+def _neighbours(team: Team, lines: Array, fractions: Array, skips_nan: bool) -> tuple[Array, Array]:
+    """For each fraction and line, the two entries around the quantile, and how far it lies from the first.
+
+    One pass counts the entries below each bracket and gathers those within it, so only those few need ordering.
+    """
+    brackets = _brackets(lines, fractions)
+
+    def sift(part: slice) -> tuple[Array, Array, Array, list[Array]]:
+        block = np.ascontiguousarray(lines[:, part])
+        below = block < brackets[:, 0]
+        within = (block <= brackets[:, 1]) ^ below
+        gathered = [block.reshape(-1)[np.flatnonzero(mask)] for mask in within]
+        return _row_counts(block == block), _row_counts(below), _row_counts(within), gathered
+
+    numbers, below, within, gathered = zip(*over(team, sift, spans(lines.shape[1], piece_count(team, lines))))
+    counts, ends = np.sum(numbers, axis=0), np.cumsum(within, axis=-1)
+    positions = (counts - 1) * fractions[:, None]
+    first = np.floor(positions).astype(np.intp)
+    ranks = np.stack([first, np.minimum(first + 1, counts - 1)], axis=-1) - np.sum(below, axis=0)[..., None]
+    is_missed = ranks.min() < 0 or (ranks[..., 1] >= np.sum(within, axis=0)).any()
+    if is_missed or counts.min() < (1 if skips_nan else lines.shape[1]):
         raise DeclinedError
-    if len(missing):
-        line[missing] = np.inf  # That is last in the order too, and needs no special care.
-    positions = (count - 1) * (np.array([0.5]) if fractions is None else fractions.reshape(-1))
-    below = np.floor(positions).astype(np.intp)
-    above = np.array([count // 2]) if fractions is None else np.minimum(below + 1, count - 1)
-    has_two_zeros = has_negative_zero(line)
-    _select(line, sorted({*below.tolist(), *above.tolist()}))
-    pairs = np.stack([line[below], line[above]], axis=1)
-    if not np.isfinite(pairs).all() or (has_two_zeros and not pairs.all()):
-        raise DeclinedError
-    if fractions is None:
-        return np.mean(pairs[0, : 2 - count % 2])
-    return np.reshape([np.quantile(pair, rest) for pair, rest in zip(pairs, positions - below)], fractions.shape)[()]
+    starts = ends - within
+
+    def select(number: int) -> Array:
+        fraction, line = divmod(number, len(lines))
+        bounds = zip(gathered, starts[:, fraction, line].tolist(), ends[:, fraction, line].tolist())
+        values = np.concatenate([each[fraction][start:end] for each, start, end in bounds])
+        has_two_zeros = has_negative_zero(values)
+        values.partition(ranks[fraction, line])
+        pair: Array = values[ranks[fraction, line]]
+        if has_two_zeros and not pair.all():
+            raise DeclinedError
+        return pair
+
+    return np.reshape(team.map(select, first.size), ranks.shape), positions - first
 
 
 def _by_selection(team: Team, function: Function, array: Array, axis: int, options: Kwargs) -> object:
-    skips_nan = function.__name__.startswith("nan")
     sample = function(np.ones((2,) * array.ndim, array.dtype), **options)  # It also raises for bad quantiles.
-    fractions = None
-    if "q" in options:
-        fractions = np.asarray(options["q"]) / (100 if "percentile" in function.__name__ else 1)
+    fractions = np.asarray(options.get("q", 0.5)) / (100 if "percentile" in function.__name__ else 1)
+    lines = np.atleast_2d(array.T if axis == 0 else array)
+    pairs, rests = _neighbours(team, lines, fractions.reshape(-1), function.__name__.startswith("nan"))
+    # NumPy itself interpolates, so that the rounding is its own.
+    found = [
+        np.quantile(pair, rest) if "q" in options else np.mean(pair if rest else pair[:1])
+        for pair, rest in zip(pairs.reshape(-1, 2), rests.flat)
+    ]
     if array.ndim == 1:
-        return _of_line(array.copy(), fractions, skips_nan)
-    lines = array.T if axis == 0 else array
+        return np.reshape(found, fractions.shape)[()]
     result = enlarged(team, sample, -1, len(lines))
-
-    def select(part: slice) -> None:
-        group = np.empty(lines[part].shape, array.dtype)
-        for rows in spans(group.shape[1], group.shape[1] // _BLOCK_ROWS if len(group) > 1 else 1):
-            group[:, rows] = lines[part, rows]
-        for number, line in enumerate(group, part.start):
-            result[..., number] = _of_line(line, fractions, skips_nan)
-
-    # Columns share cache lines, so they are best fetched together. But NumPy's nan* functions hold only one at a time.
-    together = 1 if skips_nan or lines.strides[1] == array.itemsize else 8
-    over(team, select, spans(len(lines), team.size * math.ceil(len(lines) / together / team.size)))
+    result[...] = np.reshape(found, result.shape)
     return result
 
 
 def _can_select(array: Array, axis: int, options: Kwargs) -> bool:
     if array.ndim > 2 or array.shape[axis] < _LONG_LINE or 1 in array.shape or options.get("keepdims"):
+        return False
+    if array.size // array.shape[axis] > _MOST_LINES:
         return False
     if "q" not in options:
         return array.dtype.kind in "iuf" and array.itemsize in (4, 8)
@@ -104,7 +126,8 @@ def divide_quantile(team: Team, function: Function, array: Array, options: Kwarg
         array = array.reshape(-1)
     used = used_axes(array, options.get("axis"))
     if len(used) == 1 and _can_select(array, used[0], options):
-        return _by_selection(team, function, array, used[0], options)
+        with contextlib.suppress(DeclinedError):
+            return _by_selection(team, function, array, used[0], options)
     skips_nan = function.__name__.startswith("nan")
     if not used or (skips_nan and function is not np.nanmedian and array.shape[used[0]] < 4096):
         return NotImplemented  # NumPy loops over short lines in Python, under the GIL.

@@ -15,10 +15,12 @@ from .axes import (
     check_some_numbers,
     has_negative_zero,
     is_dense,
+    outermost_first,
     over,
     piece_count,
     rule,
     spans,
+    stream_count,
     used_axes,
 )
 
@@ -41,6 +43,8 @@ _EXTREMES = {"min", "max", "nanmin", "nanmax"}
 _WARN_OF_NANS = {"nanmin", "nanmax", "nanmean", "nanvar", "nanstd"}
 _TAKE_COMPLEX = {"sum", "mean", "var", "std", "nansum", "nanmean", "any", "all", "count_nonzero"}
 """Complex products and magnitudes round differently in NumPy's vector and scalar loops."""
+_STREAMING = {"sum", "mean", "min", "max", "any", "all"}
+"""On long rows these run at the speed of memory."""
 _OPTIONS = {"axis", "keepdims", "dtype", "ddof", "ord"}
 _LONG_ROW = 2048
 
@@ -63,7 +67,8 @@ def _merged(team: Team, name: str, view: Array) -> Array:
             raise DeclinedError
         return found
 
-    result: Array = merge.reduce(over(team, reduce, spans(len(view), piece_count(team, view))))
+    count = stream_count(team, view) if view.ndim == 1 else team.size
+    result: Array = merge.reduce(over(team, reduce, spans(len(view), count)))
     if np.isnan(result).any():  # NumPy may warn, and it decides which NaN comes out.
         raise DeclinedError
     return result
@@ -71,7 +76,7 @@ def _merged(team: Team, name: str, view: Array) -> Array:
 
 def _position(team: Team, function: Function, view: Array) -> Array:
     """``argmin`` or ``argmax`` of a line or a table. The first of the parts' winners wins, NaN or not."""
-    parts = spans(len(view), piece_count(team, view))
+    parts = spans(len(view), stream_count(team, view) if view.ndim == 1 else piece_count(team, view))
     table = view.reshape(len(view), -1)
     places = np.array(over(team, lambda part: part.start + function(table[part], axis=0), parts))
     winners = function(np.take_along_axis(table, places, 0), axis=0)
@@ -112,7 +117,8 @@ def _along_other_axes(team: Team, function: Function, name: str, array: Array, u
         result: Array = function(piece, **options)
         return result
 
-    return along_free_axis(team, call, array, used, keepdims)
+    streams = name in _STREAMING and array.shape[outermost_first(array)[-1]] > sums.NARROW
+    return along_free_axis(team, call, array, used, keepdims, streams=streams)
 
 
 @rule

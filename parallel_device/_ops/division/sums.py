@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._program.types import Array, Kwargs
 from ..._runtime.team import Team
-from .axes import PIECE_BYTES, Axes, DeclinedError, in_order, is_dense, outermost_first, over, piece_count, spans
+from .axes import PIECE_BYTES, Axes, DeclinedError, in_order, is_dense, outermost_first, over, piece_count, spans, stream_count
 
 STATISTICS = frozenset("sum mean var std nansum nanmean nanvar nanstd".split())
 NARROW = 128
@@ -68,7 +68,8 @@ def _pairwise_total(team: Team, terms: _Terms) -> Array:
     """The parts are the subtrees of NumPy's tree at one depth."""
     array = terms.array
     parts = [slice(0, len(array))]
-    while len(parts) < piece_count(team, array) and len(array) // len(parts) > 1024:
+    count = stream_count(team, array) if terms.are_entries else piece_count(team, array)
+    while len(parts) < count and len(array) // len(parts) > 1024:
         parts = [half for part in parts for half in _halves(part)]
 
     def subtotal(part: slice) -> object:

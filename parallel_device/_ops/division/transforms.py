@@ -9,6 +9,13 @@ from .axes import DeclinedError, along_free_axis, cut, free_parts, is_plain, out
 _LEAST_RUN_BYTES = 64
 
 
+def _finite(result: Array, axis: int) -> Array:
+    """The sign of a NaN depends on which lines NumPy takes together. A NaN reaches the first entry of its line."""
+    if not np.isfinite(cut(result, axis, slice(1))).all():
+        raise DeclinedError
+    return result
+
+
 def _one_pass(team: Team, function: Function, array: Array, length: int | None, axis: int, norm: str | None) -> Array:
     try:
         free, parts = free_parts(team, array, (axis,), _LEAST_RUN_BYTES)
@@ -22,7 +29,7 @@ def _one_pass(team: Team, function: Function, array: Array, length: int | None, 
     shape = tuple(len(line) if n == axis else array.shape[n] for n in order)
     result = team.allocate(shape, line.dtype).transpose(np.argsort(order))
     over(team, lambda part: function(cut(array, free, part), length, axis, norm, cut(result, free, part)), parts)
-    return result
+    return _finite(result, axis)
 
 
 @rule
@@ -34,7 +41,8 @@ def divide_transform(team: Team, function: Function, array: Array, options: Kwar
         if options.keys() & {"s", "axes"} or type(axis := options.get("axis", -1)) is not int:
             return NotImplemented
         if name == "hfft":  # It takes no ``out``.
-            return along_free_axis(team, lambda piece: function(piece, **options), array, used_axes(array, axis), True)
+            used = used_axes(array, axis)
+            return _finite(along_free_axis(team, lambda piece: function(piece, **options), array, used, True), axis)
         return _one_pass(team, function, array, options.get("n"), used_axes(array, axis)[0], norm)
     axes, lengths = options.get("axes", (-2, -1) if name.endswith("2") else None), options.get("s")
     if lengths is not None and (axes is None or not all(type(length) is int and length > 0 for length in lengths)):

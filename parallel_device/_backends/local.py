@@ -13,7 +13,6 @@ from .._runtime.batch import Batch
 from .._runtime.rendezvous import Group, LocalGroup
 from .._runtime.slot import Slot
 from .._runtime.thread import DeviceThread
-from .cores import blas_budget
 from .run import Run
 from .slot import LocalSlot
 
@@ -42,13 +41,8 @@ class LocalBackend(Backend):
         meet = partial(LocalGroup, threading.Lock(), self.options.collective_timeout)
         self.engine = seat(self.slots, home, meet, self.options.fusion)
         self.threads = [DeviceThread(slot, partial(run_batch, slot, home), self.engine.rest) for slot in self.slots]
-        if (cpus := sum(slot.name.startswith("cpu:") for slot in self.slots)) > 1:
-            blas_budget.claim(self, cpus)
         for thread in self.threads:
             thread.start()
-
-    def release(self) -> None:
-        blas_budget.release(self)
 
     def stop(self) -> None:
         for thread in self.threads:

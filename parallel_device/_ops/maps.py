@@ -7,6 +7,7 @@ import numpy as np
 from .._program.spec import Form, dense_form
 from .._program.types import Args, Array, Component, Function, Kwargs
 from .call import Cast, scalar_power
+from .division.pieces import by_pieces
 from .inference import by_miniature, call_on, checked, empty_stand_in, forms_in, in_c_order
 from .record import Kind, Op, define
 from .terms import INFINITY, ONE, ZERO, A, B, C, Term, equal, exact, select
@@ -42,7 +43,7 @@ def written_by_ufunc(function: Function, args: Args, kwargs: Kwargs) -> list[For
     return []
 
 
-MAP = Op(Kind.MAP, _elementwise)
+MAP = Op(Kind.MAP, _elementwise, divide=by_pieces)
 """The record of a ufunc that has none of its own. Kernels call NumPy's loop for it."""
 
 _BOOL = np.dtype(bool)

@@ -9,7 +9,6 @@ import weakref
 
 import numpy as np
 import pytest
-import threadpoolctl
 from numpy.testing import assert_array_equal
 from support import PATIENCE, assert_components, occupied, run_script
 
@@ -82,39 +81,6 @@ def test_container_quota(tmp_path, files, quota):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert cores.quota_cores(tmp_path, tmp_path / "self") == quota
-
-
-def test_blas_gets_a_share_of_the_cores_until_the_last_close():
-    if not any(each["user_api"] == "blas" for each in threadpoolctl.threadpool_info()):
-        pytest.skip("threadpoolctl cannot control this BLAS")
-    result = run_script("""
-        import threading, threadpoolctl
-        from parallel_device._backends import cores
-
-        def show():
-            print(*{each["num_threads"] for each in threadpoolctl.threadpool_info() if each["user_api"] == "blas"})
-
-        cores.usable_cores = lambda: 8
-        controller = threadpoolctl.ThreadpoolController()
-        with controller.select(user_api="none").limit():  # Leaves no thread owning the limit.
-            for library in controller.lib_controllers:
-                library.set_num_threads(8)
-        with pdev.ParallelDevice(1):
-            show()
-        two = pdev.ParallelDevice(2)
-        show()
-        many = pdev.ParallelDevice(9)
-        show()
-        many.close()
-        show()
-        with threadpoolctl.threadpool_limits(3):
-            show()
-        thread = threading.Thread(target=two.close)
-        thread.start()
-        thread.join()
-        show()
-    """)
-    assert result.stdout.split() == ["8", "4", "1", "4", "3", "8"], result.stderr
 
 
 def test_pack_takes_uneven_shapes_and_lists_unequal_dtypes(dev):

@@ -1,0 +1,178 @@
+"""Maps, by pieces: ufuncs and casts that no kernel takes, and functions that treat each entry alone."""
+
+import math
+import sys
+import warnings
+from typing import Any
+
+import numpy as np
+
+from ..._program.layout import is_row_major, normalized, overlaps_itself
+from ..._program.types import Args, Array, Function, Kwargs, Shape
+from ..._runtime.team import Team
+from ..call import Cast
+from .cuts import (
+    BLOCK,
+    LEAST_BYTES,
+    NUMBERS,
+    Declined,
+    allocate_like,
+    corner,
+    cut,
+    declining,
+    each,
+    is_array,
+    is_number,
+    piece,
+    require,
+    shares,
+    strictly,
+)
+
+_FAULTS = {"divide by zero": "divide", "overflow": "over", "underflow": "under", "invalid value": "invalid"}
+"""From NumPy's words for a fault to its name in ``errstate``, in the order in which NumPy reports them."""
+
+
+class _Faults(set[str]):
+    """The log of the pieces' floating-point faults, to be reported once. A write cannot be left to NumPy to repeat."""
+
+    def write(self, line: str) -> None:
+        self.add(line.removeprefix("Warning: ").strip())
+
+    def logging(self) -> np.errstate:
+        modes: Kwargs = {fault: "log" for fault, mode in np.geterr().items() if mode != "ignore"}
+        return np.errstate(call=self, **modes)
+
+    def report(self) -> None:
+        for words, fault in _FAULTS.items():
+            for message in sorted(line for line in self if line.startswith(words)):
+                if np.geterr()[fault] == "raise":  # type: ignore[literal-required]
+                    raise FloatingPointError(message)
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _common_shape(operands: Args) -> Shape:
+    arrays = [operand for operand in operands if not (operand is None or is_number(operand))]
+    require(arrays and all(is_array(array, NUMBERS) for array in arrays))
+    shape = np.broadcast_shapes(*(array.shape for array in arrays))
+    require(math.prod(shape) >= BLOCK)
+    return shape
+
+
+def is_apart(target: Array, *sources: object) -> bool:
+    """Whether pieces of `target` can be written in any order: a source is elsewhere, or is the same entries."""
+    if not target.flags.writeable or overlaps_itself(target.shape, target.strides, target.itemsize):
+        return False
+    return all(
+        (source.shape, source.strides, source.itemsize) == (target.shape, target.strides, target.itemsize)
+        and source.ctypes.data == target.ctypes.data
+        for source in sources
+        if isinstance(source, np.ndarray) and np.may_share_memory(source, target)
+    )
+
+
+def _check_ufunc(ufunc: np.ufunc, args: Args, kwargs: Kwargs, outs: Args, shape: Shape) -> None:
+    require(len(args) == ufunc.nin and kwargs.keys() <= {"out", "where", "dtype"})
+    require(outs or "where" not in kwargs)
+    arrays = [operand for operand in (*args, *outs) if is_array(operand)]
+    if any(array.dtype.kind in "fc" for array in arrays):  # Loops over negative strides may round differently.
+        require(all(min(array.strides) >= 0 for array in arrays))
+    if ufunc is np.power:
+        # Its loop has short cuts for one exponent, which buffering may hide, and raises midway for integers.
+        require(is_number(args[1]) or args[1].shape == shape and all(args[1].strides))
+        require(not outs or np.result_type(*args).kind in "fc")
+    if getattr(np, ufunc.__name__, None) is not ufunc and (special := sys.modules.get("scipy.special")):
+        # SciPy's error state belongs to a thread.
+        require(all(mode == "ignore" for fault, mode in special.geterr().items() if fault != "memory"))
+
+
+def _results(team: Team, function: Function, args: Args, kwargs: Kwargs, outs: Args) -> Args:
+    """The arrays to fill, if the call is one to divide."""
+    require(set(np.geterr().values()) <= {"ignore", "warn", "raise"})
+    mask = kwargs.get("where")
+    shape = _common_shape((*args, *outs, mask))
+    if isinstance(function, np.ufunc):
+        _check_ufunc(function, args, kwargs, outs, shape)
+    else:
+        target = outs[0].dtype if outs else function.dtype  # type: ignore[attr-defined]
+        require(len(args) == 1 and target.kind in NUMBERS and (target.kind == "c" or not np.iscomplexobj(args[0])))
+        require(math.prod(shape) * target.itemsize >= LEAST_BYTES)
+    for place, out in enumerate(outs):
+        require(is_array(out) and out.shape == shape and is_apart(out, *args, mask))
+        require(not any(np.may_share_memory(out, other) for other in outs[:place]))
+    options = {name: corner(value) for name, value in kwargs.items()}
+    if outs:
+        scratch = tuple(corner(out).copy() for out in outs)
+        options["out"] = scratch if len(outs) > 1 else scratch[0]
+    with strictly():
+        found = function(*map(corner, args), **options)
+    examples = found if type(found) is tuple else (found,)
+    require(all(is_array(example, NUMBERS) for example in examples))
+    return outs or tuple(allocate_like(team, example, shape) for example in examples)
+
+
+def _written(team: Team, function: Function, args: Args, kwargs: Kwargs) -> object:
+    """A map that takes ``out``."""
+    out = kwargs.get("out")
+    try:
+        outs = _results(team, function, args, kwargs, out if type(out) is tuple else () if out is None else (out,))
+    except (Declined, ArithmeticError, TypeError, ValueError):
+        return NotImplemented
+
+    def task(key: tuple[slice, ...]) -> None:
+        options = {name: piece(value, key) for name, value in kwargs.items()}
+        options["out"] = tuple(out[key] for out in outs) if len(outs) > 1 else outs[0][key]
+        function(*[piece(arg, key) for arg in args], **options)
+
+    faults = _Faults()
+    with faults.logging():
+        each(team, task, cut(outs[0], shares(team, outs[0].size)))
+    faults.report()
+    return outs if len(outs) > 1 else outs[0]
+
+
+def blockwise(team: Team, function: Function, args: Args, kwargs: Kwargs) -> Array:
+    """A map that makes its own result: blocks of it are made in the cache, and copied into place."""
+    operands = (*args, *kwargs.values())
+    require("out" not in kwargs)
+    shape = _common_shape(operands)
+    arrays = [operand for operand in operands if is_array(operand)]
+    # Where layouts disagree, that of the result depends on whether NumPy reuses a temporary.
+    require(len(arrays) == 1 or all(is_row_major(normalized(array.shape, array.strides)) for array in arrays))
+
+    def call(part: Function, *extra: object) -> Any:
+        named = {name: part(value, *extra) for name, value in kwargs.items()}
+        return function(*[part(arg, *extra) for arg in args], **named)
+
+    example = call(corner)
+    require(is_array(example, NUMBERS))
+    result = allocate_like(team, example, shape)
+    keys = cut(result, max(result.size // BLOCK, team.size))
+    each(team, lambda key: np.copyto(result[key], call(piece, key)), keys)
+    return result
+
+
+_IN_PLACE_FROM: dict[object, int] = {np.clip: 3, np.round: 2, np.around: 2, np.fix: 1, np.isposinf: 1, np.isneginf: 1}
+"""The position of ``out``."""
+
+
+@declining
+def _composed(team: Team, function: Function, args: Args, kwargs: Kwargs) -> Array:
+    require(all(arg is None for arg in args[_IN_PLACE_FROM.get(function, len(args)) :]))
+    kwargs = {name: value for name, value in kwargs.items() if name != "out" or value is not None}
+    require("where" not in kwargs)
+    if function is np.nan_to_num:
+        require(args[1] if len(args) > 1 else kwargs.get("copy", True))
+    if function in (np.round, np.around):
+        require(is_array(args[0], "fc"))  # Integers may come back as they are.
+    if function is np.isclose:  # It warns of other tolerances.
+        tolerances = [*args[2:], *(value for name, value in kwargs.items() if name.endswith("tol"))]
+        require(all(is_number(value) and np.isfinite(value) for value in tolerances))
+    if function is np.clip:  # Between zeros of both signs, its loops for arrays and for numbers choose differently.
+        require(not any(map(is_array, (*args[1:], *kwargs.values()))))
+    return blockwise(team, function, args, kwargs)
+
+
+def by_pieces(team: Team, function: Function, args: Args, kwargs: Kwargs) -> object:
+    """The rule of every map."""
+    return (_written if isinstance(function, np.ufunc | Cast) else _composed)(team, function, args, kwargs)

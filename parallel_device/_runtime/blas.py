@@ -95,7 +95,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_budget.after_fork)
 
 
-class blas_limit:  # noqa: N801
+class blas_limit:
     """Inside the block, BLAS calls of this thread use at most `threads` threads. A lower limit stays.
 
     Where the limit is process-wide, other threads share it until the last block ends.

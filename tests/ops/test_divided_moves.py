@@ -63,7 +63,7 @@ Method("copy"), x, "F"
 Method("copy"), x.reshape(701, 13, 31).transpose(1, 2, 0), "K"
 Method("flatten"), x, "F"
 np.ones, (701, 403), order="F"
-np.full, (701, 403), 7, "i4"
+np.full, (701, 403), 7, "u8"
 np.zeros_like, x
 np.full_like, x, 2.5
 np.concatenate, [x, n[:5], x[:0], x]
@@ -107,11 +107,13 @@ np.compress, x[:, 0] > 0, x, 0
 np.compress, x[0] > -1, x, 1
 np.nonzero, x > 1
 np.nonzero, n
-np.flatnonzero, x > 1
+np.flatnonzero, n
 np.histogram, x, 50
 np.histogram, n, 7, density=True
 np.histogram, x, 9, (-1, 1)
 np.histogram, x, grid
+np.histogram, n / 10, 399
+np.histogram, n * 1e-3 + 1e9, 57
 np.histogram2d, v, v[::-1], (5, 7)
 np.histogram2d, v, n.ravel(), 2
 np.bincount, n.ravel(), minlength=500
@@ -119,9 +121,9 @@ np.searchsorted, grid, x, "right"
 np.digitize, x, grid[::-1]
 np.interp, x, grid, grid**2, left=9
 np.isin, n, rows[:100]
-np.convolve, v, grid[:4]
-np.convolve, grid[:6], v, "same"
-np.correlate, v, grid[:5], "same"
+np.convolve, n.ravel(), rows[:4]
+np.convolve, rows[:6], n.ravel(), "same"
+np.correlate, n.ravel(), rows[:5], "same"
 np.correlate, n.ravel(), rows[:30]
 np.matmul, n, n[:403, :20]
 np.dot, n.ravel(), n.ravel()

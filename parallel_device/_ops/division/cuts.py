@@ -17,7 +17,7 @@ Rule = Callable[[Team, Function, Args, Kwargs], object]
 
 BLOCK = 2**16
 """The entries in a piece whose temporaries should stay in the cache."""
-LEAST_BYTES = 2**20
+LEAST_BYTES = 2**21
 """Moving less takes no longer than waking the team."""
 NUMBERS = "biufc"
 MOVABLE = "biufcmMSU"
@@ -26,7 +26,7 @@ _VECTOR = 64
 """Cuts fall on multiples of this, so that the same entries are left over for a vector loop's scalar tail."""
 
 
-class Declined(Exception):  # noqa: N818
+class Declined(Exception):
     """The call is one for NumPy to make."""
 
 
@@ -158,4 +158,4 @@ def assign(team: Team, *pairs: tuple[Array, Array]) -> None:
         if target.size
         for key in cut(target, -(-count * target.size // total))
     ]
-    each(team, lambda move: np.copyto(*move, casting="unsafe"), moves)
+    each(team, lambda move: np.copyto(move[0], move[1], "unsafe"), moves)

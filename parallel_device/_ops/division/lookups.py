@@ -20,6 +20,8 @@ from .cuts import (
     spans,
 )
 
+_UNROLLED = 11
+"""With up to this many real taps NumPy is as quick as a copy, so dividing pays only where pages would be fresh."""
 _SMALL_TABLE = BLOCK // 4
 """Each piece checks, converts or allocates a table anew, which must cost less than the piece."""
 
@@ -45,6 +47,11 @@ def _shared(team: Team, values: Array) -> list[slice]:
     return spans(len(values), shares(team, len(values)))
 
 
+def _are_far_apart(edges: Array) -> bool:
+    """NumPy computes a uniform bin and corrects it by one at most. If rounding is this small, a search agrees."""
+    return edges.dtype == np.float64 and bool(1e-300 < 1e-9 * abs(edges).max() < edges[1] - edges[0] < 1e290)
+
+
 @divides(np.histogram)
 def _histogram(
     team: Team,
@@ -61,8 +68,10 @@ def _histogram(
     values = _flat(team, a)
     if is_uniform and range is None:
         range = tuple(_extremes(team, values))
-    found = each(team, lambda part: function(values[part], bins, range), _shared(team, values))
-    counts, edges = sum(counts for counts, _ in found), found[0][1]
+    edges = function(values[:1], bins, range)[1]
+    if is_uniform and _are_far_apart(edges):
+        bins, range = edges, None  # Given edges, NumPy sorts blocks, which is quicker and seldom takes the GIL.
+    counts = np.sum(each(team, lambda part: function(values[part], bins, range)[0], _shared(team, values)), axis=0)
     return counts / np.diff(edges).astype(float) / counts.sum() if density else counts, edges
 
 
@@ -88,7 +97,7 @@ def _bincount(team: Team, function: Function, x: Array, /, weights: None = None,
     require(np.can_cast(x.dtype, np.intp) and type(minlength) is int and minlength >= 0)
     length = max(int(max(each(team, lambda part: x[part].max(), _shared(team, x)))) + 1, minlength)
     require(length <= _SMALL_TABLE)
-    found = each(team, lambda part: function(x[part], minlength=length), blocks(team, x.size, x.size // 4))
+    found = each(team, lambda part: function(x[part], minlength=length), _shared(team, x))
     counts: Array = np.sum(found, axis=0)
     return counts
 
@@ -159,6 +168,7 @@ def _convolve(team: Team, function: Function, a: Array, v: Any, mode: str | None
     require(is_array(a, NUMBERS) and is_array(taps, NUMBERS) and a.ndim == taps.ndim == 1)
     width = len(taps)
     require(len(a) >= max(BLOCK, 8 * width))
+    require(width > _UNROLLED or a.dtype.kind != "f" or len(a) >= 64 * BLOCK)
     left, right = {"valid": (0, 0), "same": (width // 2, (width - 1) // 2), "full": (width - 1, width - 1)}[str(mode)]
     inner = len(a) - width + 1
     result = team.allocate((left + inner + right,), function(a[:width], taps, "valid").dtype)
@@ -171,5 +181,5 @@ def _convolve(team: Team, function: Function, a: Array, v: Any, mode: str | None
         skipped, count = left - before if before or after else 0, before + part.stop - part.start + after
         result[left + part.start - before :][:count] = found[skipped : skipped + count]
 
-    each(team, task, blocks(team, inner, inner))
+    each(team, task, blocks(team, inner, inner // 4))
     return result

@@ -74,7 +74,7 @@ def _flatten(team: Team, function: Function, a: Array, order: str = "C") -> Arra
 
 def _constant(team: Team, example: Array, shape: Shape) -> Array:
     require(is_array(example) and example.size)
-    return _filled(team, example, shape, example[(*(0,) * example.ndim, ...)])
+    return _filled(team, example, shape, example.flat[:1])
 
 
 def _check_fill(values: Args) -> None:
@@ -223,7 +223,7 @@ def _spread(team: Team, source: Array, stretched: Shape, shape: Shape) -> Array:
 
 
 @divides(np.tile)
-def _tile(team: Team, function: Function, A: Array, reps: Any) -> Array:  # noqa: N803
+def _tile(team: Team, function: Function, A: Array, reps: Any) -> Array:
     counts = tuple(map(operator.index, reps if np.iterable(reps) else [reps]))
     require(is_array(A) and A.flags.c_contiguous)
     counts = (1,) * (A.ndim - len(counts)) + counts

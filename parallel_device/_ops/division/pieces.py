@@ -55,7 +55,7 @@ def _common_shape(operands: Args) -> Shape:
     arrays = [operand for operand in operands if not (operand is None or is_number(operand))]
     require(arrays and all(is_array(array, NUMBERS) for array in arrays))
     shape = np.broadcast_shapes(*(array.shape for array in arrays))
-    require(math.prod(shape) >= BLOCK)
+    require(math.prod(shape) >= 2 * BLOCK)
     return shape
 
 
@@ -79,7 +79,7 @@ def _check_ufunc(ufunc: np.ufunc, args: Args, kwargs: Kwargs, outs: Args, shape:
         require(all(min(array.strides) >= 0 for array in arrays))
     if ufunc is np.power:
         # Its loop has short cuts for one exponent, which buffering may hide, and raises midway for integers.
-        require(is_number(args[1]) or args[1].shape == shape and all(args[1].strides))
+        require(is_number(args[1]) or (args[1].shape == shape and all(args[1].strides)))
         require(not outs or np.result_type(*args).kind in "fc")
     if getattr(np, ufunc.__name__, None) is not ufunc and (special := sys.modules.get("scipy.special")):
         # SciPy's error state belongs to a thread.
@@ -147,7 +147,7 @@ def blockwise(team: Team, function: Function, args: Args, kwargs: Kwargs) -> Arr
     example = call(corner)
     require(is_array(example, NUMBERS))
     result = allocate_like(team, example, shape)
-    keys = cut(result, max(result.size // BLOCK, team.size))
+    keys = cut(result, max(result.size // (4 * BLOCK), team.size))
     each(team, lambda key: np.copyto(result[key], call(piece, key)), keys)
     return result
 

@@ -33,7 +33,7 @@ from .cuts import (
     spans,
 )
 
-_LEAST_NANOSECONDS = 200_000
+_LEAST_NANOSECONDS = 400_000
 """A quicker product is made in one call."""
 _FAT = 512
 """With every side this long, BLAS's threads gain by sharing their packed copies of the operands."""

@@ -81,7 +81,7 @@ def _take(
     def task(key: tuple[slice, slice]) -> None:
         rows, span = key
         chosen = np.ascontiguousarray(flat[span], np.intp)
-        require(mode != "raise" or -a.shape[axis] <= chosen.min() and chosen.max() < a.shape[axis])
+        require(mode != "raise" or (-a.shape[axis] <= chosen.min() and chosen.max() < a.shape[axis]))
         source[rows].take(chosen, 1, target[key], "wrap" if mode == "raise" else mode)  # type: ignore[call-overload]
 
     if len(source) >= 2 * team.size:
@@ -148,6 +148,8 @@ def _compress(
 @divides(np.nonzero)
 def _nonzero(team: Team, function: Function, a: Array) -> tuple[Array, ...]:
     require(is_array(a, NUMBERS) and a.size >= 4 * BLOCK and len(a) >= team.size)
+    # NumPy scans a flat mask as fast as the pieces could be copied, until its result needs fresh pages.
+    require(a.ndim > 1 or a.dtype != bool or a.size >= 128 * BLOCK)
     parts = _counted(team, a, a.size)
     require(parts[-1][1].stop)
     columns = team.allocate((parts[-1][1].stop, a.ndim), np.dtype(np.intp)).T  # NumPy's are views of one table too.

@@ -35,7 +35,7 @@ NAMES = {
     "rows": RNG.integers(-701, 701, 2000),
     "n": RNG.integers(0, 400, X.shape),
     "grid": np.linspace(-2, 2, 50),
-    "tall": RNG.normal(size=(60_001, 9)),
+    "tall": RNG.normal(size=(60_001, 15)),
     "stack": RNG.normal(size=(2001, 6, 6)) + 6 * np.eye(6),
 }
 
@@ -53,6 +53,7 @@ Cast(np.dtype("c16")), x
 np.where, x > 0, x, 0
 np.clip, x, 0, None
 np.round, x, 2
+np.round, x * (1 + 2j), 1
 np.nan_to_num, np.where(x > 1, np.nan, x), nan=3
 np.isclose, x, 0.5, atol=0.1
 np.sinc, x
@@ -63,6 +64,7 @@ Method("copy"), x, "F"
 Method("copy"), x.reshape(701, 13, 31).transpose(1, 2, 0), "K"
 Method("flatten"), x, "F"
 np.ones, (701, 403), order="F"
+np.ones, 300_000, np.int64
 np.full, (701, 403), 7, "u8"
 np.zeros_like, x
 np.full_like, x, 2.5
@@ -113,10 +115,9 @@ np.histogram, n, 7, density=True
 np.histogram, x, 9, (-1, 1)
 np.histogram, x, grid
 np.histogram, n / 10, 399
-np.histogram, n * 1e-3 + 1e9, 57
 np.histogram2d, v, v[::-1], (5, 7)
 np.histogram2d, v, n.ravel(), 2
-np.bincount, n.ravel(), minlength=500
+np.bincount, n.ravel().astype("u2"), minlength=500
 np.searchsorted, grid, x, "right"
 np.digitize, x, grid[::-1]
 np.interp, x, grid, grid**2, left=9
@@ -138,7 +139,7 @@ np.matmul, tall, tall[0]
 np.dot, x, x[:403, :50]
 np.matmul, x[:30], x.T
 np.inner, x, x[:50]
-np.vdot, x, x
+np.vdot, tall, tall
 np.vdot, x + 1j, x - 2j
 np.tensordot, x.reshape(701, 13, 31), x[:40].reshape(40, 13, 31), ([1, 2], [1, 2])
 np.matmul, x[:700].reshape(20, 35, 403), x[:403, :50]
@@ -156,7 +157,7 @@ get, x, (n + 302,)
 get, x, (x[1:, 0] > 0,)
 np.concatenate, [x, x[:, 1:]]
 np.histogram, np.where(n == 5, np.nan, x)
-np.bincount, n.ravel() - 1
+np.bincount, n.ravel().astype("i2") - 1
 np.searchsorted, rows, x
 np.linalg.inv, stack * (np.arange(2001) < 2000)[:, None, None]
 np.matmul, x, x

@@ -47,11 +47,6 @@ def _shared(team: Team, values: Array) -> list[slice]:
     return spans(len(values), shares(team, len(values)))
 
 
-def _are_far_apart(edges: Array) -> bool:
-    """NumPy computes a uniform bin and corrects it by one at most. If rounding is this small, a search agrees."""
-    return edges.dtype == np.float64 and bool(1e-300 < 1e-9 * abs(edges).max() < edges[1] - edges[0] < 1e290)
-
-
 @divides(np.histogram)
 def _histogram(
     team: Team,
@@ -69,8 +64,6 @@ def _histogram(
     if is_uniform and range is None:
         range = tuple(_extremes(team, values))
     edges = function(values[:1], bins, range)[1]
-    if is_uniform and _are_far_apart(edges):
-        bins, range = edges, None  # Given edges, NumPy sorts blocks, which is quicker and seldom takes the GIL.
     counts = np.sum(each(team, lambda part: function(values[part], bins, range)[0], _shared(team, values)), axis=0)
     return counts / np.diff(edges).astype(float) / counts.sum() if density else counts, edges
 
@@ -94,10 +87,11 @@ def _histogram2d(team: Team, function: Function, x: Array, y: Array, bins: Any =
 @divides(np.bincount)
 def _bincount(team: Team, function: Function, x: Array, /, weights: None = None, minlength: int = 0) -> Array:
     require(is_array(x, "iu") and x.ndim == 1 and x.size >= 4 * BLOCK and weights is None)
-    require(np.can_cast(x.dtype, np.intp) and type(minlength) is int and minlength >= 0)
+    # NumPy scans for the extremes under the GIL. What the team saves is the conversion of narrow integers.
+    require(x.itemsize < np.dtype(np.intp).itemsize and type(minlength) is int and minlength >= 0)
     length = max(int(max(each(team, lambda part: x[part].max(), _shared(team, x)))) + 1, minlength)
     require(length <= _SMALL_TABLE)
-    found = each(team, lambda part: function(x[part], minlength=length), _shared(team, x))
+    found = each(team, lambda part: function(x[part], minlength=length), blocks(team, x.size, x.size // 4))
     counts: Array = np.sum(found, axis=0)
     return counts
 

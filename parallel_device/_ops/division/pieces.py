@@ -55,7 +55,7 @@ def _common_shape(operands: Args) -> Shape:
     arrays = [operand for operand in operands if not (operand is None or is_number(operand))]
     require(arrays and all(is_array(array, NUMBERS) for array in arrays))
     shape = np.broadcast_shapes(*(array.shape for array in arrays))
-    require(math.prod(shape) >= 2 * BLOCK)
+    require(math.prod(shape) >= 4 * BLOCK)
     return shape
 
 
@@ -140,15 +140,18 @@ def blockwise(team: Team, function: Function, args: Args, kwargs: Kwargs) -> Arr
     # Where layouts disagree, that of the result depends on whether NumPy reuses a temporary.
     require(len(arrays) == 1 or all(is_row_major(normalized(array.shape, array.strides)) for array in arrays))
 
-    def call(part: Function, *extra: object) -> Any:
+    def call(part: Function, *extra: object, **out: Array) -> Any:
         named = {name: part(value, *extra) for name, value in kwargs.items()}
-        return function(*[part(arg, *extra) for arg in args], **named)
+        return function(*[part(arg, *extra) for arg in args], **named, **out)
 
     example = call(corner)
     require(is_array(example, NUMBERS))
     result = allocate_like(team, example, shape)
     keys = cut(result, max(result.size // (4 * BLOCK), team.size))
-    each(team, lambda key: np.copyto(result[key], call(piece, key)), keys)
+    if function in (np.round, np.around, np.clip):  # As quick as the copy, which their `out` saves.
+        each(team, lambda key: call(piece, key, out=result[key]), keys)
+    else:
+        each(team, lambda key: np.copyto(result[key], call(piece, key)), keys)
     return result
 
 

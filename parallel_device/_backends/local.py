@@ -13,7 +13,7 @@ from .._runtime.batch import Batch
 from .._runtime.rendezvous import Group, LocalGroup
 from .._runtime.slot import Slot
 from .._runtime.thread import DeviceThread
-from .cores import blas_budget, usable_cores
+from .cores import usable_cores
 from .run import Run
 from .slot import LocalSlot
 
@@ -38,13 +38,8 @@ class LocalBackend(Backend):
         meet = partial(LocalGroup, threading.Lock(), self.options.collective_timeout)
         self.engine = seat(self.slots, home, meet, self.options.fusion, min(len(self.slots), usable_cores()))
         self.threads = [DeviceThread(slot, partial(self.execute, slot), self.engine.rest) for slot in self.slots]
-        if (cpus := sum(slot.name.startswith("cpu:") for slot in self.slots)) > 1:
-            blas_budget.claim(self, cpus)
         for thread in self.threads:
             thread.start()
-
-    def release(self) -> None:
-        blas_budget.release(self)
 
     def execute(self, slot: LocalSlot, batch: Batch) -> Callable[[], None]:
         """On a worker: run a batch. Returns its last report, not yet made."""

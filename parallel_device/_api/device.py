@@ -105,6 +105,8 @@ class ParallelDevice(DeviceCore):
         self._lifecycle = Lifecycle(dispatcher)
         weakref.finalize(self, self._lifecycle.abandon).atexit = False
 
+    _tensor_type = ParallelTensor
+
     def _wrap(self, value: Value) -> ParallelTensor:
         tensor = _new_tensor()
         tensor._device = self

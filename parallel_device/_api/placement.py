@@ -12,6 +12,7 @@ from .._dispatch.results import on_host, read
 from .._dispatch.value import Value
 from .._ops.call import pick
 from .._ops.collectives import AllGather, along, split_range
+from .._program.layout import overlaps_itself
 from .._program.spec import common_dtype, describe, listing, spec_of
 from .._program.template import PerDevice
 from .._program.trees import flatten, is_number_list
@@ -69,9 +70,18 @@ def shard(device: DeviceCore, leaf: Any, axis: int, copy: bool) -> Any:
     axis = normalize_axis_index(operator.index(axis), whole.ndim)
     parts = [split_range(whole.shape[axis], dispatcher.count, index) for index in range(dispatcher.count)]
     if isinstance(whole, Handle):
-        return sliced(whole, axis, PerDevice(tuple(parts))).copy("K")  # type: ignore[attr-defined]
+        return _snapshot_of(sliced(whole, axis, PerDevice(tuple(parts))))
     arrays = [snapshot(dispatcher, along(whole, axis, part), copy) for part in parts]
     return _sent(device, host_value(dispatcher, arrays, replicated=False, copied=copy))
+
+
+def _snapshot_of(view: Any) -> Any:
+    """A tensor with a view's present values. On CPUs it shares the memory, and whichever is written first copies."""
+    device, spec = view._device, view._known_spec()
+    can_share = device._dispatcher.backend.runs_inline and spec is not None and spec.laid_out
+    if not can_share or any(overlaps_itself(form.shape, form.strides, form.dtype.itemsize) for form in spec.forms):
+        return view.copy("K")
+    return device._wrap(materialize(device, "shard", view._ref.get(), spec))
 
 
 def pack(device: DeviceCore, components: Any, copy: bool) -> Any:

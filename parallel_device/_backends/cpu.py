@@ -170,5 +170,8 @@ class CpuBackend(LocalBackend):
     def placed(self, array: Array) -> Component:
         return array
 
+    def is_pooled(self, buffer: Array) -> bool:
+        return self.engine.is_pooled(buffer)
+
     def trusted(self, spec: Spec) -> Spec:
         return spec

@@ -67,6 +67,7 @@ class Engine:
         self.kernels_compiled = 0
         self._compiles = compiles and is_installed()
         self._pool = Pool(pool_bytes)
+        self.is_pooled = self._pool.holds
         self.team = Team(threads, self.allocate)
         self._lock = threading.Lock()
         self._heat: Callable[[Signature], _Heat] = functools.lru_cache(maxsize=256)(lambda signature: _Heat())

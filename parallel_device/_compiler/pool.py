@@ -40,7 +40,7 @@ class Pool:
         self._buffers, self._notes, self._threads = [], [], set()
 
     def holds(self, buffer: object) -> bool:
-        return any(each is buffer for each in self._buffers)
+        return id(buffer) in map(id, reversed(self._buffers))
 
     def is_exclusive(self, box: list[Component], position: int) -> bool:
         """Whether only ``box[position]``, and perhaps the pool, can reach that array's memory."""

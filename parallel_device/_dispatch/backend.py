@@ -91,6 +91,10 @@ class Backend(ABC):
         """Whether users can be given these components without a step to place them first."""
         return Unplaced not in map(type, parts)
 
+    def is_pooled(self, buffer: Array) -> bool:
+        """Whether one of the references to a buffer is that of a pool."""
+        return False
+
     def trusted(self, spec: Spec) -> Spec:
         """As much of what NumPy would give as holds for its own results."""
         return without_layout(spec)

@@ -39,7 +39,7 @@ class Value:
             cell.owner, cell.is_foretold = weakref.ref(self), spec is not None and spec.laid_out
 
     def seen_through(self, view: View, spec: Spec | None) -> "Value":
-        return Value(self.cell, spec, self.replicated and not view.varies, self, (*self.path, view))
+        return Value(self.cell, spec, self.replicated and not view.varies, self, self.path + (view,))  # noqa: RUF005
 
     def ancestry(self) -> list["Value"]:
         """The values from the one that owns the cell down to this one."""
@@ -58,6 +58,12 @@ class Value:
         """This value, or its successor if another thread's write has just taken its buffers."""
         holder = self.cell.moved_to
         return self if holder is None else self.rebased(holder.value)
+
+    @property
+    def size(self) -> int:
+        """The elements that an op on it visits, counting a replicated value once. Its spec must be known."""
+        assert self.spec is not None
+        return self.spec.total // len(self.spec.forms) if self.replicated else self.spec.total
 
     def is_ready(self) -> bool:
         return self.cell.step is None

@@ -15,23 +15,21 @@ from .._dispatch.value import Request, Value
 from .._ops.call import identity, name_of
 from .._ops.inference import infer, scalar_key, structure_of
 from .._ops.record import Kind, op_of
-from .._program.program import Instruction, instruction_of
+from .._program.program import Instruction, follow, instruction_of
 from .._program.spec import Spec
 from .._program.template import Operand, substitute
-from .._program.types import Args, Component, Function, Kwargs, Number
+from .._program.types import Args, Function, Kwargs, Number
 from .._runtime.step import Cell
+from . import costs, quick
+from .contents import NUMBERS
 from .handle import DeviceCore, Handle
 from .operands import Capture, as_array, replicated_snapshot
 from .pending import start
 
 SMALL = 2**16
-"""Up to this many elements on all devices together, a call that visits each once is quicker than a hand-over."""
+"""Up to this many elements on all devices together, a step that visits each once is quicker than a hand-over."""
 TINY = 2**13
 """The same for any other built-in call."""
-
-NUMBERS = frozenset(
-    {int, float, bool, complex, *(np.dtype(code).type for code in np.typecodes["AllFloat"] + "?bhilqBHILQ")}
-)
 
 
 def known_specs(dispatcher: Dispatcher, values: Sequence[Value]) -> list[Spec] | None:
@@ -41,6 +39,16 @@ def known_specs(dispatcher: Dispatcher, values: Sequence[Value]) -> list[Spec] |
             return None
         specs.append(spec)
     return specs
+
+
+def map_limit() -> int:
+    """The most elements in a map that runs on the caller's thread. A tape keeps every result, so fusion saves less."""
+    return SMALL if recording.open_recorders else costs.SMALL
+
+
+def counted(spec: Spec, is_replicated: bool) -> int:
+    """The elements of a value, counting a replicated one once."""
+    return spec.total // len(spec.forms) if is_replicated else spec.total
 
 
 def _infer(
@@ -66,29 +74,17 @@ def lifted(args: Args, first: int) -> tuple[Args, tuple[Number, ...]]:
     return tuple([arg if type(arg) is Operand else Operand(next(positions)) for arg in args]), scalars
 
 
-def _map_now(
-    dispatcher: Dispatcher, function: Function, operands: Sequence[Value | Number], spec: Spec
-) -> Value | None:
-    """A small map on idle devices, with no step at all, under the dispatch lock. `None` if it needs the full path."""
-    if not dispatcher.is_idle() or recording.open_recorders:
+def _taken_now(dispatcher: Dispatcher, value: Value, spec: Spec) -> Value | None:
+    """`materialize` with no step, under the dispatch lock. `None` if it needs one."""
+    cell = value.cell
+    if not dispatcher.allows_quick or recording.open_recorders or cell.step or cell.failure or cell.moved_to:
         return None
-    columns: list[Sequence[Component]] = []
-    replicated = True
-    for operand in operands:
-        if type(operand) is Value:
-            if operand.cell.failure or operand.cell.moved_to:
-                return None
-            replicated &= operand.replicated
-            columns.append(operand.parts() if operand.path else operand.cell.parts)
-        else:
-            columns.append([operand] * dispatcher.count)
     try:
-        results = map(function, *columns)
-        parts = [next(results)] * dispatcher.count if replicated else [*results]
+        parts = [follow(cell.parts[0], value.path, 0)] * dispatcher.count if value.replicated else [*value.parts()]
     except Exception:  # The full path will meet it again, and treat it as any other error.
         return None
     dispatcher.last_id += 1
-    return Value(Cell(parts), spec, replicated)
+    return Value(Cell(parts), spec, value.replicated)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -98,38 +94,44 @@ def _memo(*key: object) -> list[tuple[Instruction, Spec]]:
 
 
 def elementwise(device: DeviceCore, function: Function, args: Sequence[object]) -> Any:
-    """A map whose arguments are all arrays or scalars. This is the hot path of small ops."""
+    """A map whose arguments are all arrays or scalars."""
+    result = quick.attempt(device, quick.mapped, function, args)
+    return dispatch_map(device, function, args) if result is None else result
+
+
+def dispatch_map(device: DeviceCore, function: Function, args: Sequence[object]) -> Any:
+    """`elementwise` as a step."""
     dispatcher = device._dispatcher
-    operands: list[Any] = []
+    inputs: list[Value] = []
+    scalars: tuple[Any, ...] = ()
     key: list[object] = []
+    is_replicated = True
     for arg in args:
         if isinstance(arg, Handle):
             value = arg._ref.get() if arg._device is device else arg._value_on(device)
         elif type(arg) in NUMBERS:
-            operands.append(arg)
-            key.append(scalar_key(arg))
+            scalars += (arg,)
+            key.append(float if type(arg) is float else scalar_key(arg))
             continue
         elif isinstance(arg := as_array(arg), Handle):
             value = arg._value_on(device)
         else:
             value = replicated_snapshot(dispatcher, arg)
-        operands.append(value)
+        inputs.append(value)
         key.append(value.spec)
+        is_replicated &= value.replicated
 
-    known = _memo(type(dispatcher.backend), function, *key)
-    instruction, spec = known[0] if known else (None, None)
-    if spec and spec.total <= SMALL and (result := dispatcher.locked(_map_now, dispatcher, function, operands, spec)):
-        return device._wrap(result)
-    inputs = [operand for operand in operands if type(operand) is Value]
-    scalars = tuple([operand for operand in operands if type(operand) is not Value])
-    if instruction is None:
+    spec: Spec | None
+    if known := _memo(type(dispatcher.backend), function, *key):
+        instruction, spec = known[0]
+    else:
         positions = itertools.count()
-        template = tuple([Operand(next(positions)) if type(each) is Value else each for each in operands])
+        template = tuple([arg if type(arg) in NUMBERS else Operand(next(positions)) for arg in args])
         instruction = instruction_of(function, lifted(template, len(inputs))[0], {})
         (spec,) = _infer(dispatcher, instruction, inputs, scalars) or (None,)
         if spec is not None and None not in key and all(each.laid_out for each in key if type(each) is Spec):
             known.append((instruction, spec))
-    is_small = spec is not None and spec.total <= SMALL
+    is_small = spec is not None and counted(spec, is_replicated) <= map_limit()
     request = Request(function.__name__, instruction, inputs, (spec,), None, is_small, True, scalars)
     return device._wrap(dispatcher.dispatch(request)[0])
 
@@ -140,12 +142,12 @@ IDENTITY = instruction_of(identity, (Operand(0),), {})
 def materialize(device: DeviceCore, name: str, value: Value, spec: Spec | None) -> Value:
     """A value of its own for what `value` gives: a step that takes its views, and copies nothing."""
     dispatcher = device._dispatcher
-    is_small = spec is not None and spec.regular and spec.total <= SMALL
+    is_small = spec is not None and spec.regular and counted(spec, value.replicated) <= SMALL
     if (
         spec
         and is_small
         and spec.dtype.kind != "V"
-        and (result := dispatcher.locked(_map_now, dispatcher, identity, (value,), spec))
+        and (result := dispatcher.locked(_taken_now, dispatcher, value, spec))
     ):
         return result
     return dispatcher.dispatch(Request(name, IDENTITY, [value], (spec,), small=is_small))[0]
@@ -166,6 +168,9 @@ def apply(
     spec: Spec | None = None,
 ) -> Any:
     """``function(*args, **kwargs)`` on each device. Waits only if the structure of its result cannot be told."""
+    if device._dispatcher.allows_quick and (rule := quick.rule_for(function)):
+        if (result := quick.call(device, rule, function, tuple(args), kwargs or {})) is not None:
+            return result
     capture, op = Capture(device), op_of(function)
     dispatcher = capture.dispatcher
     template = substitute(tuple(args), capture), substitute(kwargs, capture) if kwargs else {}
@@ -186,8 +191,10 @@ def apply(
         instruction = instruction_of(function, *template, count := structure.num_leaves)
 
     is_fusible = op.kind is Kind.REDUCTION and can_fuse(function, *template)
-    limit = SMALL if is_fusible or spec is not None else TINY
-    is_small = results is not None and specs is not None and all(each.total <= limit for each in (*specs, *results))
+    limit = map_limit() if is_fusible else TINY if spec is None else SMALL
+    is_whole = not capture.varies and all([value.replicated for value in capture.values])
+    is_small = results is not None and specs is not None
+    is_small = is_small and all(counted(each, is_whole) <= limit for each in (*(specs or ()), *(results or ())))
     replicated = [False] * count if capture.varies else None
     request = Request(name or name_of(function), instruction, capture.values, results or [None] * count, replicated)
     request.small, request.fusible = is_small, is_fusible

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,7 +13,9 @@ from .._program.layout import read_only
 from .._program.types import Array, Component, Function
 from .._runtime.slot import label
 from .._runtime.step import Unplaced
+from .contents import SCALARS, operand
 from .handle import Handle
+from .quick import attempt, caught_up
 
 T = TypeVar("T")
 _DLPACK_CPU = (1, 0)
@@ -54,7 +56,16 @@ class Conversions(Handle):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(read_only(self._on_host("Conversion to a NumPy array")), dtype, copy=copy)
 
+    def _on_host(self, purpose: str) -> Component:
+        device = self._device
+        found = attempt(device, operand, self)
+        if found is None and caught_up(device, (self,)):
+            found = attempt(device, operand, self)
+        return super()._on_host(purpose) if found is None or type(found) is list else found
+
     def _number(self, purpose: str) -> Any:
+        if type(value := self._ref.loose) in SCALARS and self._device._dispatcher.allows_quick:
+            return value
         value = self._on_host(purpose)
         return value if value.ndim else value[()]
 
@@ -62,6 +73,8 @@ class Conversions(Handle):
         return round(self._number("round()")) if ndigits is None else np.round(self, ndigits)
 
     def __index__(self) -> int:
+        if isinstance(loose := self._ref.loose, np.integer):
+            return int(loose)
         spec = self._known_spec()
         if spec is not None and (any(spec.shapes) or spec.dtype.kind not in "iu"):  # NumPy asks every index this.
             self._replicated_value("Use as an index")
@@ -85,9 +98,14 @@ class Conversions(Handle):
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CPU
 
-    def __reduce__(self) -> NoReturn:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if self._ref.get().replicated:
+            value = self._on_host("Pickling")
+            # From protocol 5 on, NumPy lends its buffer, which would come back read-only or still be the tensor's.
+            return (np.asarray(value) if not self._spec().scalar else value[()]).__reduce__()
         raise TypeError(
-            "A tensor cannot be pickled. Store it with parallel_device.save(), or take dev.gather(x). "
+            "A tensor that is not replicated cannot be pickled. Store it with parallel_device.save(), or take "
+            "dev.gather(x). "
             "To give it to a function on a cluster, pass it as an argument."
         )
 

@@ -20,18 +20,29 @@ from .._ops.record import Kind, Op, op_of
 from .._ops.views import einsum_view
 from .._program.template import per_device, substitute
 from .._program.types import Args, Function, Kwargs, Shape
-from . import views
+from . import quick, views
 from .apply import apply, elementwise
 from .handle import DeviceCore, Handle, Tensor
 from .operands import as_array, concrete, target
 from .pending import start
+from .quick_views import VIEWS
 from .ufuncs import into_host_array, on_the_host
 from .writes import assign, copyto, fits_out, valid_mutation, write
 
+_PLAIN_MAPS = frozenset({np.where, np.clip})
 _ROUND_KEEPS_INTEGERS = np.lib.NumpyVersion(np.__version__) < "2.4.0"
 
 
 def call_function(device: DeviceCore, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    if function not in _HANDLERS and (rule := quick.rule_of(function)):
+        if (result := quick.call(device, rule, function, args, kwargs)) is not None:
+            return result
+    elif function in _PLAIN_MAPS and len(args) == 3 and not kwargs:
+        if (result := quick.attempt(device, quick.mapped, function, args)) is not None:
+            return result
+    elif function in VIEWS and args and isinstance(args[0], Handle) and not kwargs:
+        if (result := views.quick_view(args[0], function, args[1:])) is not None:
+            return result
     op = op_of(function)
     if op.kind is Kind.HOST:
         return on_the_host(function, args, kwargs, f"np.{function.__name__}")
@@ -152,7 +163,11 @@ _IS_ITSELF: dict[Function, tuple[str, int, Callable[[Any, int], bool]]] = {
 def astype(
     x: Tensor, dtype: DTypeLike, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
 ) -> Tensor:
-    dtype, order, spec = np.dtype(dtype), (order or "K").upper(), x._known_spec()
+    dtype, order = np.dtype(dtype), (order or "K").upper()
+    if copy and order == "K" and casting == "unsafe" and dtype.kind in "biufc":
+        if (result := quick.attempt(x._device, quick.mapped, Cast(dtype), (x,))) is not None:
+            return cast(Tensor, result)
+    spec = x._known_spec()
     if not copy and x._spec().dtype == dtype and (order in "KA" or cast(Any, x).flags[f"{order}_CONTIGUOUS"]):
         return x
     if order == "K" and casting == "unsafe" and dtype.kind in "biufc" and (not spec or spec.dtype.kind in "biufc"):

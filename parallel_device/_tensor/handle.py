@@ -19,6 +19,7 @@ class DeviceCore(ABC):
     """The core of a ParallelDevice, which the modules that implement a tensor's ops can import."""
 
     _dispatcher: Dispatcher
+    _tensor_type: "type[Handle]"
     _turns: Any = None
     """Orders the tasks that await their turn at the in-flight limits."""
     _assigning: threading.RLock

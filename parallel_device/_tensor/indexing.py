@@ -1,46 +1,34 @@
 """``x[key]`` and ``x[key] = value``."""
 
 import copy
-import functools
+import math
 import operator
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from .._dispatch.recording import open_recorders
 from .._ops.indexing import check_assignable, indexed_form
 from .._program.program import View, view_of
 from .._program.spec import Form, Spec, form_of, spec_of
 from .._program.template import leaves_of, substitute
 from .._program.types import Args
 from .apply import apply
+from .costs import SMALL
 from .handle import Handle, Tensor
+from .keys import is_basic, view_by
 from .operands import as_array, host_array, is_array_like, target
+from .quick import attempt, caught_up
+from .quick_views import indexed, sliced
+from .quick_writes import assigned
 from .views import derive, slice_by_tensors
 from .writes import assign, converted, write
-
-_BOUNDS = (int, type(None))
 
 
 def _basic_view(entries: Args) -> View | None:
     """The view that a basic index takes, or `None` if it is not plainly one."""
-    frozen = []
-    for entry in entries:
-        kind = type(entry)
-        if kind is slice:
-            entry = entry.start, entry.stop, entry.step
-            if not (type(entry[0]) in _BOUNDS and type(entry[1]) in _BOUNDS and type(entry[2]) in _BOUNDS):
-                return None
-        elif kind is not int and entry is not None and entry is not Ellipsis:
-            return None
-        frozen.append(entry)
-    return _thawed_view(*frozen)
-
-
-@functools.lru_cache(maxsize=4096)
-def _thawed_view(*frozen: object) -> View:
-    """Slices come as tuples, since before Python 3.12 they cannot be hashed."""
-    return view_of(operator.getitem, (tuple(slice(*each) if type(each) is tuple else each for each in frozen),), {})
+    return view_by(entries) if is_basic(entries) else None
 
 
 def _tidy(entry: Any) -> object:
@@ -99,7 +87,44 @@ def _may_be_integer(entry: object) -> bool:
     return spec is None or (spec.scalar and spec.dtype.kind in "iu")
 
 
-def getitem(tensor: Tensor, key: object) -> Tensor:
+def getitem(tensor: Tensor, key: Any) -> Any:
+    device = tensor._device
+    if not is_basic(key):
+        result = attempt(device, indexed, tensor, key)
+        if result is None and caught_up(device, (tensor, *(key if type(key) is tuple else (key,)))):
+            result = attempt(device, indexed, tensor, key)
+        return _dispatch_index(tensor, key) if result is None else result
+    if (result := attempt(device, sliced, tensor, key)) is not None:
+        return result
+    if _is_element(tensor, key) and _finished(tensor) and (result := attempt(device, sliced, tensor, key)) is not None:
+        return result
+    result = derive(tensor, view_by(key))
+    if result._ref.parent is not None:
+        result._ref.key = key
+    return result
+
+
+def _is_element(tensor: Handle, key: object) -> bool:
+    """Whether a basic index is known to pick one element."""
+    entries = key if type(key) is tuple else (key,)
+    if not entries or type(entries[0]) is not int or set(map(type, entries)) != {int}:
+        return False
+    spec = tensor._ref.get().spec
+    return spec is not None and len(spec.shapes[0]) == len(entries)
+
+
+def _finished(*operands: object) -> bool:
+    """For a small op on tensors of any size: try to finish the steps that make or read them."""
+    values = [each._ref.get() for each in operands if isinstance(each, Handle)]
+    dispatcher = cast(Handle, operands[0])._device._dispatcher
+    if not dispatcher.allows_quick or open_recorders:
+        return False
+    first = dispatcher.locked(lambda: dispatcher.in_flight[0].id if dispatcher.in_flight else math.inf)
+    is_behind = values[0].cell.last_use >= first or any([value.cell.step is not None for value in values])
+    return is_behind and dispatcher.catch_up()
+
+
+def _dispatch_index(tensor: Tensor, key: object) -> Tensor:
     if _is_fields(key):
         return derive(tensor, view_of(operator.getitem, (copy.copy(key),), {}))
     entries, view = _parse(key)
@@ -131,17 +156,36 @@ def _check_element(selected: Spec, value: object) -> None:
         np.empty((), selected.dtype)[()] = np.broadcast_to(0, spec.shapes[0])
 
 
+def _is_small(tensor: Handle) -> bool:
+    value = tensor._ref.get()
+    return value.spec is not None and value.size <= SMALL
+
+
 def setitem(tensor: Handle, key: object, value: object) -> None:
+    ref, device = tensor._ref, tensor._device
+    # ``x[key] += y`` ends by assigning the view that it has just written to itself.
+    is_own_view = isinstance(value, Handle) and value._ref.parent is ref and not value._ref.is_opaque
+    if is_own_view and value._ref.key is key and ref.writable and device._dispatcher.closed is None:  # type: ignore[attr-defined]
+        return None
+    if attempt(device, assigned, tensor, key, value):
+        return None
     marked = target(tensor)
     if _is_fields(key):
         return assign(getitem(tensor, key), value)
     entries, view = _parse(key, as_view=True)
     if view is not None:
         selected = derive(tensor, view)
+        if is_own_view and value._ref.view is view_by(entries) and device._dispatcher.closed is None:  # type: ignore[attr-defined]
+            return None
+        if _is_small(selected) and _finished(tensor, value) and attempt(device, assigned, tensor, key, value):
+            return None
         if Ellipsis not in entries and isinstance(value, Handle | np.ndarray):
             _check_element(selected._spec(), value)
         return assign(selected, value)
     spec = _selected(tensor, entries)
+    if spec and spec.total <= SMALL and _finished(tensor, value, *entries):
+        if attempt(device, assigned, tensor, key, value):
+            return None
     value = converted(value, tensor._spec().dtype)
     check_fits(value, spec)
     return write(tensor._device, operator.setitem, (marked, entries, value), {}, touched=spec.total if spec else None)

@@ -11,21 +11,29 @@ from .._ops.call import Method
 from .._ops.record import Kind, op_of
 from .._program.spec import Form
 from .._program.types import Args, Function, Kwargs
-from . import functions
+from . import functions, quick
 from .apply import apply
 from .handle import Handle
-from .views import settled, take_view
+from .views import quick_view, settled, take_view
 from .writes import assign, mutate, valid_on_a_sample
 
 if TYPE_CHECKING:
     from .tensor import ParallelTensor
 
 
+_COPY = Method("copy")
+
+
 def _as_method(function: Function) -> Callable[..., "ParallelTensor"]:
     """A method with the parameters of NumPy's function of the same name."""
     is_reduction = op_of(function).kind is Kind.REDUCTION
+    rule, own = quick.rule_of(function), getattr(np.ndarray, function.__name__)
+    if function is np.round:  # It may give the array itself.
+        rule = None
 
     def method(self: Handle, /, *args: object, **kwargs: object) -> Any:
+        if rule and (result := quick.call(self._device, rule, own, (self, *args), kwargs)) is not None:
+            return result
         axis = args[0] if args else kwargs.get("axis")
         if is_reduction and len(args) + len(kwargs) == (1 if type(axis) is int else 0):  # There is nothing to tidy.
             return apply(self._device, function, (self,), {} if axis is None else {"axis": axis})
@@ -70,6 +78,8 @@ class Methods(Handle):
         """``np.reshape`` on each component. Use -1 for a length that differs between devices."""
         if not shape:
             raise TypeError("reshape() takes a shape.")
+        if order == "C" and copy is None and (view := quick_view(self, np.reshape, (_one_or_many(shape),))) is not None:
+            return view  # type: ignore[no-any-return]
         options = ({} if order == "C" else {"order": order}) | ({} if copy is None else {"copy": copy})
         return self._call(np.reshape, self, _one_or_many(shape), **options)
 
@@ -90,7 +100,7 @@ class Methods(Handle):
 
     def copy(self, order: str = "C") -> Self:
         """A copy of each component."""
-        return apply(self._device, Method("copy"), (self, order))  # type: ignore[no-any-return]
+        return apply(self._device, _COPY, (self, order))  # type: ignore[no-any-return]
 
     def flatten(self, order: str = "C") -> Self:
         """A flat copy of each component."""

@@ -7,9 +7,13 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from .._program.types import Function
-from .apply import apply, elementwise
+from .apply import apply, dispatch_map, elementwise
+from .contents import SCALARS
 from .handle import Handle, Tensor
+from .quick import attempt, binary, product
+from .quick_writes import updated
 from .ufuncs import call_ufunc, power
+from .writes import update_again
 
 if TYPE_CHECKING:
     from .tensor import ParallelTensor
@@ -30,21 +34,33 @@ def _unary(ufunc: np.ufunc) -> Callable[[Tensor], Tensor]:
 
 def _forward(ufunc: np.ufunc) -> Binary:
     def method(self: Handle, other: object) -> Any:
+        if (result := attempt(self._device, binary, ufunc, self, other)) is not None:
+            return result
         if type(other) is not type(self) and _opts_out(other):
             return NotImplemented
-        return elementwise(self._device, ufunc, (self, other))
+        return dispatch_map(self._device, ufunc, (self, other))
 
     return method
 
 
 def _reflected(ufunc: np.ufunc) -> Binary:
-    return lambda self, other: elementwise(self._device, ufunc, (other, self))
+    def method(self: Handle, other: object) -> Any:
+        result = attempt(self._device, binary, ufunc, other, self)
+        return dispatch_map(self._device, ufunc, (other, self)) if result is None else result
+
+    return method
 
 
 def _in_place(ufunc: np.ufunc) -> Binary:
     def method(self: Handle, other: object) -> Any:
-        if self._spec().scalar:
+        if type(self._ref.loose) in SCALARS:
             return NotImplemented  # Python then rebinds the name, as it does for NumPy's scalars.
+        if ufunc is not np.matmul and attempt(self._device, updated, ufunc, self, other):
+            return self
+        if self._spec().scalar:
+            return NotImplemented
+        if ufunc is not np.matmul and update_again(ufunc, self, other):
+            return self
         return call_ufunc(self._device, ufunc, "__call__", (self, other), {"out": (self,)})
 
     return method
@@ -97,19 +113,25 @@ class Operators(Handle):
 
     # A sequence times one of NumPy's scalars is the sequence repeated, which Python does if we decline.
     def __mul__(self, other: object) -> Self:
+        if (result := attempt(self._device, binary, np.multiply, self, other)) is not None:
+            return result  # type: ignore[no-any-return]
         if _opts_out(other) or (type(other) in _REPEATABLE and self._spec().scalar):
             return NotImplemented
-        return elementwise(self._device, np.multiply, (self, other))  # type: ignore[no-any-return]
+        return dispatch_map(self._device, np.multiply, (self, other))  # type: ignore[no-any-return]
 
     def __rmul__(self, other: object) -> Self:
+        if (result := attempt(self._device, binary, np.multiply, other, self)) is not None:
+            return result  # type: ignore[no-any-return]
         if type(other) in _REPEATABLE and self._spec().scalar:
             return NotImplemented
-        return elementwise(self._device, np.multiply, (other, self))  # type: ignore[no-any-return]
+        return dispatch_map(self._device, np.multiply, (other, self))  # type: ignore[no-any-return]
 
     def _general(self, ufunc: np.ufunc, first: object, second: object) -> Any:
         return NotImplemented if _opts_out(second) else call_ufunc(self._device, ufunc, "__call__", (first, second), {})
 
     def __matmul__(self, other: object) -> Self:
+        if (result := attempt(self._device, product, np.matmul, self, other)) is not None:
+            return result  # type: ignore[no-any-return]
         return self._general(np.matmul, self, other)  # type: ignore[no-any-return]
 
     def __rmatmul__(self, other: object) -> Self:

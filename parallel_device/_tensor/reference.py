@@ -7,21 +7,32 @@ value again when the parent has moved on. Two rarer kinds keep NumPy's answer wh
   until the first write to it or to its parent, which waits and settles it.
 - *Mixed*: a view on some devices and a copy on others. It holds a value of its own, which is refreshed
   from the parent, and written back, on the devices where it is a view.
+
+The quick path makes neither values nor specs. Its bases are *loose*: they hold NumPy's result itself. Its
+views hold only their parent and how to index it. Either builds its value when first asked for one.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.results import spec_of_value, wait_step
 from .._dispatch.value import Request, Value
 from .._ops.call import pick
 from .._ops.views import Outcome, outcome_of
-from .._program.program import Instruction, View
+from .._program.program import Instruction, View, view_of
+from .._program.spec import Form, Spec, describe, form_of, spec_of
 from .._program.template import Operand, PerDevice
-from .._program.types import Component
+from .._program.types import Args, Component, Function
+from .._runtime.step import Cell
+from .keys import view_by
+
+DEEPEST = 32
+"""Beyond this many views of views, a step takes the next one, so that ``x = x[1:]`` in a loop stays linear."""
+NO_KEY = object()
 
 
 class Undecided(NamedTuple):
@@ -38,15 +49,42 @@ class Mixed:
     """The parent's value when the two last agreed."""
 
 
+@functools.lru_cache(maxsize=1024)
+def _replicated_spec(form: Form, count: int) -> Spec:
+    return spec_of((form,) * count)
+
+
 def _write_through(is_shared: bool, index: int, view: View, base: Component, own: Component) -> None:
     if is_shared:
         view(base, index)[...] = own
 
 
+class _FirstValue:
+    """Stands in for `Reference.value` until that is set. A property would make setting it interruptible."""
+
+    def __get__(self, ref: "Reference", owner: type) -> Value:
+        return ref.get() if ref.parent is not None else ref.dispatcher.locked(ref._fasten)
+
+
 class Reference:
     # Defaults live on the class, since most references set only a value.
     parent: "Reference | None" = None
-    view: View
+    value: Value = _FirstValue()  # type: ignore[assignment]
+    loose: Any = None
+    """Until it has a value: a finished array or scalar if it is replicated, or else a list of one per device."""
+    dispatcher: Dispatcher
+    """Set if it began loose."""
+    view: View | None = None
+    """Set once a view has a value."""
+    key: Any = NO_KEY
+    """For a view by a basic index: that index."""
+    recipe: tuple[Function, Args]
+    """For any other view from the quick path: its function, and the arguments after the array."""
+    depth = 0
+    is_opaque = False
+    """It is mixed, or was decided late and may end a very long chain. The quick path leaves it alone."""
+    has_mixed = False
+    """Some mixed reference tells by this one's value whether it has been written."""
     writable = True
     mixed: Mixed | None = None
     undecided: Undecided | None = None
@@ -60,23 +98,47 @@ class Reference:
         """The value that the tensor has now."""
         if self.parent is None:
             return self.value
+        parent = self.parent
+        if parent.parent is None:
+            return self._follow(parent.get())
         chain, ref = [], self
         while ref.parent is not None:
             chain.append(ref)
             ref = ref.parent
         value = ref.get()
         for ref in reversed(chain):
-            if ref.mixed is not None:
-                ref._refresh(ref.mixed, value)
-            elif ref.value.parent is not value:
-                ref.value = value.seen_through(ref.view, ref.value.spec)
-            value = ref.value
+            value = ref._follow(value)
         return value
 
-    def _refresh(self, mixed: Mixed, base: Value) -> None:
+    def _follow(self, base: Value) -> Value:
+        """A view's value, given its parent's."""
+        if (view := self.view) is None:
+            view = view_of(*self.recipe, {}) if self.key is NO_KEY else view_by(self.key)
+            spec = base.spec and outcome_of(view, base.spec).spec
+            self.value, self.view = base.seen_through(view, spec), view
+        elif self.mixed is not None:
+            self._refresh(self.mixed, view, base)
+        elif (value := self.value).parent is base:
+            return value
+        else:
+            self.value = base.seen_through(view, value.spec)
+        return self.value
+
+    def _fasten(self) -> Value:
+        """Give a loose reference its value, under the dispatch lock."""
+        if (loose := self.loose) is not None:
+            if type(loose) is list:
+                value = Value(Cell(loose), describe(loose), False)
+            else:
+                count = self.dispatcher.count
+                value = Value(Cell([loose] * count), _replicated_spec(form_of(loose), count), True)
+            self.value, self.loose = value, None
+        return self.value
+
+    def _refresh(self, mixed: Mixed, view: View, base: Value) -> None:
         if mixed.seen is not base:
             call = Instruction(pick, (PerDevice(tuple(map(int, mixed.shares))), [Operand(0), Operand(1)]), {})
-            inputs = [self.value, base.seen_through(self.view, self.value.spec)]
+            inputs = [self.value, base.seen_through(view, self.value.spec)]
             (self.value,) = mixed.dispatcher.dispatch(Request("view", call, inputs, [self.value.spec], [False]))
             mixed.seen = base
 
@@ -105,7 +167,10 @@ class Reference:
             self.value = base.seen_through(view, outcome.spec)
         else:
             self.mixed = Mixed(dispatcher, outcome.shares, base)
-        self.parent = parent
+        self.is_opaque = self.mixed is not None or self.undecided is not None
+        if self.mixed is not None or self.has_mixed:
+            parent.top().has_mixed = True
+        self.depth, self.parent = parent.depth + 1, parent
 
     def leave_undecided(self, parent: "Reference", view: Callable[[], View | None]) -> None:
         self.undecided = Undecided(parent, view)

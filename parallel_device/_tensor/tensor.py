@@ -1,7 +1,7 @@
 """ParallelTensor: its metadata, its waiting calls, and the protocols through which NumPy reaches it."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 import numpy as np
@@ -13,6 +13,7 @@ from .._program.layout import dense_strides, hollow
 from .._program.spec import Spec
 from .._program.types import Args, DType, Function, Kwargs, Shape
 from . import indexing, views
+from .contents import contents
 from .conversions import Conversions
 from .flat import FlatIterator
 from .functions import call_function
@@ -75,9 +76,18 @@ class ParallelTensor(Operators, Methods, Conversions):
     def device(self) -> "ParallelDevice":
         return cast("ParallelDevice", self._device)
 
+    def _undescribed(self) -> Any:
+        """The contents of a tensor that has no spec yet, which answer sooner than one could be built."""
+        ref = self._ref
+        if ref.parent is not None and ref.view is None:
+            return self._device._dispatcher.locked(contents, ref)
+        return ref.loose
+
     @property
     def dtype(self) -> DType:
-        return self._spec().dtype
+        if (found := self._undescribed()) is None:
+            return self._spec().dtype
+        return (found[0] if type(found) is list else found).dtype  # type: ignore[no-any-return]
 
     @dtype.setter
     def dtype(self, dtype: DTypeLike) -> None:
@@ -86,11 +96,18 @@ class ParallelTensor(Operators, Methods, Conversions):
     @property
     def shapes(self) -> tuple[Shape, ...]:
         """One shape per device."""
-        return self._spec().shapes
+        if (found := self._undescribed()) is None:
+            return self._spec().shapes
+        return tuple([part.shape for part in found]) if type(found) is list else (found.shape,) * len(self._device)
 
     @property
     def shape(self) -> tuple[Any, ...]:
         """The components' shape, with `None` on axes where they differ."""
+        if (found := self._undescribed()) is not None:
+            if type(found) is not list:
+                return found.shape  # type: ignore[no-any-return]
+            if len(shapes := {part.shape for part in found}) == 1:
+                return shapes.pop()  # type: ignore[no-any-return]
         spec = self._spec()
         if spec.uniform:
             return spec.shapes[0]
@@ -224,17 +241,18 @@ class ParallelTensor(Operators, Methods, Conversions):
     def flat(self, value: object) -> None:
         self.flat[:] = value
 
-    def __getitem__(self, key: object) -> "ParallelTensor":
-        return indexing.getitem(self, key)
-
-    def __setitem__(self, key: object, value: object) -> None:
-        indexing.setitem(self, key, value)
+    __getitem__: "Callable[[ParallelTensor, object], ParallelTensor]" = indexing.getitem
+    __setitem__ = indexing.setitem
 
     def __delitem__(self, key: object) -> None:
         raise ValueError("cannot delete array elements. Use np.delete(x, index) for a copy without them.")
 
     def __len__(self) -> int:
+        if type(found := self._undescribed()) is np.ndarray:
+            return len(found)
         shapes = self.shapes
+        if shapes[0] and shapes[0][0] is not None and shapes.count(shapes[0]) == len(shapes):
+            return shapes[0][0]
         if not all(shapes):
             raise TypeError("len() of unsized object")
         if len({shape[0] for shape in shapes}) > 1 or shapes[0][0] is None:

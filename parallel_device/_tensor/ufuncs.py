@@ -13,10 +13,12 @@ from .._program.layout import read_only
 from .._program.spec import Form
 from .._program.template import leaves_of, substitute
 from .._program.types import Args, Function, Kwargs
+from . import quick
 from .apply import apply, elementwise
 from .handle import DeviceCore, Handle
 from .indexing import check_fits, check_index
 from .operands import as_array, concrete, target
+from .quick_writes import written
 from .writes import fits_out, write
 
 _OPERANDS = (Handle, int, float, complex)
@@ -39,13 +41,16 @@ def into_host_array(function: Function, args: Args, kwargs: Kwargs) -> object:
 
 
 def call_ufunc(device: DeviceCore, ufunc: np.ufunc, method: str, inputs: Args, kwargs: Kwargs) -> Any:
-    function = ufunc if method == "__call__" else getattr(ufunc, method)
-    is_map = op_of(function).kind is Kind.MAP
-    if is_map and not kwargs:
+    if method == "__call__" and not kwargs and ufunc.nout == 1 and ufunc.signature is None:
         return elementwise(device, ufunc, inputs)
+    function = ufunc if method == "__call__" else getattr(ufunc, method)
+    if method != "at" and (method != "__call__" or "where" not in kwargs) and (rule := quick.rule_of(function)):
+        if (result := quick.call(device, rule, function, inputs, kwargs)) is not None:
+            return result
+    is_map = op_of(function).kind is Kind.MAP
     outs = kwargs.pop("out", ())
-    written = inputs[:1] if method == "at" else outs
-    if any(each is not None and not isinstance(each, Handle) for each in written):
+    changed = inputs[:1] if method == "at" else outs
+    if any(each is not None and not isinstance(each, Handle) for each in changed):
         return into_host_array(function, inputs, kwargs | ({"out": outs} if outs else {}))
     if method == "at":
         return _at(device, function, *inputs)
@@ -59,6 +64,9 @@ def call_ufunc(device: DeviceCore, ufunc: np.ufunc, method: str, inputs: Args, k
 
     if not outs or any(out is None for out in outs):
         outs = _complete(device, function, inputs, kwargs, outs or (None,) * ufunc.nout)
+    if is_map and not kwargs and quick.is_numeric(ufunc):
+        if quick.attempt(device, written, ufunc, outs[0], inputs, {"out": outs[0]}):
+            return outs[0]
     marked = tuple(map(target, outs))
     if is_map and not kwargs:
         inputs = tuple(each if isinstance(each, _OPERANDS) else np.asanyarray(each) for each in inputs)
@@ -106,6 +114,8 @@ _SHORTCUTS = {(int, 2): np.square, (int, -1): np.reciprocal, (float, 0.5): np.sq
 def power(tensor: Handle, base: object, exponent: Any, out: Handle | None = None) -> Any:
     """``base ** exponent``, which NumPy does not always compute as ``np.power`` does."""
     device = tensor._device
+    if out is None and (result := quick.attempt(device, quick.mapped, operator.pow, (base, exponent))) is not None:
+        return result
     specs = [leaf._known_spec() for leaf in leaves_of((base, exponent)) if isinstance(leaf, Handle)]
     if None in specs and out is None:
         return apply(device, operator.pow, (base, exponent), name="power")

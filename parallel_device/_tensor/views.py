@@ -19,10 +19,9 @@ from .._program.types import Args, Function, Kwargs
 from .apply import apply, materialize
 from .handle import Handle, Tensor
 from .operands import concrete
-from .reference import Reference
-
-_DEEPEST = 32
-"""Beyond this many views of views, a step takes the next one, so that ``x = x[1:]`` in a loop stays linear."""
+from .quick import attempt
+from .quick_views import VIEWS, viewed
+from .reference import DEEPEST, Reference
 
 
 def _view(function: Function, args: Args, kwargs: Kwargs) -> View:
@@ -38,12 +37,19 @@ def _plain_view(function: Function, args: Args) -> View:
 def take_view(tensor: Tensor, function: Function, *args: object, **kwargs: object) -> Tensor:
     """``function(tensor, *args, **kwargs)``. Tensors among the other arguments are waited for."""
     is_plain = not kwargs and all(map(_is_plain, args))
+    if is_plain and function in VIEWS and (view := attempt(tensor._device, viewed, tensor, function, args)) is not None:
+        return view  # type: ignore[no-any-return]
     return derive(tensor, _plain_view(function, args) if is_plain else _view(function, args, kwargs))
+
+
+def quick_view(tensor: Handle, function: Function, args: Args) -> Any:
+    """The result of one of `VIEWS` by the quick path, or `None`."""
+    return attempt(tensor._device, viewed, tensor, function, args) if all(map(_is_plain, args)) else None
 
 
 def _is_plain(arg: object) -> bool:
     """Whether it is an axis or a shape that can serve as a key: 1.0 and True would be equal to 1."""
-    return arg is None or type(arg) is int or (type(arg) is tuple and all(type(each) is int for each in arg))
+    return arg is None or type(arg) is int or (type(arg) is tuple and {int}.issuperset(map(type, arg)))
 
 
 def derive(tensor: Tensor, view: View) -> Tensor:
@@ -54,16 +60,22 @@ def derive(tensor: Tensor, view: View) -> Tensor:
         spec = known_spec(dispatcher, base)
     outcome = None if spec is None else outcome_of(view, spec)
     shares, spec = (None, None) if outcome is None else (outcome.shares, outcome.spec)
-    if shares and len(base.path) >= _DEEPEST and any(shares):
+    if shares and len(base.path) >= DEEPEST and any(shares):
         shares = None
     is_view = shares is not None and all(shares)
-    value = base if is_view else materialize(device, name_of(view.function), base.seen_through(view, spec), spec)
-    result = cast(Tensor, device._wrap(value))
+    result: Any
+    if outcome is not None and is_view:
+        result = device._wrap(base.seen_through(view, spec))
+        ref = result._ref
+        ref.view, ref.writable = view, outcome.writable and parent.writable
+        ref.depth, ref.parent = parent.depth + 1, parent
+        return result  # type: ignore[no-any-return]
+    result = device._wrap(materialize(device, name_of(view.function), base.seen_through(view, spec), spec))
     if outcome is None or shares is None:
         result._ref.leave_undecided(parent, lambda: view)
     else:
         result._ref.attach(dispatcher, parent, base, view, outcome)
-    return result
+    return result  # type: ignore[no-any-return]
 
 
 def settled(tensor: Handle) -> Reference:

@@ -1,5 +1,6 @@
 """Dispatching calls that write into tensors. What NumPy would refuse is refused here, changing nothing."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,15 +11,19 @@ from .._dispatch.value import Request
 from .._ops.arguments import by_name
 from .._ops.call import Cast, Method, name_of
 from .._ops.indexing import check_assignable
-from .._ops.inference import call_on, flat_stand_in, infer
+from .._ops.inference import call_on, flat_stand_in, infer, scalar_key
+from .._ops.maps import written_by_ufunc
 from .._ops.record import Kind, ShapeRule, op_of
-from .._program.program import instruction_of
-from .._program.spec import Form, spec_of
+from .._program.program import Instruction, instruction_of
+from .._program.spec import Form, Spec, spec_of
 from .._program.template import Operand, leaves_of, substitute
 from .._program.types import Args, DType, Function, Kwargs, Number
-from .apply import SMALL, TINY, can_fuse, known_specs, lifted
+from .apply import TINY, can_fuse, known_specs, lifted, map_limit
+from .contents import NUMBERS
 from .handle import DeviceCore, Flat, Handle
-from .operands import Capture, as_array, has_tensor, target
+from .operands import Capture, Target, as_array, has_tensor, target
+from .quick import attempt, caught_up, is_numeric
+from .quick_writes import assigned, written
 from .reference import Reference
 
 
@@ -36,6 +41,8 @@ def write(
 
     `check` raises what NumPy would. `touched` counts the elements written, if that is less than the target.
     """
+    if device._dispatcher.allows_quick and _write_now(device, function, args, kwargs):
+        return
     capture = Capture(device)
     dispatcher = capture.dispatcher
     args, kwargs, scalars = substitute(tuple(args), capture), substitute(kwargs, capture), tuple[Number, ...]()
@@ -49,10 +56,11 @@ def write(
     if specs is not None:
         if check is not None:
             infer(instruction, specs, scalars, dispatcher.count, check)
+        is_whole = not capture.varies and all([value.replicated for value in capture.values])
         sizes = [spec.total for spec in specs]
         if touched is not None:
             sizes[capture.targets[0][0]] = touched
-        is_small = max(sizes) <= (SMALL if is_map else TINY)
+        is_small = max(sizes) // (dispatcher.count if is_whole else 1) <= (map_limit() if is_map else TINY)
     op = Request(
         name or name_of(function), instruction, capture.values, (), [False] if capture.varies else None, is_small
     )
@@ -60,6 +68,57 @@ def write(
     dispatcher.dispatch(op)
     for _, holder in capture.targets:
         holder.write_back()
+
+
+def _write_now(device: DeviceCore, function: Function, args: Sequence[Any], kwargs: Kwargs) -> bool:
+    """The quick path of a write that is no map, and has one target among its own arguments."""
+    targets = [each.tensor for each in (*args, *kwargs.values()) if type(each) is Target]
+    owner = getattr(function, "__self__", None)
+    if len(targets) != 1 or op_of(function).kind in (Kind.MAP, Kind.UNKNOWN) or (owner and not is_numeric(owner)):
+        return False
+    given = tuple([each.tensor if type(each) is Target else each for each in args])
+    named = {name: each.tensor if type(each) is Target else each for name, each in kwargs.items()}
+    call = device, written, function, targets[0], given, named
+    return bool(attempt(*call) or (caught_up(device, leaves_of((given, named))) and attempt(*call)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _checked_update(ufunc: np.ufunc, spec: Spec, other: object) -> list[Instruction]:
+    """A box for the instruction of ``ufunc(x, y, out=x)``, once that is known to be valid for such operands."""
+    return []
+
+
+def update_again(ufunc: np.ufunc, tensor: Handle, other: object) -> bool:
+    """Dispatch ``ufunc(tensor, other, out=tensor)``, if it is plain. Its checks are made once for each kind of call."""
+    device, ref = tensor._device, tensor._ref
+    dispatcher = device._dispatcher
+    if not ref.settle(dispatcher):
+        return False
+    value = ref.get()
+    scalars: tuple[Any, ...] = ()
+    if isinstance(other, Handle):
+        inputs = [value, other._value_on(device), value]
+        kind: object = inputs[1].spec
+    elif type(other) in NUMBERS:
+        inputs, scalars, kind = [value, value], (other,), scalar_key(other)
+    else:
+        return False
+    if value.spec is None or kind is None:
+        return False
+    if not (known := _checked_update(ufunc, value.spec, kind)):
+        if (specs := known_specs(dispatcher, inputs)) is None:
+            return False
+        out = len(inputs) - 1
+        args = Operand(0), Operand(2 if scalars else 1)
+        instruction = instruction_of(ufunc, args, {"out": Operand(out)}, 0, (out,))
+        infer(instruction, specs, scalars, dispatcher.count, written_by_ufunc)
+        known.append(instruction)
+    holder = ref.holder()
+    request = Request(ufunc.__name__, known[0], inputs, (), None, value.size <= map_limit(), True, scalars)
+    request.targets = [(len(inputs) - 1, holder)]
+    dispatcher.dispatch(request)
+    holder.write_back()
+    return True
 
 
 def _check_apart(holders: list[Reference]) -> None:
@@ -93,6 +152,8 @@ def _assignable(function: Function, args: Args, kwargs: Kwargs) -> list[Form]:
 
 def assign(tensor: Handle, value: object) -> None:
     """``tensor[...] = value``."""
+    if attempt(tensor._device, assigned, tensor, ..., value):
+        return
     marked = target(tensor)
     dtype = tensor._spec().dtype
     arguments = (converted(value, dtype),), {"out": marked}

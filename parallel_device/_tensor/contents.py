@@ -1,0 +1,172 @@
+"""The arrays behind finished tensors on CPUs, for the quick path. The caller holds the dispatch lock.
+
+A tensor's *contents* are one NumPy array or scalar if it is replicated, and else a list with one per device.
+"""
+
+from sys import getrefcount
+from typing import Any
+
+import numpy as np
+
+from .._dispatch.dispatcher import Dispatcher
+from .._program.layout import empty_as
+from .._program.types import Component
+from .costs import SMALL
+from .handle import DeviceCore, Handle
+from .reference import NO_KEY, Reference
+
+Contents = Any
+
+SCALARS = frozenset(np.dtype(code).type for code in np.typecodes["AllFloat"] + "?bhilqBHILQ")
+NUMBERS = SCALARS | {int, float, bool, complex}
+
+_new = object.__new__
+
+
+def contents(ref: Reference) -> Contents:
+    """What a reference holds, or `None` if that is unfinished, failed or not simple to follow."""
+    if (found := ref.loose) is not None:
+        return found
+    if (parent := ref.parent) is None:
+        value = ref.get()
+        cell = value.cell
+        if cell.step is not None or cell.failure is not None:
+            return None
+        parts = value.parts() if value.path else cell.parts
+        return parts[0] if value.replicated else parts
+    if ref.is_opaque or ((found := parent.loose) is None and (found := contents(parent)) is None):
+        return None
+    if (key := ref.key) is not NO_KEY:
+        return [part[key] for part in found] if type(found) is list else found[key]
+    if (view := ref.view) is None:
+        function, args = ref.recipe
+        return [function(part, *args) for part in found] if type(found) is list else function(found, *args)
+    if type(found) is list:
+        return [view(part, index) for index, part in enumerate(found)]
+    return None if view.varies else view(found, 0)
+
+
+def operand(device: DeviceCore, thing: Any) -> Contents:
+    """The contents of a tensor, a number, or a host array that may be read in place. `None` for anything else."""
+    if (kind := type(thing)) in NUMBERS:
+        return thing
+    if isinstance(thing, Handle):
+        return contents(thing._ref) if thing._device is device else None
+    return thing if kind is np.ndarray and thing.dtype.kind in "biufc" else None
+
+
+def spread(found: Contents, count: int) -> list[Component]:
+    """One entry per device."""
+    return found if type(found) is list else [found] * count
+
+
+def wrap(device: DeviceCore, result: Contents) -> Any:
+    """A new tensor with these contents, which counts as an op."""
+    tensor, ref = _new(device._tensor_type), _new(Reference)
+    tensor._device, tensor._ref = device, ref
+    ref.loose = result
+    ref.dispatcher = dispatcher = device._dispatcher
+    dispatcher.last_id += 1
+    return tensor
+
+
+def wrap_parts(device: DeviceCore, parts: list[Component]) -> Any:
+    """`wrap` for one result per device. `None` if their dtypes differ, which the full path reports."""
+    dtype = parts[0].dtype
+    for part in parts:
+        if part.dtype != dtype:
+            return None
+    return wrap(device, parts)
+
+
+def wrap_view(tensor: Handle, key: object) -> Any:
+    """A new tensor that is a view of `tensor`. It keeps no array, which would stand in the way of writes."""
+    device, parent = tensor._device, tensor._ref
+    result, ref = _new(device._tensor_type), _new(Reference)
+    result._device, result._ref = device, ref
+    ref.parent, ref.key, ref.depth, ref.writable = parent, key, parent.depth + 1, parent.writable
+    return result
+
+
+def _sole_counts() -> tuple[int, int]:
+    array = np.empty(2)[1:]
+    return getrefcount(array), getrefcount(array.base)
+
+
+# Interpreters count their own temporary references differently, so the counts are measured.
+_LOCAL, _SOLE_BASE = _sole_counts()
+
+
+def _is_private(dispatcher: Dispatcher, box: list[Component], position: int, holders: int) -> bool:
+    """Whether an array that is known to have some holders has no others, and is the only way to writable memory."""
+    array = box[position]
+    if getrefcount(array) != _LOCAL + holders or not (flags := array.flags).writeable:
+        return False
+    if array.base is None:
+        return flags.owndata  # type: ignore[no-any-return]
+    if type(array.base) is not np.ndarray or not array.base.flags.owndata:
+        return False
+    others = getrefcount(array.base) - _SOLE_BASE
+    return others == 0 or (others == 1 and dispatcher.backend.is_pooled(array.base))
+
+
+def _own(dispatcher: Dispatcher, box: list[Component], position: int, holders: int) -> Component:
+    """``box[position]`` if it is private, or else a copy if it is small, or else `None`."""
+    if type(box[position]) is not np.ndarray:
+        return None
+    if _is_private(dispatcher, box, position, holders):
+        return box[position]
+    if (array := box[position]).size > SMALL:
+        return None
+    copy = empty_as(array, np.empty)
+    copy[...] = array
+    return copy
+
+
+def _own_each(dispatcher: Dispatcher, parts: list[Component]) -> list[Component] | None:
+    owned = []
+    for position in range(len(parts)):
+        if (array := _own(dispatcher, parts, position, 1)) is None:
+            return None
+        owned.append(array)
+    return owned
+
+
+def claim(dispatcher: Dispatcher, ref: Reference) -> Contents:
+    """A reference's contents, to be written in place with no new value. `None` if the write needs a step.
+
+    Call it before fetching the other operands, whose arrays would look like outside references.
+    """
+    top = ref
+    while (parent := top.parent) is not None:
+        top = parent
+    if not ref.writable or top.undecided is not None or top.has_mixed or top.waiting:
+        return None
+    if top.loose is None:
+        value = top.get()
+        cell = value.cell
+        if cell.holds or cell.step is not None or cell.failure is not None or value.path:
+            return None
+        if dispatcher.in_flight and cell.last_use >= dispatcher.in_flight[0].id:
+            return None
+        if not value.replicated:
+            if (owned := _own_each(dispatcher, cell.parts)) is None:
+                return None
+            cell.parts = owned
+        else:
+            if cell.parts[0] is not cell.parts[-1]:
+                cell.parts = cell.parts[:1] * dispatcher.count
+            if (owned := _own(dispatcher, cell.parts, 0, dispatcher.count)) is None:
+                return None
+            if owned is not cell.parts[0]:
+                cell.parts = [owned] * dispatcher.count
+            if ref is top:
+                return owned
+    else:
+        owned = _own_each(dispatcher, top.loose) if type(top.loose) is list else _own(dispatcher, [top.loose], 0, 2)
+        if owned is None:
+            return None
+        top.loose = owned
+        if ref is top:
+            return owned
+    return contents(ref)

@@ -1,0 +1,156 @@
+"""How much work a call on NumPy's arrays is, in elements of a map. A wrong guess costs time, and nothing else."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._ops.call import Method
+from .._ops.record import Kind, functions_of, op_of
+from .._program.template import leaves_of
+from .._program.types import Args, Array, Component, Function, Kwargs, Shape
+
+SMALL = 2**14
+"""Up to this much work, NumPy on the caller's thread is quicker than fusing or dividing."""
+
+_MOVES_PER_UNIT = 4
+"""A copy fuses with nothing, and is over before workers could start on it."""
+_MULTIPLIES_PER_UNIT = 64
+_UNITS_PER_VISIT = 2
+"""For a function of which nothing more is known."""
+
+Cost = Callable[[Sequence[Array], Args, Kwargs], int]
+"""From a call's arrays, and all its arguments, to its work."""
+
+
+def broadcast_size(operands: Sequence[Component]) -> int:
+    shape, size = (), 1
+    for each in operands:
+        if type(each) is np.ndarray and each.shape != shape:
+            if shape:
+                return np.broadcast(*operands).size
+            shape, size = each.shape, each.size
+    return size
+
+
+def moving(count: int) -> int:
+    """The work of copying some elements."""
+    return count // _MOVES_PER_UNIT
+
+
+def selection_size(shape: Shape, entries: Args) -> int:
+    """The most elements that an index with arrays in it can select."""
+    used = [
+        each.ndim if type(each) is np.ndarray and each.dtype.kind == "b" else int(each is not None and each is not ...)
+        for each in entries
+    ]
+    size, axis, rest, indices = 1, 0, len(shape) - sum(used), []
+    for entry, count in zip(entries, used):
+        if entry is Ellipsis:
+            size, count, rest = size * math.prod(shape[axis : axis + rest]), rest, 0
+        elif type(entry) is slice:
+            size *= len(range(*entry.indices(shape[axis])))
+        elif type(entry) is np.ndarray:
+            indices.append(entry.reshape(-1) if count != 1 and entry.flags.c_contiguous else entry)
+        axis += count
+    if len(indices) > 1 and any(each.dtype.kind == "b" for each in indices):
+        return size * math.prod(shape[axis:]) * math.prod(each.size for each in indices)
+    return size * math.prod(shape[axis:]) * broadcast_size(indices)
+
+
+def _one_pass(arrays: Sequence[Array], args: Args, kwargs: Kwargs) -> int:
+    size = 0
+    for array in arrays:
+        # Reducing an empty array along its empty axis gives as many results as the other axes hold.
+        size += array.size or math.prod(filter(None, array.shape))
+    return size
+
+
+def _several_passes(arrays: Sequence[Array], args: Args, kwargs: Kwargs) -> int:
+    return _one_pass(arrays, args, kwargs) * _UNITS_PER_VISIT
+
+
+def _map(arrays: Sequence[Array], args: Args, kwargs: Kwargs) -> int:
+    return broadcast_size(arrays)
+
+
+def _copy(arrays: Sequence[Array], args: Args, kwargs: Kwargs) -> int:
+    return _any(arrays, args, kwargs) if "shape" in kwargs else moving(_one_pass(arrays, args, kwargs))
+
+
+def product_work(arrays: Sequence[Array], args: Args, kwargs: Kwargs) -> int:
+    first, second = args
+    shared = (first.shape[-1] if first.ndim and second.ndim else 1) or 1
+    multiplies = (first.size or math.prod(filter(None, first.shape))) * (second.size or 1) // shared
+    return max(multiplies // _MULTIPLIES_PER_UNIT, moving(first.size + second.size + multiplies // shared) // 2)  # type: ignore[no-any-return]
+
+
+def _counts(args: Args, kwargs: Kwargs) -> list[int]:
+    return [abs(int(leaf)) for leaf in leaves_of((args, kwargs)) if isinstance(leaf, int | np.integer)]
+
+
+def _any(arrays: Sequence[Array], args: Args, kwargs: Kwargs) -> int:
+    """As if every element met every other, and each integer were a number of repeats."""
+    sizes = [length for array in arrays for length in array.shape] + _counts(args, kwargs)
+    return math.prod(filter(None, sizes)) * _UNITS_PER_VISIT
+
+
+def _filled(arrays: Sequence[Array], args: Args, kwargs: Kwargs) -> int:
+    return moving(math.prod(args[0]))
+
+
+def _square(arrays: Sequence[Array], args: Args, kwargs: Kwargs) -> int:
+    return (_one_pass(arrays, args, kwargs) + sum(_counts(args, kwargs))) ** 2
+
+
+def _sized_by_values(arrays: Sequence[Array], args: Args, kwargs: Kwargs) -> int:
+    if (work := _any(arrays, args, kwargs)) > SMALL:
+        return work
+    return work + sum(int(array.max(initial=0)) for array in arrays if array.dtype.kind in "iu") * len(arrays) ** 2
+
+
+def _padded(arrays: Sequence[Array], args: Args, kwargs: Kwargs) -> int:
+    width = max(_counts(args, kwargs), default=SMALL)
+    return math.prod(length + 2 * width for length in arrays[0].shape) * _UNITS_PER_VISIT
+
+
+def _taken(arrays: Sequence[Array], args: Args, kwargs: Kwargs) -> int:
+    axis = args[2] if len(args) > 2 else kwargs.get("axis")
+    return moving(np.size(args[1]) * (1 if axis is None else args[0].size // args[0].shape[axis]))
+
+
+_BY_KIND: dict[Kind, Cost] = {
+    Kind.MAP: _map,
+    Kind.REDUCTION: _one_pass,
+    Kind.PRODUCT: product_work,
+    Kind.JOIN: _copy,
+    Kind.OTHER: _any,
+}
+_BY_FUNCTION: dict[Any, Cost] = {
+    **dict.fromkeys(functions_of("copy zeros_like ones_like full_like roll append"), _copy),
+    **dict.fromkeys([Method("copy"), Method("flatten"), Method("astype")], _copy),
+    **dict.fromkeys(functions_of("zeros ones full"), _filled),
+    **dict.fromkeys(functions_of("isclose allclose"), _map),
+    **dict.fromkeys([operator.pow, operator.eq, operator.ne], _map),
+    **dict.fromkeys(functions_of("array_equal searchsorted interp isin digitize average diff round around"), _several_passes),
+    **dict.fromkeys(functions_of("percentile quantile partition argpartition take_along_axis tril triu"), _several_passes),
+    **dict.fromkeys(functions_of("cross compress delete trapezoid gradient lexsort"), _several_passes),
+    **dict.fromkeys(functions_of("solve lstsq norm", np.linalg), _several_passes),
+    **dict.fromkeys(functions_of("diag diagflat vander cov corrcoef"), _square),
+    **dict.fromkeys(functions_of("bincount repeat"), _sized_by_values),
+    **dict.fromkeys([np.outer, np.linalg.outer], _any),
+    np.pad: _padded,
+    np.take: _taken,
+}  # fmt: skip
+
+
+def cost_of(function: Function) -> Cost | None:
+    """The rule for a function that only gives new arrays. `None` for any other."""
+    return _BY_FUNCTION.get(function) or _BY_KIND.get(op_of(function).kind)
+
+
+def makes_arrays(cost: Cost) -> bool:
+    """Whether a rule holds for a call with no array among its arguments."""
+    return cost is _filled

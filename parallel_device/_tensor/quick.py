@@ -1,0 +1,252 @@
+"""The quick path: a small op on finished tensors is NumPy's own call, with no step and nothing inferred.
+
+Every entry gives `None` if the op is not for it, and the caller then takes the full path. That includes
+any call that raises: the full path meets the error again, and reports it as it reports all others.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._dispatch.recording import open_recorders
+from .._ops.arguments import parameters
+from .._ops.call import Cast, Method, as_component, scalar_power
+from .._ops.record import op_of
+from .._program.template import leaves_of
+from .._program.types import Args, Array, Function, Kwargs
+from .contents import NUMBERS, SCALARS, Contents, contents, operand, spread, wrap, wrap_parts
+from .costs import SMALL, Cost, broadcast_size, cost_of, makes_arrays, product_work
+from .handle import DeviceCore, Handle
+
+_ndarray, _float64 = np.ndarray, np.float64
+
+_ON_DOUBLES: dict[Function, Function] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.divide: operator.truediv,
+    np.less: operator.lt,
+    np.greater: operator.gt,
+}
+"""On two scalars these give the ufunc's bits in a tenth of its time."""
+
+
+def attempt(device: DeviceCore, function: Callable[..., Any], *args: object) -> Any:
+    """``function(device, *args)`` under the dispatch lock, if ops may be quick and it raises nothing."""
+    dispatcher = device._dispatcher
+    if open_recorders:
+        return None
+    try:
+        # On one line, so that no trace function can raise between the body and the release.
+        with dispatcher.lock: return function(device, *args) if dispatcher.allows_quick else None  # noqa: E701 # fmt: skip
+    except Exception:
+        return None
+
+
+def caught_up(device: DeviceCore, operands: Iterable[object]) -> bool:
+    """If the tensors among some operands are small and not all finished, try to finish them."""
+    dispatcher = device._dispatcher
+    if not dispatcher.in_flight or not dispatcher.allows_quick or open_recorders:
+        return False
+    is_behind = False
+    for each in operands:
+        if isinstance(each, Handle) and each._ref.loose is None:
+            value = each._ref.get()
+            if value.spec is None or value.size > SMALL:
+                return False
+            is_behind |= value.cell.step is not None
+    return is_behind and dispatcher.catch_up()
+
+
+def binary(device: DeviceCore, ufunc: Function, first: Any, second: Any) -> Any:
+    """`mapped` for the ufunc of an operator, spelled out since most ops are these."""
+    tensor_type = device._tensor_type
+    if type(first) is not tensor_type or first._device is not device:
+        a = operand(device, first)
+    elif (a := first._ref.loose) is None:
+        a = contents(first._ref)
+    if a is None:
+        return None
+    if type(second) is not tensor_type or second._device is not device:
+        b = operand(device, second)
+    elif (b := second._ref.loose) is None:
+        b = contents(second._ref)
+    if b is None:
+        return None
+    left, right = type(a), type(b)
+    if left is list or right is list:
+        return _map_parts(device, ufunc, [a, b])
+    if left is _ndarray:
+        if a.size > SMALL or (right is _ndarray and a.size * b.size > SMALL and broadcast_size((a, b)) > SMALL):
+            return None
+    elif right is _ndarray:
+        if b.size > SMALL:
+            return None
+    elif (left is _float64 or left is float) and (right is _float64 or right is float):
+        ufunc = _ON_DOUBLES.get(ufunc, ufunc)
+    return wrap(device, ufunc(a, b))
+
+
+def product(device: DeviceCore, function: Function, first: object, second: object) -> Any:
+    """A product of two replicated arrays, spelled out since it is as common as the other operators."""
+    a, b = operand(device, first), operand(device, second)
+    if type(a) is not _ndarray or type(b) is not _ndarray:
+        return None
+    if not 0 < a.size * b.size <= SMALL and product_work((), (a, b), {}) > SMALL:
+        return None
+    return wrap(device, function(a, b))
+
+
+def mapped(device: DeviceCore, function: Function, args: Sequence[object]) -> Any:
+    """A map whose arguments are all arrays or scalars."""
+    found, is_sharded = [], False
+    for arg in args:
+        if (each := operand(device, arg)) is None:
+            return None
+        is_sharded |= type(each) is list
+        found.append(each)
+    if type(function) is not Cast and not is_numeric(function):
+        return None
+    if is_sharded:
+        return _map_parts(device, function, found)
+    if broadcast_size(found) > SMALL:
+        return None
+    result = function(*found)
+    return wrap(device, result if type(result) in SCALARS else as_component(result))
+
+
+@functools.lru_cache(maxsize=1024)
+def is_numeric(function: Function) -> bool:
+    """Whether a map has loops of its own. One from ``frompyfunc`` runs a user's code, and gives objects."""
+    return not isinstance(function, np.ufunc) or any("O" not in loop for loop in function.types)
+
+
+def _map_parts(device: DeviceCore, function: Function, found: list[Contents]) -> Any:
+    count = device._dispatcher.count
+    columns = [spread(each, count) for each in found]
+    if sum(map(broadcast_size, zip(*columns))) > SMALL:
+        return None
+    parts = list(map(function, *columns))
+    return None if parts[0].dtype.hasobject else wrap_parts(device, parts)
+
+
+class Rule(NamedTuple):
+    """How a function takes the quick path."""
+
+    cost: Cost
+    positional: int
+    """How many arguments come before any that could make it write."""
+    has_several_results: bool
+
+
+_EFFECTS = frozenset({"out", "overwrite_input", "copy", "device", "like"})
+_CONSTANTS = NUMBERS | {str, type(None), type}
+_FUNCTION_TYPES = frozenset({np.ufunc, type(np.add.reduce), type(np.sum), Method})
+_MODULES = frozenset({"numpy", "numpy.linalg", "numpy.fft", "numpy.lib.scimath", "_operator"})
+
+
+@functools.lru_cache(maxsize=1024)
+def rule_of(function: Function) -> Rule | None:
+    """The rule for one of NumPy's functions that gives new arrays."""
+    if isinstance(owner := getattr(function, "__self__", function), np.ufunc):
+        is_known, names = is_numeric(owner), ()
+    elif type(function) is Method or function is scalar_power:
+        is_known, names = True, ()
+    else:
+        is_known = getattr(function, "__module__", None) in _MODULES and function is not operator.getitem
+        names = tuple(parameters(function)) if is_known else ()
+    if not is_known or (cost := cost_of(function)) is None:
+        return None
+    positional = min([place for place, name in enumerate(names) if name in _EFFECTS], default=np.iinfo(int).max)
+    return Rule(cost, positional, op_of(function).has_several_results)
+
+
+def rule_for(function: Function) -> Rule | None:
+    """`rule_of` for any callable. One of the library's own may hold arrays, which no cache should keep."""
+    is_numpys = type(function) in _FUNCTION_TYPES or function is scalar_power
+    return rule_of(function) if is_numpys or getattr(function, "__module__", None) in _MODULES else None
+
+
+class Parts(list[Any]):
+    """Among a call's arguments: one array per device."""
+
+
+class NotQuick(Exception):
+    """An argument needs the full path."""
+
+
+def unwrapped(device: DeviceCore, args: Iterable[Any], arrays: list[Any]) -> list[Any]:
+    """Arguments with each tensor as its array or its `Parts`. Adds those, and host arrays, to `arrays`."""
+    results = []
+    for arg in args:
+        if (kind := type(arg)) in _CONSTANTS:
+            pass
+        elif isinstance(arg, Handle):
+            if arg._device is not device or (arg := contents(arg._ref)) is None:
+                raise NotQuick
+            arrays.append(arg := Parts(arg) if type(arg) is list else arg)
+        elif kind is _ndarray and arg.size <= SMALL and arg.dtype.kind in "biufc":
+            arrays.append(arg := arg.copy("K"))  # A result may be a view of it.
+        elif (kind is tuple or kind is list) and len(arg) <= SMALL:
+            arg = kind(unwrapped(device, arg, arrays))
+        elif not isinstance(arg, np.dtype):
+            raise NotQuick
+        results.append(arg)
+    return results
+
+
+def on_device(args: Iterable[Any], index: int) -> list[Any]:
+    """One device's share of `unwrapped` arguments."""
+    return [
+        arg[index] if (kind := type(arg)) is Parts else kind(on_device(arg, index)) if kind in (tuple, list) else arg
+        for arg in args
+    ]
+
+
+def _call(device: DeviceCore, rule: Rule, function: Function, given: Args, named: Kwargs) -> Any:
+    arrays: list[Array] = []
+    args = tuple(unwrapped(device, given, arrays))
+    kwargs = dict(zip(named, unwrapped(device, named.values(), arrays))) if named else named
+    if Parts in map(type, arrays):
+        return _call_parts(device, rule, function, args, kwargs, arrays)
+    if not (arrays or makes_arrays(rule.cost)) or rule.cost(arrays, args, kwargs) > SMALL:
+        return None
+    result = function(*args, **kwargs)
+    if type(result) in SCALARS:
+        return wrap(device, result)
+    if rule.has_several_results and isinstance(result, tuple):
+        return _like(result, [wrap(device, as_component(each)) for each in result])
+    return wrap(device, as_component(result))
+
+
+def _call_parts(
+    device: DeviceCore, rule: Rule, function: Function, args: Args, kwargs: Kwargs, arrays: list[Array]
+) -> Any:
+    calls, work = [], 0
+    for index in range(device._dispatcher.count):
+        here = tuple(on_device(args, index)), dict(zip(kwargs, on_device(kwargs.values(), index))) if kwargs else {}
+        calls.append(here)
+        if (work := work + rule.cost(on_device(arrays, index), *here)) > SMALL:
+            return None
+    results = [function(*args, **kwargs) for args, kwargs in calls]
+    if not (rule.has_several_results and isinstance(results[0], tuple)):
+        return wrap_parts(device, list(map(as_component, results)))
+    tensors = [wrap_parts(device, list(map(as_component, parts))) for parts in zip(*results, strict=True)]
+    return None if any(each is None for each in tensors) else _like(results[0], tensors)
+
+
+def _like(model: Any, items: list[Any]) -> Any:
+    return tuple(items) if type(model) is tuple else model._make(items)
+
+
+def call(device: DeviceCore, rule: Rule, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """``function(*args, **kwargs)`` on each device, or once if every tensor is replicated."""
+    if len(args) > rule.positional or (kwargs and not _EFFECTS.isdisjoint(kwargs)):
+        return None
+    result = attempt(device, _call, rule, function, args, kwargs)
+    if result is None and device._dispatcher.in_flight and caught_up(device, leaves_of(args)):
+        return attempt(device, _call, rule, function, args, kwargs)
+    return result

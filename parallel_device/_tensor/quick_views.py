@@ -1,0 +1,110 @@
+"""The quick path of indexing and of views. The caller holds the dispatch lock."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from .._ops.record import functions_of
+from .._program.types import Args, Function
+from .contents import SCALARS, Contents, contents, operand, wrap, wrap_parts, wrap_view
+from .costs import SMALL, moving, selection_size
+from .handle import DeviceCore, Handle
+from .keys import is_basic
+from .quick import NotQuick, Parts, on_device
+from .reference import DEEPEST, NO_KEY
+
+_ndarray = np.ndarray
+
+_ALWAYS_VIEWS = functions_of("transpose matrix_transpose swapaxes moveaxis squeeze expand_dims real flip fliplr flipud")
+_READ_ONLY = frozenset({np.diagonal, np.broadcast_to})
+_MAY_COPY = frozenset({np.reshape, np.ravel})
+VIEWS = frozenset({*_ALWAYS_VIEWS, *_READ_ONLY, *_MAY_COPY})
+
+
+def sliced(device: DeviceCore, tensor: Handle, key: object) -> Any:
+    """``tensor[key]`` for a basic index."""
+    ref = tensor._ref
+    if (found := ref.loose) is None:
+        found = contents(ref)
+    if type(found) is _ndarray:
+        result = found[key]  # type: ignore[call-overload]
+        if type(result) is _ndarray:
+            return wrap_view(tensor, key) if ref.depth < DEEPEST else None
+        return wrap(device, result) if type(result) in SCALARS else None
+    if type(found) is not list or set(map(type, found)) != {_ndarray}:
+        return None
+    parts = [part[key] for part in found]
+    if (kinds := set(map(type, parts))) == {_ndarray}:
+        return wrap_view(tensor, key) if ref.depth < DEEPEST else None
+    return wrap(device, parts) if kinds <= SCALARS else None
+
+
+def _integer(device: DeviceCore, bound: object) -> int | None:
+    return None if bound is None else operator.index(operand(device, bound))
+
+
+def entries_of(device: DeviceCore, key: object) -> Args:
+    """An index as ints, slices, arrays and `Parts`."""
+    entries = []
+    for entry in key if type(key) is tuple else (key,):
+        if type(entry) is slice:
+            entry = slice(_integer(device, entry.start), _integer(device, entry.stop), _integer(device, entry.step))
+        elif entry is not None and entry is not Ellipsis:
+            if type(entry) is list and len(entry) <= SMALL and set(map(type, entry)) in ({int}, {bool}):
+                entry = np.array(entry)
+            entry = operand(device, entry)
+            if type(entry) is list and all(type(part) is _ndarray and part.ndim for part in entry):
+                entry = Parts(entry)
+            elif type(entry) is int or isinstance(entry, np.integer):
+                entry = int(entry)
+            elif type(entry) is not _ndarray or not entry.ndim:
+                raise NotQuick
+        entries.append(entry)
+    return tuple(entries)
+
+
+def selection_work(array: Contents, entries: Args) -> int:
+    first = entries[0]
+    if len(entries) == 1 and type(first) is _ndarray and array.size:
+        return moving(array.size if first.dtype.kind == "b" else first.size * (array.size // len(array)))
+    return moving(selection_size(array.shape, entries))
+
+
+def indexed(device: DeviceCore, tensor: Handle, key: object) -> Any:
+    """``tensor[key]`` for any index."""
+    if (found := contents(tensor._ref)) is None:
+        return None
+    entries = entries_of(device, key)
+    if is_basic(entries):
+        return sliced(device, tensor, entries)
+    if type(found) is not list and Parts not in map(type, entries):
+        return wrap(device, found[entries]) if selection_work(found, entries) <= SMALL else None
+    count = device._dispatcher.count
+    arrays = found if type(found) is list else [found] * count
+    keys = [tuple(on_device(entries, index)) for index in range(count)]
+    if sum(map(selection_work, arrays, keys)) > SMALL:
+        return None
+    return wrap_parts(device, list(map(operator.getitem, arrays, keys)))
+
+
+def viewed(device: DeviceCore, tensor: Handle, function: Function, args: Args) -> Any:
+    """``function(tensor, *args)`` for one of `VIEWS`, with arguments that cannot change."""
+    if (found := contents(tensor._ref)) is None or tensor._ref.depth >= DEEPEST:
+        return None
+    arrays, results, copies = found if type(found) is list else (found,), [], 0
+    for array in arrays:
+        may_copy = function in _MAY_COPY and not array.flags.c_contiguous
+        if type(array) is not _ndarray or (may_copy and moving(array.size * len(arrays)) > SMALL):
+            return None
+        if type(result := function(array, *args)) is not _ndarray:
+            return None
+        results.append(result)
+        copies += may_copy and not np.may_share_memory(result, array)
+    if copies:
+        return wrap(device, results if type(found) is list else results[0]) if copies == len(arrays) else None
+    view = wrap_view(tensor, NO_KEY)
+    view._ref.recipe = function, args
+    if function in _READ_ONLY:
+        view._ref.writable = False
+    return view

@@ -1,0 +1,113 @@
+"""The quick path of writes, which go in place. The caller holds the dispatch lock.
+
+Each gives `True` if it wrote. One that raises leaves the full path the values that it found.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .._program.types import Args, Array, Function, Kwargs
+from .._runtime.waiting import atomically
+from .contents import claim, operand, spread
+from .costs import SMALL, moving
+from .handle import DeviceCore, Handle
+from .keys import is_basic
+from .quick import Parts, on_device, unwrapped
+from .quick_views import entries_of, selection_work
+
+_ndarray = np.ndarray
+
+
+def _all_or_none(arrays: Sequence[Array], keys: Sequence[Any], writes: Sequence[Callable[[], object]]) -> None:
+    """Make writes that change only ``array[key]``, or put back what was there."""
+    saved = [array[key].copy() for array, key in zip(arrays, keys)]
+    try:
+        atomically(*writes)
+    except BaseException:
+        atomically(*map(partial, [operator.setitem] * len(saved), arrays, keys, saved))
+        raise
+
+
+def assigned(device: DeviceCore, tensor: Handle, key: Any, value: object) -> bool | None:
+    """``tensor[key] = value``."""
+    dispatcher = device._dispatcher
+    if (found := claim(dispatcher, tensor._ref)) is None:
+        return None
+    if type(value) is list and len(value) <= SMALL and set(map(type, value)) <= {int, float}:
+        # Converted first, since NumPy would write the entries that come before a bad one.
+        value = np.array(value, (found[0] if type(found) is list else found).dtype)
+    if (source := operand(device, value)) is None:
+        return None
+    if not (is_view := is_basic(key)):
+        is_view = is_basic(key := entries_of(device, key))
+    if type(found) is list:
+        return _assign_parts(device, found, key, is_view, source)
+    if type(source) is list or not (is_view or Parts not in map(type, key)):
+        return None  # The tensor stops being replicated.
+    if found.size > SMALL or not is_view:
+        if (moving(found[key].size) if is_view else selection_work(found, key)) > SMALL:
+            return None
+    # NumPy checks the index and the shapes first. Only a cast can fail later, and it will fail again.
+    found[key] = source
+    dispatcher.last_id += 1
+    return True
+
+
+def _assign_parts(device: DeviceCore, arrays: list[Array], key: Any, is_view: bool, source: Any) -> bool | None:
+    count = len(arrays)
+    if is_view:
+        keys, work = [key] * count, moving(sum([array[key].size for array in arrays]))
+    else:
+        keys = [tuple(on_device(key, index)) for index in range(count)]
+        work = sum(map(selection_work, arrays, keys))
+    if work > SMALL:
+        return None
+    _all_or_none(arrays, keys, [*map(partial, [operator.setitem] * count, arrays, keys, spread(source, count))])
+    device._dispatcher.last_id += 1
+    return True
+
+
+def updated(device: DeviceCore, ufunc: np.ufunc, tensor: Handle, other: object) -> bool | None:
+    """``ufunc(tensor, other, out=tensor)``."""
+    dispatcher = device._dispatcher
+    if (found := claim(dispatcher, tensor._ref)) is None or (source := operand(device, other)) is None:
+        return None
+    if type(found) is list:
+        if sum([array.size for array in found]) > SMALL:
+            return None
+        count = len(found)
+        _all_or_none(found, [...] * count, [*map(partial, [ufunc] * count, found, spread(source, count), found)])
+    elif type(source) is list or found.size > SMALL:
+        return None
+    else:
+        saved = found.copy()  # A floating-point error is raised after the write.
+        try:
+            ufunc(found, source, found)
+        except BaseException:
+            found[...] = saved
+            raise
+    dispatcher.last_id += 1
+    return True
+
+
+def written(device: DeviceCore, function: Function, tensor: Handle, given: Args, named: Kwargs) -> bool | None:
+    """Any call that writes `tensor`, which is among its arguments."""
+    dispatcher = device._dispatcher
+    if (found := claim(dispatcher, tensor._ref)) is None:
+        return None
+    arrays: list[Array] = []
+    args, values = unwrapped(device, given, arrays), unwrapped(device, named.values(), arrays)
+    if type(found) is not list and Parts in map(type, arrays):
+        return None
+    targets, writes = found if type(found) is list else [found], []
+    for index in range(len(targets)):
+        if max([array.size for array in on_device(arrays, index)]) * len(targets) > SMALL:
+            return None
+        writes.append(partial(function, *on_device(args, index), **dict(zip(named, on_device(values, index)))))
+    _all_or_none(targets, [...] * len(targets), writes)
+    dispatcher.last_id += 1
+    return True

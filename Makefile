@@ -16,6 +16,7 @@ lint: .venv/with-lint
 
 bench: .venv/with-bench
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.everyday
 	$(BIN)/python -m benchmarks.scaling
 
 soak: .venv/with-test

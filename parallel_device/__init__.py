@@ -11,6 +11,7 @@ from ._api.collectives import (
     halo,
     reduce_scatter,
 )
+from ._api.default import default_device, set_default_device
 from ._api.device import ParallelDevice
 from ._api.functions import check_cancelled, device_count, device_index, op
 from ._api.variable import Variable, assign
@@ -62,6 +63,7 @@ __all__ = [
     "check_cancelled",
     "collective_permute",
     "custom_gradient",
+    "default_device",
     "device_count",
     "device_index",
     "global_reduce",
@@ -71,6 +73,7 @@ __all__ = [
     "reduce_scatter",
     "register_gradient",
     "save",
+    "set_default_device",
     "stop_gradient",
     "value_and_grad",
 ]

@@ -229,6 +229,10 @@ def _size(device: DeviceCore, _: Function, a: Any, axis: int | Shape | None = No
 
 def _shares(device: DeviceCore, function: Function, a: object, b: object, *args: object, **kwargs: object) -> bool:
     if not (isinstance(a, Handle) and isinstance(b, Handle)):
+        # Libraries ask this of np.asarray(x) and x, to learn whether they must copy before they write.
+        tensor, host = (a, b) if isinstance(a, Handle) else (b, a)
+        if isinstance(tensor, Handle) and isinstance(host, np.ndarray) and not host.flags.writeable:
+            return tensor._ref.get().replicated and bool(function(np.asarray(tensor), host, *args, **kwargs))
         return False
     first, second = views.settled(a), views.settled(b)
     return first.top() is second.top() and (

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from .._ops.call import Method
 from .._ops.record import Kind, op_of
 from .._program.spec import Form
+from .._program.template import substitute
 from .._program.types import Args, Function, Kwargs
 from . import functions
 from .apply import apply
@@ -79,9 +80,13 @@ class Methods(Handle):
 
     def view(self, *args: object, **kwargs: object) -> Self:
         """``ndarray.view`` on each component, for a dtype. There are no subclasses to view it as."""
-        classes = [each for each in (*args, *kwargs.values()) if isinstance(each, type) and each is not np.ndarray]
+        classes = [each for each in (*args, *kwargs.values()) if isinstance(each, type) and each != np.ndarray]
         if any(issubclass(each, np.ndarray) for each in classes):
             raise TypeError("A tensor cannot be viewed as a subclass of ndarray. Take dev.gather(x) first.")
+        # A class that equals ndarray is that of parallel_device.numpy.
+        args, kwargs = substitute(
+            (args, kwargs), lambda each: np.ndarray if isinstance(each, type) and each == np.ndarray else each
+        )
         return take_view(self, Method("view"), *args, **kwargs)
 
     def getfield(self, dtype: DTypeLike, offset: int = 0) -> Self:

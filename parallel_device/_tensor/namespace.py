@@ -113,7 +113,7 @@ def _full(
     return apply(device, np.full, (_shape(shape), fill_value, dtype, order))
 
 
-_OWN: dict[Function, Function] = {
+OWN: dict[Function, Function] = {
     np.array: _array,
     np.asarray: _asarray,
     np.asanyarray: _asarray,
@@ -137,8 +137,8 @@ def _bound(device: DeviceCore, function: Function) -> Function:
     def call(*args: object, **kwargs: object) -> object:
         check_placement(device, kwargs.pop("device", None))
         kwargs.pop("like", None)
-        if function in _OWN:
-            return _OWN[function](device, *args, **kwargs)
+        if function in OWN:
+            return OWN[function](device, *args, **kwargs)
         if has_tensor((args, kwargs)):
             if isinstance(function, _DISPATCHER):  # NumPy itself would not look inside lists.
                 return call_function(device, function, args, kwargs)

@@ -1,0 +1,61 @@
+"""The default device, on which ``parallel_device.numpy`` makes its arrays."""
+
+import os
+import threading
+
+from .device import ParallelDevice
+
+VARIABLE = "PARALLEL_DEVICE"
+
+_chosen: ParallelDevice | None = None
+_automatic: ParallelDevice | None = None
+_opening = threading.RLock()
+
+
+def default_device() -> ParallelDevice:
+    """The device that ``parallel_device.numpy`` uses. It is opened on first use, and closed at exit.
+
+    Its devices come from the variable ``PARALLEL_DEVICE`` (a count, or names with commas), or else are every
+    usable core. A forked child, or a call after it was closed, gets a new one.
+    """
+    global _automatic
+    for device in (_chosen, _automatic):
+        if device is not None and device._dispatcher.closed is None:
+            return device
+    with _opening:
+        if _automatic is None or _automatic._dispatcher.closed is not None:
+            _automatic = _open(os.environ.get(VARIABLE, "").strip())
+        return _automatic
+
+
+def set_default_device(dev: ParallelDevice | None) -> None:
+    """Make `dev` the default for the process, until it is closed. `None` goes back to the automatic one.
+
+    Earlier tensors stay where they are.
+    """
+    global _chosen
+    if dev is not None:
+        if not isinstance(dev, ParallelDevice):
+            raise TypeError(f"The default device must be a ParallelDevice or None: got {dev!r}.")
+        dev._dispatcher.check_open()
+    _chosen = dev
+
+
+def _open(setting: str) -> ParallelDevice:
+    try:
+        devices = int(setting) if setting.lstrip("+-").isdecimal() else setting.split(",") if setting else None
+        return ParallelDevice(devices, prompt_errors=True)
+    except ValueError as error:
+        raise ValueError(
+            f"{VARIABLE} must be a count, such as 4, or names with commas, such as cuda:0,cuda:1: "
+            f"got {setting!r}. {error}"
+        ) from None
+
+
+def _unlock_in_child() -> None:
+    global _opening
+    _opening = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_in_child)

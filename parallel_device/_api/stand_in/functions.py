@@ -1,0 +1,224 @@
+"""NumPy's functions, giving tensors on the default device. The paths that most calls take are kept short."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.npyio import NpzFile
+
+from ..._ops.joins import concatenated
+from ..._ops.record import functions_of
+from ..._program.types import Args, Function, Kwargs
+from ..._tensor.apply import apply
+from ..._tensor.functions import call_function
+from ..._tensor.handle import DeviceCore, Handle
+from ..._tensor.namespace import OWN
+from ..default import default_device
+from .crossing import as_callback, find_tensor, is_plain, placed, plainly, to_host, tree_to_host
+
+DISPATCHER = type(np.sum)
+"""The type of the functions that NumPy hands over to a tensor among their arguments."""
+
+MOST_FILLED_HERE = 2**15
+"""A larger array is filled by the devices. For a smaller one, that would cost more than it saves."""
+
+_TAKE_CALLBACKS = functions_of("apply_along_axis apply_over_axes piecewise fromfunction pad mask_indices")
+_CONVERSIONS = functions_of("array asarray asanyarray ascontiguousarray asfortranarray require from_dlpack")
+_TAKE_TENSORS_AS_THEY_ARE = functions_of("iterable isfortran")
+
+
+def on_host(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """NumPy's own result, from the values of the tensors among the arguments."""
+    return function(*map(tree_to_host, args), **tree_to_host(kwargs))
+
+
+def _on_device(device: DeviceCore, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """For a call with ``device=``, which names the device in place of the default."""
+    kwargs = {name: value for name, value in kwargs.items() if name != "device"}
+    if (function := np.empty if function is _empty else function) in OWN:
+        return OWN[function](device, *args, **kwargs)
+    return device.replicate(function(*args, **kwargs))
+
+
+def _dispatching(function: Function) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if (args and isinstance(args[0], Handle) and "dtype" not in kwargs) or is_plain():
+            return function(*args, **kwargs)
+        given = (*args, *kwargs.values()) if kwargs else args
+        if (tensor := find_tensor(given)) is None:
+            return placed([function(*args, **kwargs)])
+        if _wants_objects(kwargs.get("dtype")) or any(map(_is_foreign, given)):
+            return on_host(function, args, kwargs)
+        if any(isinstance(arg, Handle) for arg in given[:1]):
+            return function(*args, **kwargs)
+        return call_function(tensor._device, function, args, kwargs)  # NumPy itself would not look inside lists.
+
+    return call
+
+
+def _wants_objects(dtype: Any) -> bool:
+    return dtype is not None and np.dtype(dtype).hasobject
+
+
+def _is_foreign(thing: Any) -> bool:
+    """Whether it is, or directly holds, an array that no tensor can stand for."""
+    return any(
+        isinstance(item, np.ndarray) and (item.dtype.hasobject or hasattr(item, "mask"))
+        for item in (thing if type(thing) in (list, tuple) else [thing])
+    )
+
+
+def _making(function: Function) -> Function:
+    """For functions that NumPy does not hand over. A tensor among their arguments is a count, a bound or the like."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_plain():
+            return function(*args, **kwargs)
+        if kwargs:
+            if isinstance(device := kwargs.get("device"), DeviceCore):
+                return _on_device(device, function, args, kwargs)
+            kwargs = {name: value if name == "like" else to_host(value) for name, value in kwargs.items()}
+        return placed([function(*map(to_host, args), **kwargs)])
+
+    return call
+
+
+def _converting(function: Function) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_plain() or kwargs.get("like") is not None:
+            return function(*args, **kwargs)
+        if isinstance(device := kwargs.pop("device", None), DeviceCore):
+            return _on_device(device, function, args, kwargs)
+        if (tensor := find_tensor(args or list(kwargs.values()))) is None:
+            return placed([function(*args, **kwargs) if device is None else function(*args, **kwargs, device=device)])
+        dtype = args[1] if len(args) > 1 else kwargs.get("dtype")
+        if _wants_objects(dtype) or (args and not _is_numeric(args[0])):
+            return placed([on_host(function, args, kwargs)])
+        kwargs.pop("like", None)
+        return OWN[function](tensor._device, *args, **kwargs)
+
+    return call
+
+
+def _is_numeric(thing: Any) -> bool:
+    """Whether a list that holds tensors stacks into one. With `None` or records in it, NumPy must decide."""
+    if type(thing) in (list, tuple):
+        return all(map(_is_numeric, thing))
+    return isinstance(thing, Handle | int | float | complex | np.generic | np.ndarray) and not _is_foreign(thing)
+
+
+def _filling(function: Function) -> Function:
+    """For ``zeros``, ``empty``, ``ones`` and ``full``."""
+    here = _making(_empty if function is np.empty else function)
+    dtype_at = 1 if function is np.full else 0
+
+    def call(shape: Any, *args: Any, **kwargs: Any) -> Any:
+        size = shape if type(shape) is int else math.prod(shape) if _is_shape(shape) else 0
+        if size <= MOST_FILLED_HERE or is_plain() or not kwargs.keys() <= {"dtype", "order"}:
+            return here(shape, *args, **kwargs)
+        dtype = args[dtype_at] if len(args) > dtype_at else kwargs.get("dtype")
+        if _wants_objects(dtype) or not all(map(_is_numeric, args[:dtype_at])):
+            return here(shape, *args, **kwargs)
+        tensor = find_tensor(args)
+        return OWN[function](default_device() if tensor is None else tensor._device, shape, *args, **kwargs)
+
+    return call
+
+
+def _is_shape(shape: Any) -> bool:
+    return type(shape) in (tuple, list) and set(map(type, shape)) == {int}
+
+
+def _empty(shape: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    return (np.empty if is_plain() or _wants_objects(dtype) else np.zeros)(shape, dtype, *args, **kwargs)
+
+
+def _with_callbacks(function: Function) -> Function:
+    inner = _dispatching(function) if isinstance(function, DISPATCHER) else _making(function)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return inner(*map(as_callback, args), **{name: as_callback(value) for name, value in kwargs.items()})
+
+    return call
+
+
+class _Archive(NpzFile):
+    """An ``.npz`` file whose members are read as tensors."""
+
+    def __getitem__(self, key: str) -> Any:
+        return super().__getitem__(key) if is_plain() else placed([super().__getitem__(key)])
+
+
+def _load(*args: Any, **kwargs: Any) -> Any:
+    box = [np.load(*args, **kwargs)]
+    if is_plain():
+        return box[0]
+    if type(box[0]) is NpzFile:
+        box[0].__class__ = _Archive
+    elif type(box[0]) is np.memmap and box[0].mode == "r":
+        tensor = default_device().replicate(box[0], copy=False)
+        tensor.setflags(write=False)
+        return tensor
+    return placed(box)
+
+
+def _isscalar(element: object) -> bool:
+    return element._spec().scalar if isinstance(element, Handle) else np.isscalar(element)
+
+
+_WRAPPERS: dict[Function, Function] = {
+    **dict.fromkeys(_CONVERSIONS, _converting),
+    **dict.fromkeys(_TAKE_CALLBACKS, _with_callbacks),
+    **dict.fromkeys(functions_of("zeros empty ones full"), _filling),
+    np.load: lambda _: _load,
+    np.isscalar: lambda _: _isscalar,
+}
+
+
+def giving_tensors(function: Function) -> Function:
+    if function in _TAKE_TENSORS_AS_THEY_ARE:
+        return function
+    wrapper = _WRAPPERS.get(function, _dispatching if isinstance(function, DISPATCHER) else _making)
+    return functools.wraps(function)(wrapper(function))
+
+
+def taking_tensors(function: Function) -> Function:
+    """For modules whose results stay NumPy's own, such as ``ma`` and ``testing``."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return on_host(function, args, kwargs)
+
+    return call
+
+
+class IndexTrick:
+    """``mgrid``, ``ogrid``, ``r_`` and ``c_``."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getitem__(self, key: Any) -> Any:
+        trick = getattr(np, self._name)
+        if is_plain():
+            return trick[key]
+        items = [_with_host_bounds(item) for item in (key if type(key) is tuple else [key])]
+        key = tuple(items) if type(key) is tuple else items[0]
+        if (tensor := find_tensor(items)) is None:
+            return placed([trick[key]])
+        return apply(tensor._device, concatenated, (self._name, key), name=self._name)
+
+
+def _with_host_bounds(item: object) -> object:
+    return slice(*map(to_host, (item.start, item.stop, item.step))) if type(item) is slice else item
+
+
+class vectorize(np.vectorize):
+    __doc__ = np.vectorize.__doc__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_plain():
+            return super().__call__(*args, **kwargs)
+        return placed([plainly(on_host, super().__call__, args, kwargs)])

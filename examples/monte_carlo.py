@@ -5,24 +5,25 @@ import math
 import statistics
 import time
 
-import numpy as np
+import numpy
 
 import parallel_device as pdev
+import parallel_device.numpy as np
 
 SPOT, STRIKE, RATE, VOLATILITY, YEARS = 100.0, 105.0, 0.03, 0.2, 1.0
 CHUNK = 2**20
 
 
-def payoff_sums(rng, paths):
-    """The sum of the discounted payoffs, and of their squares. `rng` is NumPy's, or a device's."""
-    total = squares = 0.0
+def payoff_sums(np, seed, paths):
+    """The sum of the discounted payoffs, and of their squares. `np` is either module, so that both can be timed."""
+    rng, total, squares = np.random.default_rng(seed), 0.0, 0.0
     for done in range(0, paths, CHUNK):
         shock = rng.standard_normal(min(CHUNK, paths - done))
         price = SPOT * np.exp((RATE - VOLATILITY**2 / 2) * YEARS + VOLATILITY * math.sqrt(YEARS) * shock)
         payoff = math.exp(-RATE * YEARS) * np.maximum(price - STRIKE, 0.0)
         del shock, price  # What has no name is never stored.
         total, squares = total + payoff.sum(), squares + (payoff * payoff).sum()
-    return total, squares
+    return float(total), float(squares)
 
 
 def exact_price():
@@ -40,20 +41,18 @@ def main():
     if args.paths < 1:
         parser.error("--paths must be at least 1")
 
+    if args.devices is not None:
+        pdev.set_default_device(pdev.ParallelDevice(args.devices))
+
     began = time.perf_counter()
-    with pdev.ParallelDevice(args.devices) as dev:
-        each = math.ceil(args.paths / len(dev))
-        total, squares = map(float, pdev.all_reduce(payoff_sums(dev.default_rng(args.seed), each)))
+    total, squares = payoff_sums(np, args.seed, args.paths)
     ours = time.perf_counter() - began
 
     began = time.perf_counter()
-    streams = map(np.random.default_rng, np.random.SeedSequence(args.seed).spawn(len(dev)))
-    plain_total = 0.0
-    for rng in streams:
-        plain_total += payoff_sums(rng, each)[0]
+    plain_total, _ = payoff_sums(numpy, args.seed, args.paths)
     plain = time.perf_counter() - began
 
-    paths = each * len(dev)
+    paths, dev = args.paths, pdev.default_device()
     price = total / paths
     error = math.sqrt(max(squares / paths - price**2, 0) / paths)
     print(f"Price from {paths:,} paths: {price:.5f} ± {error:.5f} (Black-Scholes: {exact_price():.5f})")

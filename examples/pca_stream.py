@@ -1,4 +1,4 @@
-"""Principal components of a file that need not fit in memory, streamed through prefetch."""
+"""Principal components of a file that need not fit in memory, read in batches from a memory map."""
 
 import argparse
 import sys
@@ -6,9 +6,8 @@ import tempfile
 import tracemalloc
 from pathlib import Path
 
-import numpy as np
-
 import parallel_device as pdev
+import parallel_device.numpy as np
 
 BATCH = 16_384
 
@@ -26,19 +25,19 @@ def make_file(path, rows, columns=32):
     data.flush()
 
 
-def covariance(dev, data):
+def covariance(data):
     # Sums are taken about a point near the data, so that a large mean does not swamp the spread.
-    origin = dev.replicate(data[:1000].mean(axis=0, dtype=np.float64))
+    origin = data[:1000].mean(axis=0, dtype=np.float64)
     sums = products = 0.0
-    for batch in dev.prefetch(data[start : start + BATCH] for start in range(0, len(data), BATCH)):
-        centred = batch - origin
+    for start in range(0, len(data), BATCH):
+        centred = data[start : start + BATCH] - origin
         sums, products = sums + centred.sum(axis=0), products + centred.T @ centred
-        products.wait()  # The next batches are read meanwhile, and no more than those are in memory.
-    sums, products = dev.gather(pdev.all_reduce((sums, products)))
+        if not np.isfinite(sums).all():
+            sys.exit(f"There is a NaN or an infinity among the {BATCH:,} rows from row {start:,}.")
     return (products - np.outer(sums, sums) / len(data)) / (len(data) - 1)
 
 
-def report(path, devices):
+def report(path):
     try:
         data = np.load(path, mmap_mode="r")
     except (OSError, ValueError, EOFError) as error:
@@ -46,8 +45,7 @@ def report(path, devices):
     if getattr(data, "ndim", 0) != 2 or len(data) < 2:
         sys.exit(f"{path} must be a .npy file of a matrix with at least two rows.")
     tracemalloc.start()
-    with pdev.ParallelDevice(devices) as dev:
-        variances = np.linalg.eigvalsh(covariance(dev, data))[::-1]
+    variances = np.linalg.eigvalsh(covariance(data))[::-1]
     print(f"{data.shape[0]:,} rows of {data.shape[1]}: {data.nbytes / 1e6:.0f} MB")
     print("Standard deviation along the first components:", *(f"{each:.2f}" for each in np.sqrt(np.abs(variances[:5]))))
     print(f"Peak allocated memory: {tracemalloc.get_traced_memory()[1] / 1e6:.1f} MB")
@@ -59,10 +57,12 @@ def main():
     parser.add_argument("--rows", type=int, default=1_000_000, help="of the made-up file")
     parser.add_argument("--devices", type=int, help="by default, one per core")
     args = parser.parse_args()
+    if args.devices is not None:
+        pdev.set_default_device(pdev.ParallelDevice(args.devices))
     with tempfile.TemporaryDirectory() as folder:
         if args.file is None:
             make_file(path := Path(folder, "samples.npy"), args.rows)
-        report(args.file or path, args.devices)
+        report(args.file or path)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,12 @@ import argparse
 import sys
 import time
 
-import numpy as np
+import numpy
 from PIL import Image, ImageOps
 from tqdm import trange
 
 import parallel_device as pdev
+import parallel_device.numpy as np
 
 ROUNDS = 12
 
@@ -18,13 +19,16 @@ def nearest(pixels, palette):
     return ((palette * palette).sum(axis=1) - 2.0 * (pixels @ palette.T)).argmin(axis=1)
 
 
-def kmeans(pixels, palette, total, label):
-    """Lloyd's algorithm. The same code runs on arrays and on tensors; `total` adds up the devices' sums."""
+def kmeans(np, pixels, palette, label):
+    """Lloyd's algorithm. `np` is either module, so that the two can be timed on the same code."""
+    pixels, palette = np.array(pixels), np.array(palette)
     for _ in trange(ROUNDS, desc=label, leave=False):
         member = (nearest(pixels, palette)[:, None] == np.arange(len(palette))).astype(pixels.dtype)
-        sums, counts = total((member.T @ pixels, member.sum(axis=0)[:, None]))
-        palette = np.asarray(np.where(counts > 0, sums / np.maximum(counts, 1), palette))
-    return palette, nearest(pixels, palette)
+        sums, counts = member.T @ pixels, member.sum(axis=0)[:, None]
+        palette, before = np.where(counts > 0, sums / np.maximum(counts, 1), palette), palette
+        if np.array_equal(palette, before):
+            break
+    return numpy.array(palette), numpy.array(nearest(pixels, palette))
 
 
 def first_palette(pixels, colors):
@@ -49,7 +53,7 @@ def read_picture(path):
     except (OSError, Image.DecompressionBombError) as error:
         sys.exit(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}")
     if picture.mode.startswith("I;16"):  # Pillow would clip 16-bit greys to 255, not scale them.
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        picture = Image.fromarray((numpy.asarray(picture) >> 8).astype(np.uint8))
     return picture.convert("RGBA" if picture.has_transparency_data else "RGB")
 
 
@@ -67,30 +71,32 @@ def main():
     parser.add_argument("--out", default="quantized.png", help="where to write the before-and-after PNG")
     args = parser.parse_args()
 
-    before = np.asarray(read_picture(args.image))
+    before = numpy.asarray(read_picture(args.image))
     # Whole numbers in float64 add up exactly, so the result does not depend on how the pixels are divided.
     pixels = before[..., :3].reshape(-1, 3).astype(np.float64)
     start = first_palette(pixels, args.colors)
     print(f"{before.shape[1]} x {before.shape[0]} pixels, {args.colors} colours, {ROUNDS} rounds")
 
+    if args.devices:
+        pdev.set_default_device(pdev.ParallelDevice(args.devices))
     began = time.perf_counter()
-    with pdev.ParallelDevice(args.devices) as dev:
-        palette, labels = kmeans(dev.shard(pixels), start, pdev.all_reduce, "parallel_device")
-        labels = dev.gather(labels)
+    palette, labels = kmeans(np, pixels, start, "parallel_device")
     ours = time.perf_counter() - began
 
     began = time.perf_counter()
-    plain_palette, _ = kmeans(pixels, start, lambda sums: sums, "NumPy")
+    plain_palette, _ = kmeans(numpy, pixels, start, "NumPy")
     plain = time.perf_counter() - began
 
     difference = np.abs(palette - plain_palette).max()
-    print(f"NumPy {plain:.2f} s, parallel_device on {len(dev)} devices {ours:.2f} s: {plain / ours:.1f}x")
+    print(
+        f"NumPy {plain:.2f} s, parallel_device on {len(pdev.default_device())} devices {ours:.2f} s: {plain / ours:.1f}x"
+    )
     print(f"The palettes {'agree' if difference < 0.5 else 'DIFFER'}: at most {difference:.2g} of 255 apart.")
 
     after = before.copy()
     after[..., :3] = np.rint(palette).astype(np.uint8)[labels].reshape(*before.shape[:2], 3)
     try:
-        Image.fromarray(np.hstack([before, after])).save(args.out, format="PNG")
+        Image.fromarray(numpy.hstack([before, after])).save(args.out, format="PNG")
     except OSError as error:
         sys.exit(f"Cannot write {args.out}: {error.strerror or error}")
     print(f"Wrote {args.out}")

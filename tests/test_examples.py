@@ -64,6 +64,18 @@ def test_heat_is_identical_to_serial_numpy(tmp_path, devices):
     assert Image.open(tmp_path / "heat.png").width > 100
 
 
+def test_waves_gives_what_it_gives_with_numpys_import(tmp_path):
+    source = (ROOT / "examples/waves.py").read_text()
+    (plain := tmp_path / "plain.py").write_text(source.replace("parallel_device.numpy", "numpy"))
+    flags = "--size=300", "--steps=20"
+    assert example("waves", *flags, cwd=tmp_path) == run_python(plain, *flags, cwd=tmp_path).stdout
+
+
+def test_the_everyday_benchmark_reports_ratios():
+    result = run_python("-m", "benchmarks.everyday", "small_grid", "--first-run", cwd=ROOT)
+    assert re.search(r"(?s)small_grid .*\dx.*Geometric mean", result.stdout), result.stderr
+
+
 def test_pca_memory_does_not_grow_with_the_file(tmp_path):
     small, large = (example("pca_stream", f"--rows={rows}", "--devices=2", cwd=tmp_path) for rows in (10**5, 10**6))
     peaks = [float(re.search(r"memory: ([\d.]+)", output)[1]) for output in (small, large)]

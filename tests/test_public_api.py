@@ -10,10 +10,11 @@ from support import ROOT, run_python
 import parallel_device as pdev
 import parallel_device.dask
 import parallel_device.extend
+import parallel_device.numpy
 
 SIGNATURES = """
 ParallelDevice(devices=None, *, is_async=True, fusion='auto', in_flight_limit=1024, in_flight_bytes=1073741824, \
-collective_timeout=None)
+collective_timeout=None, prompt_errors=False)
 ParallelDevice.pack(self, components, *, copy=True)
 ParallelDevice.shard(self, x, axis=0, *, copy=True)
 ParallelDevice.replicate(self, x, *, copy=True)
@@ -40,6 +41,8 @@ PendingOp.join_async(self)
 PendingOp.cancel(self)
 PendingOp.done(self)
 op(fn=None, *, outputs=1)
+default_device()
+set_default_device(dev)
 device_index()
 device_count()
 check_cancelled()
@@ -105,8 +108,9 @@ def test_signature(line):
 
 def test_the_modules_export_these_names_only():
     top = {name.split(".")[0] for name in NAMES}
-    assert public(pdev) == top
+    assert public(pdev) == top | {"numpy"}
     assert set(pdev.__all__) == top - {"dask", "extend"}
+    assert public(pdev.numpy) == public(np)
     assert public(pdev.dask) == {"devices"}
     assert public(pdev.extend) == {"Device", "register_backend"}
 

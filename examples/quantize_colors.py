@@ -70,15 +70,15 @@ def main():
     parser.add_argument("--devices", type=count, help="by default, one per core")
     parser.add_argument("--out", default="quantized.png", help="where to write the before-and-after PNG")
     args = parser.parse_args()
+    if args.devices:
+        pdev.set_default_device(pdev.ParallelDevice(args.devices))
 
     before = numpy.asarray(read_picture(args.image))
     # Whole numbers in float64 add up exactly, so the result does not depend on how the pixels are divided.
     pixels = before[..., :3].reshape(-1, 3).astype(np.float64)
-    start = first_palette(pixels, args.colors)
+    start = numpy.array(first_palette(pixels, args.colors))
     print(f"{before.shape[1]} x {before.shape[0]} pixels, {args.colors} colours, {ROUNDS} rounds")
 
-    if args.devices:
-        pdev.set_default_device(pdev.ParallelDevice(args.devices))
     began = time.perf_counter()
     palette, labels = kmeans(np, pixels, start, "parallel_device")
     ours = time.perf_counter() - began
@@ -89,7 +89,7 @@ def main():
 
     difference = np.abs(palette - plain_palette).max()
     print(
-        f"NumPy {plain:.2f} s, parallel_device on {len(pdev.default_device())} devices {ours:.2f} s: {plain / ours:.1f}x"
+        f"NumPy {plain:.2f} s, parallel_device on {devices} devices {ours:.2f} s: {plain / ours:.1f}x"
     )
     print(f"The palettes {'agree' if difference < 0.5 else 'DIFFER'}: at most {difference:.2g} of 255 apart.")
 

@@ -64,7 +64,8 @@ SCRIPTS = {
         print(x.dtype == np.float32, np.float32 == x.dtype, x.dtype.type == np.float32, x.dtype != np.int8, np.float32)
         print(np.issubdtype(x.dtype, np.floating), np.issubdtype(np.int8, np.floating), {np.float32: 1}[x.dtype.type])
         print(repr(np.float64(x.sum())), np.int8(x), repr(np.uint8(3)), np.finfo(np.float32).eps, np.iinfo(np.int8).max)
-        print(np.dtype(np.str_), np.dtype([("a", np.int16)]), np.result_type(np.int8, x), np.isdtype(x.dtype, np.float32))
+        print(np.dtype(np.str_), np.dtype([("a", np.int16)]), np.result_type(np.int8, x))
+        print(np.isdtype(x.dtype, np.float32))
         print(x.sum(dtype=np.float64).dtype, np.add(x, x, dtype=np.float64).dtype, x.view(np.int32), x.view(np.ndarray))
         print(np.datetime64("2020-01-02"), np.double is np.float64, pickle.loads(pickle.dumps(np.int8)), np.ndarray(0))
         print(np.zeros(1, np.bool_), np.dtype(np.datetime64), np.can_cast(np.int8, np.int16), x.astype(np.complex64))
@@ -100,7 +101,8 @@ SCRIPTS = {
             again = pickle.loads(pickle.dumps(rng))
             print(again.random(2), rng.random(2), isinstance(again, type(rng)), str(rng))
         rng = np.random.default_rng(2)
-        print(rng.random(out=x) is x, x, rng.permuted(x, axis=1, out=x), rng.spawn(1)[0].integers(9, size=2, dtype=np.int8))
+        print(rng.random(out=x) is x, x, rng.permuted(x, axis=1, out=x))
+        print(rng.spawn(1)[0].integers(9, size=2, dtype=np.int8))
         print(np.random.default_rng(rng) is rng, rng.random(2, np.float32))
     """,
     "global random state": """

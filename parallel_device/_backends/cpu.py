@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .._compiler.kernel import Kernel
+from .._compiler.kernel import Kernel, Outcome
 from .._ops.call import as_component
 from .._ops.record import op_of
 from .._program.layout import empty_as, read_only
@@ -58,7 +58,7 @@ class CpuSlot(LocalSlot):
                 kwargs = {"out": self.allocate(shape, dtype)}
         return function(*args, **kwargs)
 
-    def launch(self, kernel: Kernel, registers: list[Component], heeds: Callable[[set[str]], bool]) -> bool:
+    def launch(self, kernel: Kernel, registers: list[Component], heeds: Callable[[set[str]], bool]) -> Outcome:
         return self.engine.launch(kernel, registers, heeds)
 
     def writable(self, registers: list[Component], base: int, is_spent: bool) -> Component:

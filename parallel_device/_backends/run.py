@@ -151,14 +151,25 @@ class Run:
             return any(flag in flags and mode != "ignore" for setting in settings for flag, mode in setting)
 
         try:
-            if not self._slot.launch(kernel, self._registers, heeds):
-                return False
+            outcome = self._slot.launch(kernel, self._registers, heeds)
         except Exception as error:
             self._guarded(steps[0], _complain, error)
+            outcome = False
+        if not outcome:
+            if kernel.write and isinstance(self._registers[kernel.write.base], BaseException):
+                self._is_sound = False  # A write in place broke off, so the lines that read its base fail.
             return False
+        if callable(outcome):
+            written, self._registers[kernel.stores[-1]] = self._registers[kernel.stores[-1]], None
+            self._guarded(steps[-1], self._confirm, outcome, kernel.stores[-1], written)
         for step in steps if len(steps) > 1 else ():
             step.fused = True
         return True
+
+    def _confirm(self, report_flags: Callable[[], None], register: int, written: Component) -> None:
+        """The result of a write in place stands unless NumPy raises for its flags."""
+        report_flags()
+        self._registers[register] = written
 
     def _has(self, registers: Sequence[int]) -> bool:
         return all(self._registers[register] is not None for register in registers)

@@ -1,6 +1,7 @@
 """The NumPy renderer: one call for each node and tile."""
 
 import functools
+import itertools
 import math
 import types
 from collections.abc import Callable, Sequence
@@ -9,10 +10,40 @@ import numpy as np
 
 from .._ops.record import op_of
 from .._program.types import Array, Component, DType, Function, Shape
-from .kernel import Access, Kernel, Scalar
-from .tiles import extent_of, reduce_tile
+from .._runtime.team import Team
+from .kernel import Access, Kernel, Scalar, Tile
+from .tiles import extent_of, reduce_tile, shared_tiles
 
 Allocate = Callable[[Shape, DType], Array]
+
+_TASKS_EACH = 4
+_SHORTEST_COPY = 2**20
+"""In bytes. Waking a thread to copy less costs more than it saves."""
+
+
+def map_runs(team: Team, task: Callable[[range], list[Component]], count: int) -> list[Component]:
+    """Divide ``range(count)`` into a few runs for each thread, and join the lists that `task` makes of them."""
+    if team.size == 1 or count == 1:
+        return task(range(count))
+    tasks = min(count, team.size * _TASKS_EACH)
+    lists = team.map(lambda number: task(range(number * count // tasks, (number + 1) * count // tasks)), tasks)
+    return list(itertools.chain.from_iterable(lists))
+
+
+def copy_into(target: Array, source: Array, team: Team) -> None:
+    """``target[...] = source``, for arrays of one shape that do not overlap."""
+    tasks = min(target.nbytes // _SHORTEST_COPY, team.size * _TASKS_EACH)
+    if tasks < 2 or team.size == 1 or not target.ndim:
+        target[...] = source
+        return
+    axis = max(range(target.ndim), key=lambda each: (target.shape[each] >= tasks, abs(target.strides[each])))
+    target, source, length = target.swapaxes(0, axis), source.swapaxes(0, axis), target.shape[axis]
+
+    def copy(number: int) -> None:
+        run = slice(number * length // tasks, (number + 1) * length // tasks)
+        target[run] = source[run]
+
+    team.map(copy, tasks)
 
 
 def _view(array: Array, access: Access, lengths: Shape) -> Array:
@@ -50,18 +81,32 @@ def _calls(kernel: Kernel) -> tuple[list[tuple[Function, tuple[int, ...]]], list
     return [(op_of(node.function).into or node.function, node.args) for node in kernel.nodes], buffers, places
 
 
-def run_blocked(
-    kernel: Kernel, loads: Sequence[Component], outputs: Sequence[Array], span: range, allocate: Allocate
+def run_blocked(kernel: Kernel, loads: Sequence[Component], outputs: Sequence[Array], team: Team) -> list[Component]:
+    """Compute every tile, and return their partial results if the kernel reduces."""
+    tiles = shared_tiles(kernel, team.size, False)
+
+    def task(run: range) -> list[Component]:
+        return _run_tiles(kernel, loads, outputs, tiles[run.start : run.stop], len(run) == len(tiles), team.allocate)
+
+    return map_runs(team, task, len(tiles))
+
+
+def _run_tiles(
+    kernel: Kernel,
+    loads: Sequence[Component],
+    outputs: Sequence[Array],
+    tiles: Sequence[Tile],
+    are_all: bool,
+    allocate: Allocate,
 ) -> list[Component]:
-    """Compute some tiles, and return their partial results if the kernel reduces."""
     calls, dtypes, places = _calls(kernel)
-    lengths, tiles = kernel.lengths, kernel.tiles[span.start : span.stop]
+    lengths = kernel.lengths
     arrays = [(node, _view(array, access, lengths)) for (node, access), array in zip(kernel.outputs, outputs)]
     for position, (load, array) in enumerate(zip(kernel.loads, loads)):
         if not isinstance(load, Scalar):
             arrays.append((~position, _view(array, load, lengths)))
     is_one_call = len(calls) == 1 and not (places or kernel.reduction) and calls[0][0] is kernel.nodes[0].function
-    if is_one_call and len(tiles) == len(kernel.tiles):  # With no temporary, nothing needs to stay in cache.
+    if is_one_call and are_all:  # With no temporary, nothing needs to stay in cache.
         tiles = (tuple([(0, length) for length in lengths]),)
     extents = [extent_of(tile) for tile in tiles]
     buffers = [allocate((max(map(math.prod, extents)),), dtype) for dtype in dtypes]

@@ -1,12 +1,11 @@
 """The engine: it gives kernels their memory, chooses their renderer, and says whether their results stand."""
 
-import collections
 import functools
 import importlib.util
 import math
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,20 +13,26 @@ from .._program.layout import empty_as, normalized, order_of
 from .._program.spec import Form
 from .._program.types import Array, Component, DType, Shape
 from .._runtime.team import Team
-from .blocked import run_blocked
-from .kernel import Access, Kernel
-from .native import Code, Signature, bind, run_native
+from .._runtime.waiting import locked
+from . import background
+from .blocked import copy_into, run_blocked
+from .crew import Crew
+from .flags import collecting, echo
+from .kernel import Kernel, Outcome
+from .native import Binding, Code, Order, bind, run_native, run_reducing
 from .pool import Pool
 from .tiles import join
 
 HOT = 2**24
-"""A kernel is compiled once a thread has spent this many element operations on it: about what compiling costs."""
+"""A kernel is compiled once this many element operations have been spent on it: about what compiling costs.
+
+With 0, every kernel is compiled at first sight, and on the thread that launches it.
+"""
 HUGE = 2**29
 """One run of this many repays compiling by itself, importing the compiler included."""
 
 _USUAL_NODES = 32
 """A longer kernel takes longer to compile, and has to be hotter in proportion."""
-_FLAG_NAMES = {"divide by zero": "divide", "overflow": "over", "underflow": "under", "invalid value": "invalid"}
 
 
 def is_installed() -> bool:
@@ -35,23 +40,12 @@ def is_installed() -> bool:
     return importlib.util.find_spec("llvmlite") is not None
 
 
-@functools.cache
-def _load_compiler() -> Callable[[Signature], Code] | None:
-    """`None` if llvmlite is missing or too old, or the system refuses executable memory."""
-    try:
-        from . import jit
-
-        return jit.start()
-    except (ImportError, OSError):
-        return None
-
-
 @dataclass
 class _Heat:
-    """How much each thread has run the kernels of one signature, until they have code."""
+    """How much an engine has run the kernels of one signature, until it asks for their code."""
 
-    work: collections.Counter[int] = field(default_factory=collections.Counter)
-    code: Code | None = None
+    work: int = 0
+    is_requested: bool = False
 
 
 def _has_form(array: Component, form: Form) -> bool:
@@ -61,19 +55,19 @@ def _has_form(array: Component, form: Form) -> bool:
 
 
 class Engine:
-    """One for each ParallelDevice. All its workers use it at once."""
+    """One for each ParallelDevice. All its workers use it at once, but only one at a time leads its team."""
 
     def __init__(self, compiles: bool, pool_bytes: int, threads: int = 1) -> None:
         self.kernels_compiled = 0
         self._compiles = compiles and is_installed()
         self._pool = Pool(pool_bytes)
-        self.team = Team(threads, self.allocate)
-        self._lock = threading.Lock()
-        self._heat: Callable[[Signature], _Heat] = functools.lru_cache(maxsize=256)(lambda signature: _Heat())
-
-    def allocate(self, shape: Shape, dtype: DType) -> Array:
+        self.allocate: Callable[[Shape, DType], Array] = self._pool.allocate
         """Like ``np.empty``, from the pool."""
-        return self._pool.allocate(shape, dtype)
+        self.team = Team(threads, self.allocate)
+        self._alone = Team(1, self.allocate)
+        self._crew: Crew | None = None
+        self._lock = threading.RLock()
+        self._heat: Callable[[Order], _Heat] = functools.lru_cache(maxsize=256)(lambda order: _Heat())
 
     def rest(self) -> None:
         """Let the pooled buffers go."""
@@ -83,74 +77,118 @@ class Engine:
         """Whether ``box[position]`` is the only way to its memory. The caller must hold no other reference."""
         return self._pool.is_exclusive(box, position)
 
+    def copy(self, array: Array, together: bool = False) -> Array:
+        """A copy with the same layout, gaps included, for a write to change."""
+        copy = empty_as(array, self.allocate)
+        copy_into(copy, array, self.team if together else self._alone)
+        return copy
+
     def launch(
         self, kernel: Kernel, registers: list[Component], heeds: Callable[[set[str]], bool], together: bool = False
-    ) -> bool:
-        """Run a kernel and set its `stores`. False if nothing was set, and its lines must be replayed one by one.
+    ) -> Outcome:
+        """Run a kernel and set its `stores`. With `together`, this thread leads the team.
 
         `heeds` says whether any of the lines cares about some floating-point flags, named as in ``np.errstate``.
+        If a write in place breaks off, the error takes the place of its base in `registers`.
         """
-        loads = [registers[load.register] for load in kernel.loads]
-        if not all(_has_form(array, load.form) for array, load in zip(loads, kernel.loads) if type(load) is Access):
-            return False
-        if kernel.write and not _has_form(registers[kernel.write.base], kernel.outputs[-1][1].form):
+        for register, form in kernel.forms:
+            if not _has_form(registers[register], form):
+                return False
+        team = self.team if together and not self.team.is_busy else self._alone
+        write, is_free, in_place = kernel.write, False, False
+        if write is not None:
+            # A replay writes the same elements again, so the base's own buffer will do even if this run fails.
+            is_free = write.is_last_read and not write.needs_original and self.is_exclusive(registers, write.base)
+            in_place = is_free and write.updated is not None
+        is_idle = in_place and kernel.is_copy  # As ``x[1:] += y`` ends, by assigning a view to itself.
+        binding = bind(kernel, team.size, in_place) if self._compiles and not is_idle else None
+        code = binding and self._code_for(kernel, binding.order)
+        try:
+            results = self._outputs(kernel, registers, is_free, together)
+        except MemoryError:
             return False
         flags: set[str] = set()
         try:
-            results = self._outputs(kernel, registers)
-            with np.errstate(all="call", call=lambda name, _: flags.add(_FLAG_NAMES[name])):
-                partials = self._render(kernel, loads, results, flags)
-                if kernel.reduction:
-                    results.append(join(kernel, partials))
-        except (MemoryError, OverflowError):  # The second is from a Python int that fits no loop.
+            if not (is_idle or self._render(kernel, binding, code, registers, results, team, flags)):
+                return False
+        except OverflowError:  # A Python int fits no loop, so no tile got as far as its write.
             return False
-        if (kernel.reduction and results[-1] is None) or (flags and heeds(flags)):
+        except BaseException as error:
+            if write is not None and in_place:
+                registers[write.base] = error
+            if isinstance(error, MemoryError):
+                return False
+            raise
+        is_heeded = bool(flags) and heeds(flags)
+        if is_heeded and not in_place:
             return False
         for register, result in zip(kernel.stores, results):
             registers[register] = result
-        if kernel.write and kernel.write.is_last_read:
-            registers[kernel.write.base] = None
-        return True
+        if write is not None and write.is_last_read:
+            registers[write.base] = None
+        return functools.partial(echo, kernel.nodes[-1], flags) if is_heeded else True
 
-    def _outputs(self, kernel: Kernel, registers: list[Component]) -> list[Component]:
+    def _outputs(self, kernel: Kernel, registers: list[Component], is_free: bool, together: bool) -> list[Component]:
         if kernel.write is None:
             return [self._new(access.form) for _, access in kernel.outputs]
-        # A replay writes the same elements again, so the base's own buffer will do even if this run fails.
-        is_free = kernel.write.is_last_read and self.is_exclusive(registers, kernel.write.base)
-        target = base = registers[kernel.write.base]
+        target = registers[kernel.write.base]
         if not is_free:
-            target = empty_as(base, self.allocate)
-            target[...] = base
+            target = empty_as(target, self.allocate) if kernel.write.covers else self.copy(target, together)
         return [*[self._new(access.form) for _, access in kernel.outputs[:-1]], target]
 
     def _new(self, form: Form) -> Array:
         """Memory for a result, laid out as NumPy would."""
         array = self.allocate(form.shape, form.dtype)
-        if _has_form(array, form):
+        if array.strides == form.strides or _has_form(array, form):
             return array
         order = order_of(form.strides or ())
         return array.reshape([form.shape[axis] for axis in order]).transpose(np.argsort(order))
 
-    def _render(self, kernel: Kernel, loads: list[Component], outputs: list[Array], flags: set[str]) -> list[Component]:
-        span = range(len(kernel.tiles))
-        if self._compiles and (binding := bind(kernel)) and (code := self._code_for(kernel, binding.signature)):
-            partials = run_native(code, kernel, loads, outputs, span, self.allocate, flags)
-            if partials is not None:
-                return partials
-        return run_blocked(kernel, loads, outputs, span, self.allocate)
+    def _render(
+        self,
+        kernel: Kernel,
+        binding: Binding | None,
+        code: Code | None,
+        registers: list[Component],
+        results: list[Component],
+        team: Team,
+        flags: set[str],
+    ) -> bool:
+        """Fill in `results`, and add the reduction's. False if the tiles do not decide that."""
+        partials = None
+        if binding and code:
+            if team.size > 1 and self._crew is None:
+                crew = Crew(code.driver, team.size)
+                team.move_to(crew)
+                self._crew = crew
+            if binding.sizes:
+                partials = run_reducing(code, kernel, binding, registers, results, team, flags)
+            else:
+                partials = run_native(code, binding, registers, results, self._crew if team.size > 1 else None, flags)
+            if partials is not None and kernel.reduction is None:
+                return True
+        with collecting(flags):
+            if partials is None:
+                partials = run_blocked(kernel, [registers[load.register] for load in kernel.loads], results, team)
+            if kernel.reduction is None:
+                return True
+            results.append(join(kernel, partials))
+        return results[-1] is not None
 
-    def _code_for(self, kernel: Kernel, signature: Signature) -> Code | None:
-        """Machine code, if the kernel has it or has earned it."""
-        heat = self._heat(signature)
-        if heat.code is None:
-            work, thread = math.prod(kernel.shape) * len(kernel.nodes), threading.get_ident()
-            spent = heat.work[thread]
-            heat.work[thread] += work
-            if spent < HOT * max(len(kernel.nodes) / _USUAL_NODES, 1) and work < HUGE:
-                return None
-            with self._lock:  # The second thread to want it waits for the first.
-                heat = self._heat(signature)
-                if heat.code is None and (compile_signature := _load_compiler()):
-                    heat.code = compile_signature(signature)
-                    self.kernels_compiled += 1
-        return heat.code
+    def _code_for(self, kernel: Kernel, order: Order) -> Code | None:
+        """Machine code, if there is some. A kernel that has earned it asks for it."""
+        heat = self._heat(order)
+        if not heat.is_requested:
+            spent, work = heat.work, math.prod(kernel.shape) * len(kernel.nodes)
+            heat.work += work
+            if spent >= HOT * max(len(kernel.nodes) / _USUAL_NODES, 1) or work >= HUGE:
+                locked(self._lock, self._request, order)
+        if order.errors:
+            raise order.errors.pop()
+        return order.code
+
+    def _request(self, order: Order) -> None:
+        if not (heat := self._heat(order)).is_requested:
+            (background.compile_later if HOT else background.compile_now)(order)
+            heat.is_requested = True
+            self.kernels_compiled += bool(HOT or order.code)

@@ -1,38 +1,31 @@
-"""Machine code from signatures, through llvmlite. Any thread may call it."""
+"""Machine code from signatures, through llvmlite. One thread at a time may call it."""
 
 import ctypes
 import functools
 import itertools
-import os
 import re
-import threading
+import time
 from collections.abc import Callable
 
 import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
+from llvmlite import ir
 
+from .addresses import DATA, word_at
+from .crew import Driver
+from .driver import driver_module
+from .flags import DIVISIONS
 from .kernel import Node
 from .native import Code, Motion, Signature
 from .nests import module_of
 
 _OLDEST = (0, 45)
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+_SPIN_SECONDS = 150e-6
+"""About what it takes to wake a thread, and longer than the Python between two kernels."""
 
-_lock = threading.RLock()
-"""The target machine serves one compilation at a time."""
 _numbers = itertools.count()
-
-
-def _before_fork() -> None:
-    """A child would inherit these locks held, by threads that it does not have."""
-    _lock.acquire()
-    llvm.ffi.lib._lock.__enter__()
-
-
-def _after_fork() -> None:
-    llvm.ffi.lib._lock.__exit__(None, None, None)
-    _lock.release()
 
 
 def start() -> Callable[[Signature], Code]:
@@ -40,8 +33,9 @@ def start() -> Callable[[Signature], Code]:
     if tuple(map(int, re.findall(r"\d+", llvmlite.__version__)[:2])) < _OLDEST:  # Numba may have pinned it.
         raise ImportError(f"llvmlite {llvmlite.__version__} is older than {_OLDEST[0]}.{_OLDEST[1]}.")
     llvm.check_jit_execution()  # Without executable memory, LLVM would end the process.
-    with _lock:
-        _flag_bits()
+    if word_at(id(probe := np.empty(1)) + DATA).value != probe.ctypes.data:
+        raise OSError("NumPy's arrays are not laid out as its C header says.")
+    _flag_bits()
     return _code_for
 
 
@@ -54,15 +48,12 @@ def _toolchain() -> tuple[llvm.TargetMachine, llvm.LLJIT]:
     )
     linker = llvm.create_lljit_compiler(machine)
     linker._owned = True  # It is never disposed of, so that no code can outlive it.
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
     return machine, linker
 
 
-def _compile(signature: Signature, flag_bits: dict[str, int]) -> Code:
+def _link(source: ir.Module, *names: str) -> llvm.ResourceTracker:
     """There is no fast-math and no contraction into fused multiply-adds, so the bits are NumPy's."""
     machine, linker = _toolchain()
-    source, scratch_bytes = module_of(signature, machine.triple)
     source.data_layout = str(machine.target_data)
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_unrolling = False
@@ -75,15 +66,41 @@ def _compile(signature: Signature, flag_bits: dict[str, int]) -> Code:
             llvm.newpassmanagers.NewPassManager._dispose(passes)
             passes.detach()
         image = machine.emit_object(module)
-    library = llvm.JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol("kernel")
-    tracker = library.link(linker, f"kernel{next(_numbers)}")
-    return Code(_ENTRY(tracker["kernel"]), scratch_bytes, flag_bits, tracker)
+    library = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+    for name in names:
+        library.export_symbol(name)
+    return library.link(linker, f"library{next(_numbers)}")
 
 
-@functools.lru_cache(maxsize=256)
+def _compile(signature: Signature, flag_bits: dict[str, int]) -> Code:
+    source, scratch_bytes = module_of(signature, _toolchain()[0].triple)
+    tracker = _link(source, "kernel")
+    return Code(_ENTRY(tracker["kernel"]), tracker["kernel"], scratch_bytes, flag_bits, tracker, _driver())
+
+
 def _code_for(signature: Signature) -> Code:
-    with _lock:
-        return _compile(signature, _flag_bits())
+    return _compile(signature, _flag_bits())
+
+
+@functools.cache
+def _driver() -> Driver:
+    tracker = _link(driver_module(_toolchain()[0].triple), "spin", "lead", "serve", "call")
+    word, text = ctypes.c_void_p, ctypes.c_char_p
+    spin = ctypes.PYFUNCTYPE(ctypes.c_int32, text, word, word, word)(tracker["spin"])
+
+    def turns(yields: bool, trial: int = 64) -> int:
+        """Processors differ tenfold in how long they pause, so it is measured."""
+        began = time.perf_counter()
+        spin(bytes(8), 0, trial, int(yields))
+        return int(trial * _SPIN_SECONDS / max(time.perf_counter() - began, 1e-6)) + 1
+
+    return Driver(
+        ctypes.CFUNCTYPE(ctypes.c_int32, word, word, text, word, word, word)(tracker["lead"]),
+        ctypes.CFUNCTYPE(None, word, word)(tracker["serve"]),
+        ctypes.CFUNCTYPE(None, word, word)(tracker["call"]),
+        (max(turns(False) for _ in range(5)), max(turns(True) for _ in range(5))),
+        tracker,
+    )
 
 
 @functools.cache
@@ -98,5 +115,4 @@ def _flag_bits() -> dict[str, int]:
         header = np.array([tiles.ctypes.data, 0, 0], np.uint64)
         return code.function(header.tobytes() + np.array([first, second, 0, 0]).tobytes(), 0, 1, scratch.ctypes.data)
 
-    cases = {"divide": (1.0, 0.0), "invalid": (0.0, 0.0), "over": (1e300, 1e-300), "under": (1e-300, 1e300)}
-    return {name: raised(*operands) & ~raised(1.0, 3.0) for name, operands in cases.items()}
+    return {name: raised(*operands) & ~raised(1.0, 3.0) for name, operands in DIVISIONS.items()}

@@ -1,10 +1,13 @@
 """Kernels: lines that are computed together, as frozen data with no arrays in it."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from .._ops.call import Cast
 from .._ops.record import op_of
 from .._ops.terms import Term
 from .._program.program import Instruction, Path
@@ -83,6 +86,12 @@ class Write(NamedTuple):
 
     base: int
     is_last_read: bool
+    covers: bool = False
+    """It sets every element, so a new buffer need not start as a copy."""
+    updated: int | None = None
+    """The load that reads just the elements that are written. Only the last node can then raise a flag."""
+    needs_original: bool = False
+    """The base is read in some other way, or for a replay, so the new state needs a buffer of its own."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,13 +112,25 @@ class Kernel:
     write: Write | None
     reduction: Reduction | None
 
-    @property
+    @functools.cached_property
+    def forms(self) -> tuple[tuple[int, Form], ...]:
+        """The arrays that it was lowered for, by register."""
+        forms = {load.register: load.form for load in self.loads if isinstance(load, Access)}
+        return tuple((forms | ({self.write.base: self.outputs[-1][1].form} if self.write else {})).items())
+
+    @functools.cached_property
+    def is_copy(self) -> bool:
+        """Whether all it does is move one load's values."""
+        node = self.nodes[0]
+        return len(self.nodes) == 1 and isinstance(node.function, Cast) and self.dtype_of(node.args[0]) == node.dtype
+
+    @functools.cached_property
     def reads(self) -> tuple[int, ...]:
         """The registers that it needs."""
         bases = [self.write.base] if self.write else []
         return tuple(dict.fromkeys([load.register for load in self.loads] + bases))
 
-    @property
+    @functools.cached_property
     def stores(self) -> tuple[int, ...]:
         """The registers that it sets."""
         reduced = [self.reduction.register] if self.reduction else []
@@ -119,6 +140,12 @@ class Kernel:
         """The dtype of a node's argument, before it is converted."""
         return self.nodes[arg].dtype if arg >= 0 else self.loads[~arg].dtype
 
+
+Outcome = bool | Callable[[], None]
+"""Of a launch. False if nothing was set, and the lines must be replayed one by one.
+
+A function if a write in place raised flags that matter. Called in the last line's context, it raises or warns.
+"""
 
 Schedule = tuple[int | Kernel, ...]
 """The stages of a program, in the order that they run. A number is a line that runs by itself."""

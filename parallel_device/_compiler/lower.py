@@ -6,12 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .._ops.call import Cast, Method
 from .._ops.record import Kind, op_of
 from .._program.layout import dense_strides, order_of, overlaps_itself
-from .._program.program import Line, Program
+from .._program.program import Instruction, Line, Program
 from .._program.spec import Form
 from .._program.template import Operand
 from .._program.types import DType, Function, Shape, Strides
+from .flags import is_silent
 from .forms import Seen, accepts_write, infer_lines
 from .kernel import Access, Kernel, Node, Reduction, Scalar, Schedule, Write, ufunc_of
 from .tiles import coalesce, joining_for, tiles_of
@@ -21,6 +23,8 @@ SMALLEST = 2**14
 LARGEST = 2**36
 """Beyond this many, even a list of its tiles is too long."""
 MOST_NODES = 128
+
+_COPIES = (Method("copy"), np.copy)
 
 
 @functools.lru_cache(maxsize=512)
@@ -123,6 +127,9 @@ class _Draft:
             return "the next line reads a view of a result"
         if kind is Kind.MAP:
             refusal = self._add_map(number, line, operands, results)
+        elif line.instruction.function in _COPIES and len(operands) == 1 and not line.instruction.targets:
+            as_cast = Instruction(Cast(results[0].dtype), (Operand(0),), {})  # The result's form has the order.
+            refusal = self._add_map(number, line._replace(instruction=as_cast), operands, results)
         elif kind is Kind.REDUCTION and self.feeds(line):
             refusal = self._add_reduction(line, operands)
         else:
@@ -150,14 +157,37 @@ class _Draft:
         node = Node(instruction.function, (), tuple(loop or ()), form.dtype)
         if loop is None or _depends_on_strides(node, forms, form.shape):
             return "the next map could give other results in tiles"
+        if writes and (write := self._write_for(number, node, args, target)) is None:
+            return "the next write changes an array that it reads"
 
         self.nodes.append(node._replace(args=tuple([self._argument(seen) for seen in args])))
         self._node_of[line.results[0]] = len(self._results)
         self._results.append(target._replace(register=line.results[0]))
         self._shape = form.shape
         if writes:
-            self.write = Write(target.register, self._last_reads[target.register] == number)
+            self.write = write
         return None
+
+    def _write_for(self, number: int, node: Node, args: list[Seen], target: Seen) -> Write | None:
+        """A write may read its base only if it can do without a replay, or can leave the base intact at no cost."""
+        assert isinstance(target.whole, Form) and isinstance(target.form, Form)
+        covers = math.prod(target.form.shape) == math.prod(target.whole.shape)
+        write = Write(target.register, self._last_reads[target.register] == number, covers)
+        loads = list(dict.fromkeys([*self._loads, *[seen for seen in args if seen.register not in self._node_of]]))
+        reads = [position for position, seen in enumerate(loads) if seen.register == target.register]
+        if not reads:
+            return write
+
+        def dtype_of(arg: int) -> DType | type:
+            return self.nodes[arg].dtype if arg >= 0 else _dtype(loads[~arg].form)
+
+        is_aligned = [(loads[read].form, loads[read].offset) for read in reads] == [(target.form, target.offset)]
+        # Machine code gives up on a float that fits no integer, which would be too late.
+        conversions = zip([*[_dtype(seen.form) for seen in args], node.loop[-1]], [*node.loop[:-1], node.dtype])
+        may_give_up = any(np.dtype(source).kind == "f" and wanted.kind in "iu" for source, wanted in conversions)
+        if is_aligned and not may_give_up and all(is_silent(each, [*map(dtype_of, each.args)]) for each in self.nodes):
+            return write._replace(updated=reads[0])
+        return write._replace(needs_original=True) if covers else None
 
     def _argument(self, seen: Seen) -> int:
         if seen.register in self._node_of:
@@ -165,11 +195,10 @@ class _Draft:
         return ~self._loads.setdefault(seen, len(self._loads))
 
     def _refuse_write(self, line: Line, operands: list[Seen], args: list[Seen], target: Seen) -> str | None:
-        """A write joins only if it leaves what the kernel reads intact, since that may have to be replayed."""
-        if not self.feeds(line):
+        if self.nodes and not self.feeds(line):
             return "the next write takes none of its results"
-        if target.register in self._node_of or any(seen.register == target.register for seen in (*self._loads, *args)):
-            return "the next write changes an array that it reads"
+        if target.register in self._node_of:
+            return "the next write changes one of its results"
         forms = [form for form in (target.whole, target.form) if isinstance(form, Form)]
         if any(overlaps_itself(form.shape, form.strides or (), form.dtype.itemsize) for form in forms):
             return "the next write has a target that overlaps itself"

@@ -15,26 +15,36 @@ import enum
 import functools
 import math
 import struct
+import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from .._program.types import Array, Component, DType
-from .blocked import Allocate
+from .._runtime.team import Team
+from .addresses import DATA, Scratch, word_at
+from .blocked import map_runs
+from .crew import Crew, Driver
+from .flags import collecting
 from .kernel import Access, Kernel, Node, Scalar, is_primitive, ufunc_of
 from .pool import ALIGNMENT
-from .tiles import extent_of, reduce_tile
+from .tiles import Partials, extent_of, reduce_tile, shared_tiles
 
 STREAMED_BYTES = 2**24
 """A kernel that touches this much evicts its own output, so it may as well skip the read that each store costs."""
 
 _EXACT_INTEGERS = 2**53
+_FORMATS = {"b1": "?7x", "f4": "f4x", "f8": "d", "i8": "q", "u8": "Q"}
+_FORMATS |= {"i1": "b7x", "i2": "h6x", "i4": "i4x", "u1": "B7x", "u2": "H6x", "u4": "I4x"}
+"""How `struct` puts a scalar of each dtype in a word."""
+_NO_SUMS = np.empty(0)
 
 
 class Header(enum.IntEnum):
     TILES = 0
-    """The address of `Kernel.tiles`, as 64-bit integers."""
+    """The address of the tiles' bounds, as 64-bit integers."""
     SUMS = 1
     """The address of an array for each tile's pairwise sum."""
     STREAMS = 2
@@ -61,15 +71,40 @@ class Signature(NamedTuple):
     reduced: int | None
     """The node that is summed, or whose values for one tile are left in scratch after `Code.scratch_bytes`."""
     sums: bool
+    updated: int | None = None
+    """The input that is the same memory as the last output."""
 
 
 class Code(NamedTuple):
     function: Callable[[bytes, int, int, int], int]
+    address: int
     scratch_bytes: int
     flag_bits: dict[str, int]
     """The bit that `function` returns for each name of ``np.errstate``."""
     owner: object
     """The machine code is freed with this."""
+    driver: Driver
+
+
+@dataclass(eq=False)
+class Order:
+    """The place for one signature's code. Unlike a signature, it is a cheap key."""
+
+    signature: Signature
+    code: Code | None = None
+    errors: list[Exception] = field(default_factory=list)
+    """What compiling it in the background raised, until a launch has reported that."""
+
+
+_order_for = functools.lru_cache(maxsize=256)(Order)
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.scratch = Scratch()
+
+
+_own = _PerThread()
 
 
 class _UFuncObject(ctypes.Structure):
@@ -101,7 +136,7 @@ def _motion(access: Access) -> Motion:
 
 
 def _is_worthwhile(kernel: Kernel, sums: bool) -> bool:
-    """On one flat call, or on calls alone, NumPy's loops are as good as ours."""
+    """On one flat call, or on calls alone, NumPy's loops are as good as ours for one thread."""
     if len(kernel.nodes) == 1 and len(kernel.lengths) == 1 and not sums and kernel.nodes[0].function is not np.where:
         return False
     return any(node.term is not None for node in kernel.nodes)
@@ -115,19 +150,27 @@ def _can_compile(kernel: Kernel, node: Node) -> bool:
 class Binding(NamedTuple):
     """What every launch of one kernel passes alike."""
 
-    signature: Signature
-    sources: list[tuple[int, DType, int | None]]
-    """For each input: the load behind it, its dtype, and its offset unless it is a scalar."""
+    order: Order
+    sources: list[tuple[int, int | None]]
+    """For each input: its register, and its offset unless it is a scalar."""
+    integers: list[int]
+    """The registers of integers that become floats."""
+    offsets: list[int]
+    """Of the outputs."""
+    pack: Callable[..., bytes]
     strides: bytes
     tiles: Array
+    sizes: list[int]
+    """Of the tiles, if NumPy has to reduce each."""
     is_huge: bool
 
 
 @functools.lru_cache(maxsize=512)
-def bind(kernel: Kernel) -> Binding | None:
+def bind(kernel: Kernel, threads: int, in_place: bool) -> Binding | None:
     """`None` if the kernel is better left to the NumPy renderer."""
     sums = kernel.reduction is not None and kernel.reduction.joining == "pairwise"
-    if not _is_worthwhile(kernel, sums) or not all(_can_compile(kernel, node) for node in kernel.nodes):
+    is_job = threads > 1 and (sums or kernel.reduction is None)
+    if not (is_job or _is_worthwhile(kernel, sums)) or not all(_can_compile(kernel, node) for node in kernel.nodes):
         return None
     found: dict[tuple[int, DType], int] = {}
 
@@ -138,82 +181,109 @@ def bind(kernel: Kernel) -> Binding | None:
         return ~found.setdefault((~arg, wanted if isinstance(load, Scalar) else load.dtype), len(found))
 
     nodes = tuple([node._replace(args=tuple(map(argument, node.args, node.loop))) for node in kernel.nodes])
-    inputs, sources, strides = [], [], []
-    for position, dtype in found:
+    inputs, sources, integers, strides, formats, updated = [], [], [], [], ["Q"] * len(Header), None
+    for place, (position, dtype) in enumerate(found):
         load = kernel.loads[position]
         inputs.append((dtype, Motion.SCALAR if isinstance(load, Scalar) else _motion(load)))
-        sources.append((position, dtype, None if isinstance(load, Scalar) else load.offset))
+        sources.append((load.register, None if isinstance(load, Scalar) else load.offset))
         strides.append((0,) * len(kernel.lengths) if isinstance(load, Scalar) else load.strides)
+        formats.append(_FORMATS[dtype.str[1:]] if isinstance(load, Scalar) else "Q")
+        if isinstance(load, Scalar) and np.dtype(load.dtype).kind in "iu" and dtype.kind == "f":
+            integers.append(load.register)
+        if in_place and kernel.write and position == kernel.write.updated:
+            updated = place
     strides += [access.strides for _, access in kernel.outputs]
     outputs = tuple([(node, _motion(access)) for node, access in kernel.outputs])
     reduced = kernel.reduction.node if kernel.reduction else None
     moving = [dtype for dtype, motion in inputs if motion in (Motion.DENSE, Motion.STRIDED)]
     touched = sum(dtype.itemsize for dtype in moving + [access.dtype for _, access in kernel.outputs])
+    tiles = shared_tiles(kernel, threads, is_job)
     return Binding(
-        Signature(len(kernel.lengths), tuple(inputs), nodes, outputs, reduced, sums),
+        _order_for(Signature(len(kernel.lengths), tuple(inputs), nodes, outputs, reduced, sums, updated)),
         sources,
+        integers,
+        [access.offset for _, access in kernel.outputs],
+        struct.Struct("=" + "".join(formats) + "Q" * len(outputs)).pack,
         np.array(strides, np.int64).tobytes(),
-        np.array(kernel.tiles, np.int64),
+        np.array(tiles, np.int64),
+        [] if reduced is None or sums else [math.prod(extent_of(tile)) for tile in tiles],
         touched * math.prod(kernel.shape) >= STREAMED_BYTES,
     )
 
 
-def _scalar_word(value: Component, dtype: DType) -> bytes | None:
-    """`None` for an int that NumPy treats in its own ways: it may compare it exactly, wrap it or round it twice."""
-    if type(value) is int and dtype.kind == "f" and abs(value) > _EXACT_INTEGERS:
-        return None
-    try:
-        return np.array(value, dtype).tobytes().ljust(8, b"\0")
-    except OverflowError:
-        return None
-
-
-_word = struct.Struct("Q").pack
-
-
-def _arguments(binding: Binding, loads: Sequence[Component], targets: Sequence[int], sums: Array) -> bytes | None:
-    streams = binding.is_huge and not any(address % ALIGNMENT for address in targets)
-    words = [_word(binding.tiles.ctypes.data), _word(sums.ctypes.data), _word(streams)]
-    for position, dtype, offset in binding.sources:
-        value = loads[position]
-        if offset is None:
-            word = _scalar_word(value, dtype)
-        else:
-            word = _word(value.ctypes.data + offset) if value.flags.aligned else None  # NumPy's loops insist.
-        if word is None:
+def _arguments(binding: Binding, registers: list[Component], outputs: Sequence[Array], sums: Array) -> bytes | None:
+    """`None` for operands that NumPy treats in its own ways. It may compare an int exactly, or round it twice."""
+    for register in binding.integers:
+        if abs(int(registers[register])) > _EXACT_INTEGERS:
             return None
-        words.append(word)
-    return b"".join([*words, *map(_word, targets), binding.strides])
+    words = [word_at(id(binding.tiles) + DATA).value, len(sums) and word_at(id(sums) + DATA).value, 0]
+    for register, offset in binding.sources:
+        value = registers[register]
+        if offset is None:
+            words.append(value)
+        elif value.flags.aligned:  # NumPy's loops insist.
+            words.append(word_at(id(value) + DATA).value + offset)
+        else:
+            return None
+    for array, offset in zip(outputs, binding.offsets):
+        words.append(word_at(id(array) + DATA).value + offset)
+    if binding.is_huge:
+        words[Header.STREAMS] = not any([address % ALIGNMENT for address in words[len(words) - len(outputs) :]])
+    try:
+        return binding.pack(*words) + binding.strides
+    except (struct.error, OverflowError, TypeError):  # A scalar does not fit its dtype.
+        return None
+
+
+def _stands(code: Code, raised: int, flags: set[str]) -> bool:
+    """Add what machine code returned to `flags`, unless its results are void."""
+    if raised > 0:
+        for name, bit in code.flag_bits.items():
+            if raised & bit:
+                flags.add(name)
+    return raised >= 0
 
 
 def run_native(
+    code: Code, binding: Binding, registers: list[Component], outputs: list[Array], crew: Crew | None, flags: set[str]
+) -> Partials | None:
+    """As `run_blocked` in one call, adding what was raised to `flags`. `None` if these operands need that renderer."""
+    signature, count = binding.order.signature, len(binding.tiles)
+    sums = np.empty(count, signature.nodes[signature.reduced or 0].dtype) if signature.sums else _NO_SUMS
+    if (args := _arguments(binding, registers, outputs, sums)) is None:
+        return None
+    if crew is None:
+        raised = code.function(args, 0, count, _own.scratch.reserve(code.scratch_bytes))
+    else:
+        raised = crew.run(code.address, args, count, code.scratch_bytes)
+    return sums if _stands(code, raised, flags) else None
+
+
+def run_reducing(
     code: Code,
     kernel: Kernel,
-    loads: Sequence[Component],
-    outputs: Sequence[Array],
-    span: range,
-    allocate: Allocate,
+    binding: Binding,
+    registers: list[Component],
+    outputs: list[Array],
+    team: Team,
     flags: set[str],
-) -> list[Component] | None:
-    """As `run_blocked`, adding what was raised to `flags`. `None` if these operands need that renderer."""
-    binding = bind(kernel)
-    assert binding is not None
-    reduced, sums = binding.signature.reduced, binding.signature.sums
-    dtype = kernel.nodes[reduced or 0].dtype
-    totals = np.empty(len(kernel.tiles) if sums else 0, dtype)
-    targets = [array.ctypes.data + access.offset for array, (_, access) in zip(outputs, kernel.outputs)]
-    if (args := _arguments(binding, loads, targets, totals)) is None:
+) -> Partials | None:
+    """`run_native` for a kernel that leaves each tile's values for NumPy to reduce."""
+    if (args := _arguments(binding, registers, outputs, _NO_SUMS)) is None:
         return None
-    sizes = [] if reduced is None or sums else [math.prod(extent_of(kernel.tiles[tile])) for tile in span]
-    scratch = allocate((ALIGNMENT + code.scratch_bytes + max(sizes, default=0) * dtype.itemsize,), np.dtype(np.uint8))
-    address = scratch.ctypes.data
-    skip = -address % ALIGNMENT
-    raised = 0 if sizes else code.function(args, span.start, span.stop, address + skip)
-    partials = list(totals[span.start : span.stop])
-    for tile, size in zip(span, sizes):
-        raised |= code.function(args, tile, tile + 1, address + skip)
-        partials.append(reduce_tile(kernel, np.ndarray(size, dtype, scratch, skip + code.scratch_bytes)))
-    if raised < 0:
-        return None
-    flags.update([name for name, bit in code.flag_bits.items() if raised & bit])
-    return partials
+    dtype, raised = kernel.nodes[binding.order.signature.reduced or 0].dtype, set[int]()
+    size = ALIGNMENT + code.scratch_bytes + max(binding.sizes) * dtype.itemsize
+
+    def task(run: range) -> list[Component]:
+        scratch, partials = team.allocate((size,), np.dtype(np.uint8)), []
+        address = word_at(id(scratch) + DATA).value
+        skip = -address % ALIGNMENT
+        for tile in run:
+            raised.add(code.function(args, tile, tile + 1, address + skip))
+            values = np.ndarray(binding.sizes[tile], dtype, scratch, skip + code.scratch_bytes)
+            partials.append(reduce_tile(kernel, values))
+        return partials
+
+    with collecting(flags):
+        partials = map_runs(team, task, len(binding.sizes))
+    return partials if all([_stands(code, each, flags) for each in raised]) else None

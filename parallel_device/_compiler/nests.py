@@ -91,6 +91,7 @@ class _Writer:
         self._can_stream = (
             signature.loops == 1
             and signature.reduced is None
+            and signature.updated is None
             and not self._calls
             and {motion for _, motion in signature.outputs} == {Motion.DENSE}
         )
@@ -105,8 +106,8 @@ class _Writer:
             shared += [(node, nodes[node].dtype) for node, _ in signature.outputs]
         self._buffers: list[_Buffer] = list(dict.fromkeys(shared))
         self.scratch_bytes = _BUFFERS + _BUFFER_BYTES * (len(self._buffers) + signature.sums)
-        last = max(self._nest_of[position] + (position in self._calls) for position in range(len(nodes)))
-        self._nests = [self._nest(number) for number in range(last + 1)]
+        self._last = max(self._nest_of[position] + (position in self._calls) for position in range(len(nodes)))
+        self._nests = [self._nest(number) for number in range(self._last + 1)]
 
     def _assign_nests(self) -> list[int]:
         """A call runs after the earliest nest that it can, and a formula in the latest, so that few values cross."""
@@ -145,6 +146,7 @@ class _Writer:
         values: dict[int, tuple[ir.Value, DType]] = {}
 
         def address(place: int, dtype: DType) -> ir.Value:
+            place = count - 1 if place == signature.updated else place  # Two pointers to it would not be `noalias`.
             motion = self._arrays[place][1] if place < count else Motion.DENSE
             if motion is Motion.STRIDED:
                 return advance(out, pointers[place], out.mul(index, strides[place]))
@@ -173,7 +175,8 @@ class _Writer:
         ]
         if signature.reduced is not None:
             stores.append((signature.reduced, nodes[signature.reduced].dtype, places - 1))
-        stores = [each for each in stores if first_seen(each[0]) == number]
+        late = None if signature.updated is None else count - 1  # Any nest may read what this replaces.
+        stores = [each for each in stores if (self._last if each[2] == late else first_seen(each[0])) == number]
         for place, (arg, dtype) in enumerate([] if self._can_stream else self._buffers, count):
             if arg < 0:
                 users = [call for call in self._calls if (arg, dtype) in zip(nodes[call].args, nodes[call].loop)]

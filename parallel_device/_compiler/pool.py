@@ -5,11 +5,13 @@ memory that a user, a view or a DLPack consumer can see is not reused.
 """
 
 import math
+import operator
+import sys
 import threading
 
 import numpy as np
 
-from .._ops.ownership import is_exclusive, is_unreferenced
+from .._ops.ownership import is_exclusive
 from .._program.types import Array, Component, DType, Shape
 from .._runtime.waiting import locked
 
@@ -17,19 +19,36 @@ TOTAL_BYTES = 2**29
 """What one ParallelDevice may keep."""
 ALIGNMENT = 64
 
-_SMALLEST = 2**17
+_SMALLEST = 2**16
 _PATIENCE = 64
 """A buffer is let go once this many requests for each thread have passed it over."""
+
+
+class _Entry:
+    __slots__ = ("buffer", "offset", "request", "thread")
+
+    def __init__(self, size: int) -> None:
+        self.buffer = np.empty(size, np.uint8)
+        self.offset = -self.buffer.ctypes.data % ALIGNMENT
+        self.request = self.thread = 0
+        """The last that used it."""
+
+
+def _references_when_free() -> int:
+    """Interpreters count their own temporary references differently, so the count is measured."""
+    entry = _Entry(1)
+    return sys.getrefcount(entry.buffer)
+
+
+_FREE = _references_when_free()
 
 
 class Pool:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._lock = threading.RLock()
-        self._buffers: list[Array] = []
-        """Least recently used first."""
-        self._notes: list[tuple[int, int, int]] = []
-        """For each buffer: the request and the thread that last used it, and the offset that aligns it."""
+        self._entries: dict[int, list[_Entry]] = {}
+        """By size. There are eight sizes between one power of two and the next."""
         self._threads: set[int] = set()
         self._requests = 0
 
@@ -37,10 +56,10 @@ class Pool:
         locked(self._lock, self._forget)
 
     def _forget(self) -> None:
-        self._buffers, self._notes, self._threads = [], [], set()
+        self._entries, self._threads = {}, set()
 
-    def holds(self, buffer: object) -> bool:
-        return any(each is buffer for each in self._buffers)
+    def holds(self, buffer: Array) -> bool:
+        return any([entry.buffer is buffer for entry in self._entries.get(buffer.nbytes, ())])
 
     def is_exclusive(self, box: list[Component], position: int) -> bool:
         """Whether only ``box[position]``, and perhaps the pool, can reach that array's memory."""
@@ -48,36 +67,40 @@ class Pool:
 
     def allocate(self, shape: Shape, dtype: DType) -> Array:
         """Like ``np.empty``."""
-        size = math.prod(shape) * dtype.itemsize + ALIGNMENT
-        if not _SMALLEST <= size <= self._capacity:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _SMALLEST:
             return np.empty(shape, dtype)
-        return locked(self._lock, self._take, shape, dtype, size, threading.get_ident())
+        size += -size % (1 << size.bit_length() - 4) + ALIGNMENT
+        if size > self._capacity:
+            return np.empty(shape, dtype)
+        return locked(self._lock, self._take, shape, dtype, size)
 
-    def _take(self, shape: Shape, dtype: DType, size: int, thread: int) -> Array:
+    def _take(self, shape: Shape, dtype: DType, size: int) -> Array:
+        thread, found = threading.get_ident(), None
+        for entry in self._entries.get(size, ()):
+            if sys.getrefcount(entry.buffer) == _FREE:
+                found = entry
+                if entry.thread == thread:  # It may still be in this core's cache.
+                    break
+        if found is None:
+            self._keep(self._capacity - size)
+            found = _Entry(size)
+            self._entries.setdefault(size, []).append(found)
+        array = np.ndarray(shape, dtype, found.buffer, found.offset)
         self._requests += 1
         self._threads.add(thread)
-        if (position := self._find(size, thread)) is not None:
-            buffer, offset = self._buffers[position], self._notes[position][2]
-            del self._buffers[position], self._notes[position]
-        else:
-            excess = sum(map(len, self._buffers)) + size - self._capacity
-            while excess > 0:
-                excess -= len(self._buffers[0])
-                del self._buffers[0], self._notes[0]
-            buffer = np.empty(size, np.uint8)
-            offset = -buffer.ctypes.data % ALIGNMENT
-        self._buffers += [buffer]
-        self._notes += [(self._requests, thread, offset)]
-        while self._requests - self._notes[0][0] > _PATIENCE * len(self._threads):
-            del self._buffers[0], self._notes[0]
-        return np.ndarray(shape, dtype, buffer, offset)
+        found.request, found.thread = self._requests, thread
+        if not self._requests % _PATIENCE:
+            self._keep(self._capacity)
+        return array
 
-    def _find(self, size: int, thread: int) -> int | None:
-        """A free buffer that fits. The one that this thread used last may still be in its core's cache."""
-        buffers, found = self._buffers, None
-        for position in range(len(buffers) - 1, -1, -1):
-            if size <= len(buffers[position]) <= size + size // 8 and is_unreferenced(buffers, position):
-                if self._notes[position][1] == thread:
-                    return position
-                found = position
-        return found
+    def _keep(self, room: int) -> None:
+        """Let go of all but the recently used buffers that fit in some bytes."""
+        oldest = self._requests - _PATIENCE * len(self._threads)
+        recent = [entry for entries in self._entries.values() for entry in entries if entry.request >= oldest]
+        kept: dict[int, list[_Entry]] = {}
+        for entry in sorted(recent, key=operator.attrgetter("request"), reverse=True):
+            room -= len(entry.buffer)
+            if room >= 0:
+                kept.setdefault(len(entry.buffer), []).append(entry)
+        self._entries = kept

@@ -1,5 +1,6 @@
 """Both renderers against NumPy, bit for bit."""
 
+import functools
 import sys
 import threading
 
@@ -8,7 +9,7 @@ import pytest
 from programs import kernels_of, record, run_line
 
 from parallel_device._compiler import engine as engine_module
-from parallel_device._compiler import native, tiles
+from parallel_device._compiler import background, native, tiles
 from parallel_device._compiler.engine import Engine
 from parallel_device._compiler.lower import lower
 from parallel_device._compiler.pool import Pool
@@ -22,17 +23,19 @@ BINARY = "add subtract multiply divide copysign maximum minimum equal not_equal 
 BINARY += " bitwise_and bitwise_or bitwise_xor logical_and logical_or logical_xor floor_divide remainder power arctan2"
 
 
-@pytest.fixture(params=["native", "blocked"])
+@pytest.fixture(params=["native", "blocked", "native team", "blocked team"])
 def engine(request, monkeypatch):
     """It compiles at first sight, and cuts even these arrays into several tiles."""
-    if request.param == "native":
+    if is_native := "native" in request.param:
         pytest.importorskip("llvmlite")
     monkeypatch.setattr(engine_module, "HOT", 0)
     monkeypatch.setattr(tiles, "TILE", 2**13)
     lower.cache_clear()
-    engine = Engine(request.param == "native", 2**28)
-    engine.is_native = request.param == "native"
+    engine = Engine(is_native, 2**28, 3 if "team" in request.param else 1)
+    engine.is_native = is_native
+    engine.launch = functools.partial(engine.launch, together="team" in request.param)
     yield engine
+    engine.team.close()
     lower.cache_clear()
 
 
@@ -248,7 +251,7 @@ def test_writes(engine):
         return [u, v, narrow]
 
     kernels = check(engine, function, awkward("float64", 10), awkward("float64", 11), np.zeros(LENGTH, "f4"))
-    assert sum(kernel.write is not None for kernel in kernels) == 4
+    assert sum(kernel.write is not None for kernel in kernels) == 6
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
@@ -325,7 +328,9 @@ def test_numpy_serves_where_llvmlite_cannot(monkeypatch, obstacle):
     else:
         monkeypatch.setattr(binding, "check_jit_execution", refuse)
     monkeypatch.setattr(engine_module, "HOT", 0)
-    monkeypatch.setattr(engine_module, "_load_compiler", engine_module._load_compiler.__wrapped__)
+    monkeypatch.setattr(background, "_load_compiler", background._load_compiler.__wrapped__)
+    native.bind.cache_clear()
+    native._order_for.cache_clear()
     engine = Engine(True, 0)
     check(engine, lambda a: [a * a + 1], np.ones(LENGTH))
     assert engine.kernels_compiled == 0
@@ -333,6 +338,7 @@ def test_numpy_serves_where_llvmlite_cannot(monkeypatch, obstacle):
 
 def test_threads_share_an_engine(engine):
     barrier, right = threading.Barrier(4), []
+    del engine.launch  # Only one thread at a time may lead the team.
 
     def work(seed):
         barrier.wait()

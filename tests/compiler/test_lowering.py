@@ -118,7 +118,7 @@ def test_a_base_that_is_read_later_is_not_given_up():
 
 
 def test_a_write_that_would_spoil_a_replay_or_raise_runs_by_itself():
-    assert passes(lambda u: smooth(u, u), LONG) == [(0, 1), 2]
+    assert passes(lambda u: smooth(u, u), LONG) == [(0, 1), (2,)]
     assert passes(lambda k, a: [np.add(a * 2, 1, out=k)], dense_form(LONG.shape, np.dtype(int)), LONG) == [(0,), 1]
     assert passes(lambda u, a, b: [np.add(a * 2, b, out=u)], LONG, LONG, SMALL) == [(0,), 1]
 

@@ -30,9 +30,10 @@ def caught(catch: type[BaseException], function: Callable[..., object], *args: o
         yield raised
 
     link = error = next(attempt(function, args))
-    while link is not None:
-        if link.__context__ is sys.exception():  # The calling thread happens to be handling that one.
-            link.__context__ = None
+    handled = sys.exception()  # The calling thread may happen to be handling another.
+    while handled is not None and link is not None:
+        if link.__context__ is handled:
+            object.__setattr__(link, "__context__", None)  # Some exceptions are frozen.
         link = link.__context__
     return error
 

@@ -141,7 +141,9 @@ def enlarged(team: Team, piece: Array, axis: int, length: int) -> Array:
     return result if list(result.strides) == strides else np.ndarray(shape, piece.dtype, result, strides=strides)
 
 
-def free_parts(team: Team, array: Array, used: Axes, least_run: int = _LEAST_RUN_BYTES, streams: bool = False) -> tuple[int, list[slice]]:
+def free_parts(
+    team: Team, array: Array, used: Axes, least_run: int = _LEAST_RUN_BYTES, streams: bool = False
+) -> tuple[int, list[slice]]:
     """The outermost unused axis that is long enough, and its parts.
 
     Each has at least two entries: an axis of one drops out of NumPy's loops, which changes the order of a sum.
@@ -157,7 +159,13 @@ def free_parts(team: Team, array: Array, used: Axes, least_run: int = _LEAST_RUN
 
 
 def along_free_axis(
-    team: Team, call: Callable[[Array], Array], array: Array, used: Axes, keeps: bool, least_run: int = _LEAST_RUN_BYTES, streams: bool = False
+    team: Team,
+    call: Callable[[Array], Array],
+    array: Array,
+    used: Axes,
+    keeps: bool,
+    least_run: int = _LEAST_RUN_BYTES,
+    streams: bool = False,
 ) -> Array:
     """``call(array)``, by pieces. `keeps` says whether the result still has the `used` axes."""
     axis, parts = free_parts(team, array, used, least_run, streams)

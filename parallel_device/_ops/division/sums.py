@@ -6,7 +6,18 @@ import numpy as np
 
 from ..._program.types import Array, Kwargs
 from ..._runtime.team import Team
-from .axes import PIECE_BYTES, Axes, DeclinedError, in_order, is_dense, outermost_first, over, piece_count, spans, stream_count
+from .axes import (
+    PIECE_BYTES,
+    Axes,
+    DeclinedError,
+    in_order,
+    is_dense,
+    outermost_first,
+    over,
+    piece_count,
+    spans,
+    stream_count,
+)
 
 STATISTICS = frozenset("sum mean var std nansum nanmean nanvar nanstd".split())
 NARROW = 128

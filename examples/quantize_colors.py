@@ -88,6 +88,7 @@ def main():
     plain = time.perf_counter() - began
 
     difference = np.abs(palette - plain_palette).max()
+    devices = len(pdev.default_device())
     print(f"NumPy {plain:.2f} s, parallel_device on {devices} devices {ours:.2f} s: {plain / ours:.1f}x")
     print(f"The palettes {'agree' if difference < 0.5 else 'DIFFER'}: at most {difference:.2g} of 255 apart.")
 

@@ -96,7 +96,7 @@ class _LeadSlot(CpuSlot):
                 return result
         return super().call(function, args, kwargs)
 
-    def launch(self, kernel: Kernel, registers: list[Component], heeds: Callable[[set[str]], bool]) -> bool:
+    def launch(self, kernel: Kernel, registers: list[Component], heeds: Callable[[set[str]], bool]) -> Outcome:
         return self.engine.launch(kernel, registers, heeds, together=True)
 
 

@@ -65,7 +65,7 @@ class Run:
     def __init__(
         self, slot: LocalSlot, steps: list[Step], binding: Binding, catch: type[BaseException], shares: int = 0
     ) -> None:
-        """Errors of the class `catch` are recorded on their steps. The results go to `shares` slots, or just its own."""
+        """Errors of the class `catch` are recorded on their steps. Results go to `shares` slots, or just its own."""
         self._shares = shares
         self._slot = slot
         self._steps = steps

@@ -168,9 +168,12 @@ def apply(
     spec: Spec | None = None,
 ) -> Any:
     """``function(*args, **kwargs)`` on each device. Waits only if the structure of its result cannot be told."""
-    if device._dispatcher.allows_quick and (rule := quick.rule_for(function)):
-        if (result := quick.call(device, rule, function, tuple(args), kwargs or {})) is not None:
-            return result
+    if (
+        device._dispatcher.allows_quick
+        and (rule := quick.rule_for(function))
+        and (result := quick.call(device, rule, function, tuple(args), kwargs or {})) is not None
+    ):
+        return result
     capture, op = Capture(device), op_of(function)
     dispatcher = capture.dispatcher
     template = substitute(tuple(args), capture), substitute(kwargs, capture) if kwargs else {}

@@ -84,7 +84,7 @@ def product_work(arrays: Sequence[Array], args: Args, kwargs: Kwargs) -> int:
     first, second = args
     shared = (first.shape[-1] if first.ndim and second.ndim else 1) or 1
     multiplies = (first.size or math.prod(filter(None, first.shape))) * (second.size or 1) // shared
-    return max(multiplies // _MULTIPLIES_PER_UNIT, moving(first.size + second.size + multiplies // shared) // 2)  # type: ignore[no-any-return]
+    return max(multiplies // _MULTIPLIES_PER_UNIT, moving(first.size + second.size + multiplies // shared) // 2)
 
 
 def _counts(args: Args, kwargs: Kwargs) -> list[int]:
@@ -134,9 +134,10 @@ _BY_FUNCTION: dict[Any, Cost] = {
     **dict.fromkeys(functions_of("zeros ones full"), _filled),
     **dict.fromkeys(functions_of("isclose allclose"), _map),
     **dict.fromkeys([operator.pow, operator.eq, operator.ne], _map),
-    **dict.fromkeys(functions_of("array_equal searchsorted interp isin digitize average diff round around"), _several_passes),
-    **dict.fromkeys(functions_of("percentile quantile partition argpartition take_along_axis tril triu"), _several_passes),
+    **dict.fromkeys(functions_of("array_equal searchsorted interp isin digitize average diff"), _several_passes),
+    **dict.fromkeys(functions_of("percentile quantile partition argpartition take_along_axis"), _several_passes),
     **dict.fromkeys(functions_of("cross compress delete trapezoid gradient lexsort"), _several_passes),
+    **dict.fromkeys(functions_of("round around tril triu"), _several_passes),
     **dict.fromkeys(functions_of("solve lstsq norm", np.linalg), _several_passes),
     **dict.fromkeys(functions_of("diag diagflat vander cov corrcoef"), _square),
     **dict.fromkeys(functions_of("bincount repeat"), _sized_by_values),

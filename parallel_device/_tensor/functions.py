@@ -40,9 +40,14 @@ def call_function(device: DeviceCore, function: Function, args: Args, kwargs: Kw
     elif function in _PLAIN_MAPS and len(args) == 3 and not kwargs:
         if (result := quick.attempt(device, quick.mapped, function, args)) is not None:
             return result
-    elif function in VIEWS and args and isinstance(args[0], Handle) and not kwargs:
-        if (result := views.quick_view(args[0], function, args[1:])) is not None:
-            return result
+    elif (
+        function in VIEWS
+        and args
+        and isinstance(args[0], Handle)
+        and not kwargs
+        and (result := views.quick_view(args[0], function, args[1:])) is not None
+    ):
+        return result
     op = op_of(function)
     if op.kind is Kind.HOST:
         return on_the_host(function, args, kwargs, f"np.{function.__name__}")
@@ -164,9 +169,14 @@ def astype(
     x: Tensor, dtype: DTypeLike, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
 ) -> Tensor:
     dtype, order = np.dtype(dtype), (order or "K").upper()
-    if copy and order == "K" and casting == "unsafe" and dtype.kind in "biufc":
-        if (result := quick.attempt(x._device, quick.mapped, Cast(dtype), (x,))) is not None:
-            return cast(Tensor, result)
+    if (
+        copy
+        and order == "K"
+        and casting == "unsafe"
+        and dtype.kind in "biufc"
+        and (result := quick.attempt(x._device, quick.mapped, Cast(dtype), (x,))) is not None
+    ):
+        return cast(Tensor, result)
     spec = x._known_spec()
     if not copy and x._spec().dtype == dtype and (order in "KA" or cast(Any, x).flags[f"{order}_CONTIGUOUS"]):
         return x

@@ -183,9 +183,13 @@ def setitem(tensor: Handle, key: object, value: object) -> None:
             _check_element(selected._spec(), value)
         return assign(selected, value)
     spec = _selected(tensor, entries)
-    if spec and spec.total <= SMALL and _finished(tensor, value, *entries):
-        if attempt(device, assigned, tensor, key, value):
-            return None
+    if (
+        spec
+        and spec.total <= SMALL
+        and _finished(tensor, value, *entries)
+        and attempt(device, assigned, tensor, key, value)
+    ):
+        return None
     value = converted(value, tensor._spec().dtype)
     check_fits(value, spec)
     return write(tensor._device, operator.setitem, (marked, entries, value), {}, touched=spec.total if spec else None)

@@ -151,6 +151,7 @@ _MODULES = frozenset({"numpy", "numpy.linalg", "numpy.fft", "numpy.lib.scimath",
 @functools.lru_cache(maxsize=1024)
 def rule_of(function: Function) -> Rule | None:
     """The rule for one of NumPy's functions that gives new arrays."""
+    names: tuple[str, ...]
     if isinstance(owner := getattr(function, "__self__", function), np.ufunc):
         is_known, names = is_numeric(owner), ()
     elif type(function) is Method or function is scalar_power:

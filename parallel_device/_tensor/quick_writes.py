@@ -48,9 +48,9 @@ def assigned(device: DeviceCore, tensor: Handle, key: Any, value: object) -> boo
         return _assign_parts(device, found, key, is_view, source)
     if type(source) is list or not (is_view or Parts not in map(type, key)):
         return None  # The tensor stops being replicated.
-    if found.size > SMALL or not is_view:
-        if (moving(found[key].size) if is_view else selection_work(found, key)) > SMALL:
-            return None
+    may_be_long = found.size > SMALL or not is_view
+    if may_be_long and (moving(found[key].size) if is_view else selection_work(found, key)) > SMALL:
+        return None
     # NumPy checks the index and the shapes first. Only a cast can fail later, and it will fail again.
     found[key] = source
     dispatcher.last_id += 1

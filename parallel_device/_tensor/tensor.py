@@ -1,5 +1,6 @@
 """ParallelTensor: its metadata, its waiting calls, and the protocols through which NumPy reaches it."""
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
@@ -262,7 +263,7 @@ class ParallelTensor(Operators, Methods, Conversions):
     def __iter__(self) -> Iterator["ParallelTensor"]:
         if not all(self.shapes):
             raise TypeError("iteration over a 0-d array")
-        return map(self.__getitem__, range(len(self)))
+        return map(indexing.getitem, itertools.repeat(self), range(len(self)))
 
     def __contains__(self, item: object) -> bool:
         return bool((self == item).any())

@@ -44,9 +44,13 @@ def call_ufunc(device: DeviceCore, ufunc: np.ufunc, method: str, inputs: Args, k
     if method == "__call__" and not kwargs and ufunc.nout == 1 and ufunc.signature is None:
         return elementwise(device, ufunc, inputs)
     function = ufunc if method == "__call__" else getattr(ufunc, method)
-    if method != "at" and (method != "__call__" or "where" not in kwargs) and (rule := quick.rule_of(function)):
-        if (result := quick.call(device, rule, function, inputs, kwargs)) is not None:
-            return result
+    if (
+        method != "at"
+        and (method != "__call__" or "where" not in kwargs)
+        and (rule := quick.rule_of(function))
+        and (result := quick.call(device, rule, function, inputs, kwargs)) is not None
+    ):
+        return result
     is_map = op_of(function).kind is Kind.MAP
     outs = kwargs.pop("out", ())
     changed = inputs[:1] if method == "at" else outs
@@ -64,9 +68,13 @@ def call_ufunc(device: DeviceCore, ufunc: np.ufunc, method: str, inputs: Args, k
 
     if not outs or any(out is None for out in outs):
         outs = _complete(device, function, inputs, kwargs, outs or (None,) * ufunc.nout)
-    if is_map and not kwargs and quick.is_numeric(ufunc):
-        if quick.attempt(device, written, ufunc, outs[0], inputs, {"out": outs[0]}):
-            return outs[0]
+    if (
+        is_map
+        and not kwargs
+        and quick.is_numeric(ufunc)
+        and quick.attempt(device, written, ufunc, outs[0], inputs, {"out": outs[0]})
+    ):
+        return outs[0]
     marked = tuple(map(target, outs))
     if is_map and not kwargs:
         inputs = tuple(each if isinstance(each, _OPERANDS) else np.asanyarray(each) for each in inputs)

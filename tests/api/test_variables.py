@@ -185,7 +185,7 @@ def test_a_reported_failure_does_not_spoil_updates_behind_those_still_queued(dev
     assert_array_equal(v, [2, 3])
 
 
-def test_ctrl_c_drops_the_queued_updates(dev, v, monkeypatch):
+def test_ctrl_c_lets_the_queued_updates_finish(dev, v, monkeypatch):
     def interrupt(*args):
         raise KeyboardInterrupt
 
@@ -197,7 +197,7 @@ def test_ctrl_c_drops_the_queued_updates(dev, v, monkeypatch):
             patch.setattr("parallel_device._dispatch.dispatcher.wait_for", interrupt)
             v.wait()
         v.assign_add(1)
-    assert_array_equal(v, [12, 13])
+    assert_array_equal(v, [-888, -887])
 
 
 def test_a_synchronous_device_raises_and_keeps_the_last_good_value():

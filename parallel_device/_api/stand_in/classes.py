@@ -57,7 +57,7 @@ def _numpy_class(kind: type) -> type:
     return kind._numpy_class if type(kind) is _Classifier else kind
 
 
-copyreg.pickle(_Classifier, lambda kind: (pkgutil.resolve_name, (f"numpy:{kind.__name__}",)))  # type: ignore[arg-type,return-value]
+copyreg.pickle(_Classifier, lambda kind: (pkgutil.resolve_name, (f"numpy:{kind.__name__}",)))
 
 _AS_PLAIN_ARRAY = {
     "__repr__": lambda self: repr(np.asarray(self)),

@@ -58,7 +58,7 @@ def find_tensor(items: Collection[Any], depth: int = 64) -> Handle | None:
         return None
     for kind in kinds:
         if issubclass(kind, Handle):
-            return next(item for item in items if type(item) is kind)  # type: ignore[no-any-return]
+            return next(item for item in items if type(item) is kind)
     nested = [item for item in items if type(item) in _SEQUENCES]
     return find_tensor(nested[0] if len(nested) == 1 else list(chain.from_iterable(nested)), depth - 1)
 

@@ -1,5 +1,6 @@
 """Gives the reductions, scans, sorts and transforms their rules of division, once their records exist."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -8,13 +9,14 @@ from .. import general, maps, reductions, transforms  # noqa: F401
 from ..call import Method
 from ..record import define, functions_of, op_of
 from .covariance import divide_covariance
+from .cuts import Rule
 from .quantiles import divide_quantile
 from .reductions import divide_average, divide_reduction
 from .scans import divide_scan
 from .sorts import divide_sort, divide_sort_in_place
 from .transforms import divide_transform
 
-_FUNCTIONS = {
+_FUNCTIONS: dict[Rule, Iterable[object]] = {
     divide_reduction: [
         *functions_of("sum prod mean var std min max amin amax any all argmin argmax ptp count_nonzero"),
         *functions_of("nansum nanprod nanmean nanvar nanstd nanmin nanmax nanargmin nanargmax"),

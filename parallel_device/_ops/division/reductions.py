@@ -139,9 +139,12 @@ def divide_reduction(team: Team, function: Function, array: Array, options: Kwar
         return NotImplemented
     if name == "norm" and len(used) > 1:  # That is a norm of matrices.
         return NotImplemented
-    if options.get("dtype") is None and (view := sums.as_line_or_table(array, used)) is not None:
-        if (values := _along_leading_axes(team, function, name, view, options)) is not None:
-            return sums.shaped(values, array, used, keepdims)
+    if (
+        options.get("dtype") is None
+        and (view := sums.as_line_or_table(array, used)) is not None
+        and (values := _along_leading_axes(team, function, name, view, options)) is not None
+    ):
+        return sums.shaped(values, array, used, keepdims)
     return _along_other_axes(team, function, name, array, used, options)
 
 

@@ -87,7 +87,7 @@ def _argsort_line(team: Team, line: Array, is_stable: bool) -> Array:
 
     def like_the_next(part: slice) -> Array:
         tops = words[part.start : part.stop + 1] >> index_bits
-        return part.start + np.flatnonzero(tops[1:] == tops[:-1])
+        return np.flatnonzero(tops[1:] == tops[:-1]) + int(part.start)
 
     over(team, pack, parts)
     _sort_line(team, words)

@@ -11,6 +11,7 @@ import threading
 import numpy as np
 import pytest
 from support import PATIENCE, assert_components, occupied
+from thresholds import COUNTS, PATHS, forced
 
 import parallel_device as pdev
 
@@ -130,11 +131,16 @@ def test_an_interrupted_write_is_undone_or_done_on_every_device(dev, write, size
     assert len(sweep(dev, write, size, is_occupied, [{1}, {2}])) > 1
 
 
-@pytest.mark.parametrize(("count", "size"), [(1, LARGE), (2, 2), (3, 4 * LARGE), (8, 2)])
-@pytest.mark.parametrize("action", [add_in_place, set_slice, lambda dev, x: float((x * 2).sum())])
-def test_an_interrupted_op_on_a_whole_array_is_undone_or_done(action, count, size):
-    with pdev.ParallelDevice(count) as dev:
-        assert len(sweep(dev, action, size, False, [{1}, {2}], is_whole=True)) > 1
+def read_total(dev, x):
+    assert float((x * 2).sum()) == 2 * x.size
+
+
+@pytest.mark.parametrize("turn", range(3))
+@pytest.mark.parametrize("path", PATHS)
+def test_an_interrupted_op_on_a_whole_array_is_undone_or_done(path, turn):
+    action = [add_in_place, set_slice, read_total][turn]
+    with forced(path), pdev.ParallelDevice(COUNTS[(PATHS.index(path) + turn) % len(COUNTS)]) as dev:
+        assert len(sweep(dev, action, 600, False, [{1}, {2}], is_whole=True)) > 1
 
 
 def test_a_signal_during_work_on_the_calling_thread_comes_after_it(dev):

@@ -14,6 +14,7 @@ import pytest
 import trio
 from numpy.testing import assert_array_equal
 from support import PATIENCE, assert_components
+from thresholds import forced
 
 import parallel_device as pdev
 
@@ -45,7 +46,8 @@ def fail_on(x, device, tag):
 class Round:
     """A spell of work on one device, and what its users share."""
 
-    def __init__(self, number, dev):
+    def __init__(self, number, dev, whole_sizes):
+        self.whole_sizes = whole_sizes
         self.seed = f"{SEED} {number}"
         self.dev = dev
         self.ops_before = dev.stats()["ops_dispatched"]
@@ -114,7 +116,7 @@ class User:
         assert_array_equal(lent, before)
 
     def whole(self):
-        host = self.rng.integers(-9, 9, self.random.choice([SMALL, LARGE, 4 * LARGE])).astype(float)
+        host = self.rng.integers(-9, 9, self.random.choice(self.shared.whole_sizes)).astype(float)
         whole = self.dev.replicate(host) * 2 + 1
         host = host * 2 + 1
         parts = self.dev.shard(whole)
@@ -207,10 +209,10 @@ async def run_tasks(users):
             nursery.start_soon(user.work_async)
 
 
-def play(number, lasting):
+def play(number, lasting, whole_sizes=(SMALL, LARGE, 4 * LARGE)):
     """One round, on the device that lasts or on a new one. Returns how many ops it dispatched."""
     dev = lasting if number % 3 == 0 else pdev.ParallelDevice(**SETTINGS[number % len(SETTINGS)])
-    shared = Round(number, dev)
+    shared = Round(number, dev, whole_sizes)
     users = [User(shared, name) for name in range(THREADS + TASKS)]
     shared.is_closing = closes_early = number % 3 == 2
     pool = ThreadPoolExecutor(THREADS + 1)
@@ -267,3 +269,10 @@ def test_everything_at_once(dev):
     assert of_ops < 50
     assert objects < 100_000  # The caches of plans fill slowly, up to their limits.
     assert resident < 2**28
+
+
+@pytest.mark.parametrize(("path", "count"), [("queued", 1), ("divided", 3), ("fused", 8), ("compiled", 2)])
+def test_everything_at_once_above_each_threshold(path, count, monkeypatch):
+    monkeypatch.setitem(globals(), "LARGE", 600)
+    with forced(path), pdev.ParallelDevice(count) as dev:
+        assert play(0, dev, (SMALL, LARGE, 4 * LARGE)) >= OPS_PER_ROUND

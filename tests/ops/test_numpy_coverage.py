@@ -1,5 +1,6 @@
 """Every function and ufunc that NumPy lets an array override, and every member of ndarray, against NumPy."""
 
+import contextlib
 import functools
 import importlib
 import io
@@ -10,6 +11,7 @@ import numpy as np
 import numpy_calls as table
 import pytest
 from numpy.testing import overrides
+from thresholds import COUNTS, PATHS, forced
 
 import parallel_device as pdev
 
@@ -77,12 +79,22 @@ VARIANTS = {
     "thin": ((1, 2), lambda x: x),
     "empty": ((0, 3), lambda x: x),
 }
+# For whole arrays, with enough rows for every thread to have some.
+TALL = {f"tall, {name}": ((50,), VARIANTS[name][1]) for name in ("plain", "columns first", "backwards")}
+# Divided, these go through BLAS in other pieces, and may round differently.
+ROUNDED = {"matmul", "dot", "vdot", "inner", "tensordot", "einsum", "multi_dot", "cov", "corrcoef"}
 
 
 @pytest.fixture(scope="module")
 def dev():
     with pdev.ParallelDevice(2) as device:
         yield device
+
+
+@pytest.fixture(scope="module")
+def teams():
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(pdev.ParallelDevice(count)) for count in COUNTS]
 
 
 @functools.cache
@@ -112,12 +124,12 @@ def same_strides(first, second, shape):
     return 0 in shape or all(one == other or length == 1 for one, other, length in zip(first, second, shape))
 
 
-def assert_same(dev, result, expected):
+def assert_same(dev, result, expected, may_round=False):
     """`expected` has NumPy's result for each device."""
     if isinstance(result, tuple | list):
         assert type(result) is type(expected[0])
         for part, *wanted in zip(result, *expected, strict=True):
-            assert_same(dev, part, wanted)
+            assert_same(dev, part, wanted, may_round)
         return
     if not isinstance(result, pdev.ParallelTensor):
         assert not isinstance(expected[0], np.ndarray | np.generic)
@@ -125,7 +137,10 @@ def assert_same(dev, result, expected):
         return
     foretold = result._ref.get().spec
     for index, (component, wanted) in enumerate(zip(dev.unpack(result), expected)):
-        np.testing.assert_array_equal(component, np.asarray(wanted), strict=True)
+        if may_round and component.dtype.kind in "fc":
+            np.testing.assert_allclose(component, np.asarray(wanted), rtol=1e-12, atol=1e-14, strict=True)
+        else:
+            np.testing.assert_array_equal(component, np.asarray(wanted), strict=True)
         if foretold is not None:
             form = foretold.forms[index]
             assert (form.shape, form.dtype) == (component.shape, component.dtype)
@@ -139,10 +154,10 @@ def leaves(result):
     return [leaf for part in result for leaf in leaves(part)] if isinstance(result, tuple | list) else [result]
 
 
-def compare(dev, source, variant, extras, replicated=False):
+def compare(dev, source, variant, extras, replicated=False, may_round=False):
     """Assert that a call acts as NumPy's does. Returns whether it gave a result, and not an error."""
-    rows, lay_out = VARIANTS[variant]
-    pools = [operands(0 if replicated else seed, count) for seed, count in enumerate(rows)]
+    rows, lay_out = (VARIANTS | TALL)[variant]
+    pools = [operands(seed, count) for seed, count in enumerate(rows[:1] if replicated else rows)]
     used = [name for name in compiled(source).co_names if name in pools[0]] + ["a"] * ("a" in source)
     hosts = [{name: lay_out(pool[name].copy()) for name in used} for pool in pools]
     place = (lambda parts: dev.replicate(parts[0])) if replicated else dev.pack
@@ -159,7 +174,7 @@ def compare(dev, source, variant, extras, replicated=False):
             dev.wait()
         return False
     result = evaluate(source, tensors | extras)
-    assert_same(dev, result, expected)
+    assert_same(dev, result, expected, may_round)
     for name, tensor in tensors.items():
         assert_same(dev, tensor, [host[name] for host in hosts])
         for part, *wanted in zip(leaves(result), *map(leaves, expected)):
@@ -172,22 +187,25 @@ def compare(dev, source, variant, extras, replicated=False):
     return True
 
 
-def try_calls(dev, name, tmp_path_factory):
-    """Make each call of one subject. Returns how many gave NumPy's result, and what went wrong in the others."""
-    extras = {"f": SUBJECTS[name]}
+def cases_of(name):
     variants = ["plain", "columns first"] if name.startswith("ufunc") and name not in table.UFUNCS else VARIANTS
     if name.startswith(("numpy.fft.irfft", "numpy.fft.hfft")):  # Of no entries, NumPy's is uninitialised memory.
         variants = [variant for variant in variants if variant != "empty"]
     cases = [(source, variant, False) for source in PER_DEVICE.get(name, ()) for variant in variants]
+    return cases + [(source, "plain", True) for source in REPLICATED.get(name, ())]
+
+
+def try_calls(dev, name, cases, tmp_path_factory):
+    """Make some calls of one subject. Returns how many gave NumPy's result, and what went wrong in the others."""
+    extras = {"f": SUBJECTS[name]}
     if name in REPLICATED:
-        cases += [(source, "plain", True) for source in REPLICATED[name]]
         extras["file"] = tmp_path_factory.mktemp("data") / "numbers.txt"
         extras["file"].write_text("1 2 3")
     agreed, failures = 0, []
     for source, variant, replicated in cases:
         try:
             with warnings.catch_warnings(action="ignore"):
-                agreed += compare(dev, source, variant, extras, replicated)
+                agreed += compare(dev, source, variant, extras, replicated, replicated and name.split(".")[-1] in ROUNDED)
         except (Exception, pytest.fail.Exception) as error:
             failures.append(f"{name}: {source} [{variant}]: {type(error).__name__}: {error}")
             dev.wait_status()
@@ -197,7 +215,7 @@ def try_calls(dev, name, tmp_path_factory):
 @pytest.fixture(scope="module")
 def tried(dev, tmp_path_factory):
     """`try_calls`, once for each subject, whichever test asks first."""
-    return functools.cache(lambda name: try_calls(dev, name, tmp_path_factory))
+    return functools.cache(lambda name: try_calls(dev, name, cases_of(name), tmp_path_factory))
 
 
 @pytest.mark.parametrize("name", sorted(COMPARED))
@@ -205,6 +223,24 @@ def test_agrees_with_numpy_on_each_device(tried, name):
     agreed, failures = tried(name)
     assert not failures, "\n".join(failures)
     assert agreed
+
+
+@pytest.mark.parametrize("turn", range(len(COUNTS)))
+@pytest.mark.parametrize("path", PATHS)
+def test_agrees_with_numpy_on_whole_arrays(teams, path, turn, tmp_path_factory):
+    """Each subject meets every count of devices and every layout, on one path or another."""
+    shift, failures = PATHS.index(path), []
+    dev = teams[(turn + shift) % len(teams)]
+    names = sorted(COMPARED)[turn :: len(teams)]
+    if path == "compiled":  # Compiling is slow, and the compiler's own tests try every map.
+        names = names[::8]
+    with forced(path):
+        for number, name in enumerate(names):
+            variants = ["plain"] if shift < 2 else ["plain", list(TALL)[(number + shift) % len(TALL)]]
+            cases = [(source, variant, True) for source in PER_DEVICE.get(name, ()) for variant in variants]
+            cases += [(source, "plain", True) for source in REPLICATED.get(name, ())]
+            failures += try_calls(dev, name, cases, tmp_path_factory)[1]
+    assert not failures, "\n".join(failures)
 
 
 @pytest.mark.parametrize("name", sorted(table.REFUSED.keys() & SUBJECTS.keys()))

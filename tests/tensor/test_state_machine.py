@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 from support import occupied
+from thresholds import forced
 
 import parallel_device as pdev
 
@@ -29,6 +30,8 @@ ROWS = [
     (8193, 1),
     (9000, 9000),
 ]
+# For whole arrays when the thresholds are lowered.
+FEW_ROWS = [0, 1, 3, 8, 17, 64, 100]
 DTYPES = ["f8", "f8", "f4", "i8", "i4", "u1", "?", "c16", "f2"]
 
 # Every statement is run on tensors and on NumPy's arrays. `x`, `y` and `z` broadcast together.
@@ -93,10 +96,10 @@ def fits(other, name):
 
 
 class Programs(RuleBasedStateMachine):
-    def __init__(self, fusion, whole_on=None):
+    def __init__(self, fusion, whole_on=None, is_tiny=False):
         """With `whole_on`, every tensor is replicated on that many devices."""
         super().__init__()
-        self.whole_on = whole_on
+        self.whole_on, self.is_tiny = whole_on, is_tiny
         self.fusion = fusion
         self.names, self.reads = [], []
         self.cleanup, self.blockade = contextlib.ExitStack(), contextlib.ExitStack()
@@ -107,7 +110,8 @@ class Programs(RuleBasedStateMachine):
     @initialize(rows=st.sampled_from(ROWS), dtypes=st.tuples(*[st.sampled_from(DTYPES)] * 2), block=st.booleans())
     def open(self, rows, dtypes, block):
         self.cleanup.enter_context(np.errstate(all="ignore"))
-        rows = [sum(rows)] * self.whole_on if self.whole_on else rows
+        if self.whole_on:
+            rows = [FEW_ROWS[-1 - ROWS.index(rows) % len(FEW_ROWS)] if self.is_tiny else sum(rows)] * self.whole_on
         self.dev = self.cleanup.enter_context(pdev.ParallelDevice(len(rows), fusion=self.fusion))
         self.rows, self.rng = rows, np.random.default_rng(0)
         for dtype in ("f8", *dtypes):
@@ -230,8 +234,21 @@ class Programs(RuleBasedStateMachine):
     ],
 )
 def test_random_programs(fusion, steps, whole_on):
+    explore(lambda: Programs(fusion, whole_on), 15 if whole_on else 30, steps)
+
+
+@pytest.mark.parametrize(
+    ("path", "count", "steps"),
+    [("queued", 1, 30), ("divided", 2, 31), ("divided", 8, 32), ("fused", 3, 33), ("compiled", 2, 20)],
+)
+def test_random_programs_on_whole_arrays_above_each_threshold(path, count, steps):
+    with forced(path):
+        explore(lambda: Programs("auto", count, is_tiny=True), 8 if path == "compiled" else 15, steps)
+
+
+def explore(machine, examples, steps):
     options = settings(
-        max_examples=15 if whole_on else 30,
+        max_examples=examples,
         stateful_step_count=steps,
         derandomize=True,
         database=None,
@@ -239,4 +256,4 @@ def test_random_programs(fusion, steps, whole_on):
         suppress_health_check=list(HealthCheck),
     )
     with warnings.catch_warnings(action="ignore"):
-        run_state_machine_as_test(lambda: Programs(fusion, whole_on), settings=options)
+        run_state_machine_as_test(machine, settings=options)

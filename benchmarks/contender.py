@@ -24,7 +24,7 @@ def _timed(run):
 
 def _check(case, name, got):
     expected = case.expected()
-    rtol = case.rtol if name in (OURS, "blocked") else max(case.rtol, 1e-9)
+    rtol = case.rtol if name in (OURS, "sharded", "blocked") else max(case.rtol, 1e-9)
     np.testing.assert_allclose(got, expected, rtol=rtol, atol=rtol * np.abs(expected).max())
 
 

@@ -31,6 +31,12 @@ def with_ours(program, data, fusion="auto", devices=None):
     return Entry(run, dev.gather)
 
 
+def with_whole_arrays(program, data):
+    _, dev = our_device()
+    tensors = dev.replicate(tuple(data()))
+    return Entry(lambda: program(np, *tensors).wait(), dev.gather)
+
+
 def with_threads(program, data):
     pool, parts = ThreadPoolExecutor(DEVICES), [np.array_split(array, DEVICES) for array in data()]
     return Entry(lambda: list(pool.map(partial(program, np), *parts)), _joined)
@@ -78,6 +84,42 @@ def with_jax(program, data, jit=True):
     return Entry(lambda: function(*arrays).block_until_ready())
 
 
+def with_donating_jax(program, data):
+    """Each call writes into the last one's result, which spares it fresh memory as our buffer pool does."""
+    jax, _, place = jax_mesh()
+    arrays = [place(array) for array in data()]
+    function = jax.jit(lambda spent, *args: program(jax.numpy, *args), donate_argnums=0, keep_unused=True)
+    last = [program(jax.numpy, *arrays)]
+
+    def run():
+        last[0] = function(last[0], *arrays).block_until_ready()
+        return last[0]
+
+    return Entry(run)
+
+
+def _aligned_like(array):
+    memory = np.empty(array.nbytes + 64, np.uint8)
+    return np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % 64)
+
+
+def with_numba(program, data):
+    """A ``prange`` loop over the formula, into a preallocated output."""
+    import numba
+
+    numba.set_num_threads(DEVICES)
+    element = numba.njit(program, error_model="numpy")
+
+    @numba.njit(parallel=True, error_model="numpy")
+    def loop(a, b, c, out):
+        for i in numba.prange(len(out)):
+            out[i] = element(np, a[i], b[i], c[i])
+        return out
+
+    arrays = data()
+    return Entry(partial(loop, *arrays, _aligned_like(arrays[0])))
+
+
 def with_tensorflow(program, data):
     tf, device, place = tensorflow_device()
     arrays = [place(array) for array in data()]
@@ -100,7 +142,7 @@ def memory_only(program, data):
             out[i] = a[i] + b[i] + c[i]
 
     arrays = data()
-    out = np.empty_like(arrays[0])
+    out = _aligned_like(arrays[0])
 
     def checked(_):
         np.testing.assert_array_equal(out, arrays[0] + arrays[1] + arrays[2])
@@ -138,9 +180,17 @@ def with_cupy(program, data):
     return Entry(run, cupy.asnumpy)
 
 
-_USUAL = {OURS: with_ours, "blocked": partial(with_ours, fusion="blocked"), "NumPy": with_numpy, "jax.jit": with_jax}
+_USUAL = {
+    OURS: with_whole_arrays,
+    "sharded": with_ours,
+    "blocked": partial(with_ours, fusion="blocked"),
+    "NumPy": with_numpy,
+    "jax.jit": with_jax,
+    "jax.jit, donated": with_donating_jax,
+}
 _MORE = {
     "thread pool": with_threads,
+    "Numba": with_numba,
     "numexpr": with_numexpr,
     "Dask array": with_dask,
     "JAX eager": partial(with_jax, jit=False),
@@ -155,7 +205,7 @@ def formula(program, power, contenders=_USUAL, rtol=0.0, where=""):
     return Case(f"{program.__name__}, 2^{power}{where}", entries, lambda: program(np, *data()), rtol)
 
 
-_WITH_NUMEXPR = _USUAL | {"numexpr": with_numexpr}
+_WITH_NUMEXPR = _USUAL | {"Numba": with_numba, "numexpr": with_numexpr}
 _CLUSTER = {OURS: partial(with_ours, devices=on_cluster), "Dask array": partial(with_dask, connect=local_cluster)}
 _GPU = {OURS: partial(with_ours, devices=on_gpu), "CuPy": with_cupy}
 

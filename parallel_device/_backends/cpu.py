@@ -4,6 +4,7 @@ A batch of whole arrays is run once, by the *leader*: whichever thread holds the
 It has the team to itself. Other batches are run by each slot's worker, or by the leader for one slot after another.
 """
 
+import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,8 +12,9 @@ from functools import partial
 import numpy as np
 
 from .._compiler.kernel import Kernel, Outcome
-from .._dispatch.backend import Home
+from .._dispatch.backend import Home, Options
 from .._ops.call import as_component
+from .._ops.division.moves import copied
 from .._ops.record import op_of
 from .._program.layout import empty_as, read_only
 from .._program.program import Instruction
@@ -21,10 +23,12 @@ from .._program.types import Args, Array, Component, Function, Kwargs
 from .._runtime.batch import Batch
 from .._runtime.device import Device
 from .._runtime.exceptions import caught
-from .._runtime.slot import Routine, current
+from .._runtime.slot import Routine, Slot, current
 from .._runtime.step import Step
+from .._runtime.team import Team
 from .._runtime.waiting import locked
 from .._status import CancelledError
+from .cores import usable_cores
 from .local import LocalBackend
 from .run import Run
 from .slot import LocalSlot
@@ -33,6 +37,7 @@ DIVIDED = 2**16
 """From this many elements, an op is offered to the team."""
 
 _POOLED_PRODUCT = 2**14
+_PORTED_BYTES = 2**22
 
 
 class CpuSlot(LocalSlot):
@@ -96,7 +101,7 @@ class _LeadSlot(CpuSlot):
                 return result
         return super().call(function, args, kwargs)
 
-    def launch(self, kernel: Kernel, registers: list[Component], heeds: Callable[[set[str]], bool]) -> bool:
+    def launch(self, kernel: Kernel, registers: list[Component], heeds: Callable[[set[str]], bool]) -> Outcome:
         return self.engine.launch(kernel, registers, heeds, together=True)
 
 
@@ -108,6 +113,16 @@ class CpuBackend(LocalBackend):
     """Every slot is a CPU of this process."""
 
     runs_inline = True
+
+    def __init__(self, slots: Sequence[Slot], options: Options) -> None:
+        super().__init__(slots, options)
+        self._porters = Team(min(len(slots), usable_cores()), np.empty)
+        """They copy host data, which must not wait for the leader."""
+        self._porting = threading.Lock()
+
+    def stop(self) -> None:
+        super().stop()
+        locked(self._porting, self._porters.close)
 
     def start(self, home: Home) -> None:
         super().start(home)
@@ -165,7 +180,11 @@ class CpuBackend(LocalBackend):
             self.home.report(0, steps, began)
 
     def snapshot(self, array: Array, copy: bool) -> Array:
-        return array.copy("K") if copy else array
+        if not copy:
+            return array
+        if array.nbytes < _PORTED_BYTES or self._porting.locked():
+            return array.copy("K")
+        return locked(self._porting, copied, self._porters, array)
 
     def placed(self, array: Array) -> Component:
         return array

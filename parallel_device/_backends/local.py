@@ -7,15 +7,19 @@ from functools import partial
 from .._compiler.engine import Engine
 from .._compiler.pool import TOTAL_BYTES
 from .._dispatch.backend import Backend, Home
+from .._ops.record import Kind, op_of
 from .._program.program import Path, follow
 from .._program.types import Component
 from .._runtime.batch import Batch
+from .._runtime.blas import blas_limit
 from .._runtime.rendezvous import Group, LocalGroup
 from .._runtime.slot import Slot
 from .._runtime.thread import DeviceThread
 from .cores import usable_cores
 from .run import Run
 from .slot import LocalSlot
+
+_WITHOUT_BLAS = (Kind.MAP, Kind.REDUCTION)
 
 
 def seat(
@@ -36,14 +40,20 @@ class LocalBackend(Backend):
     def start(self, home: Home) -> None:
         self.home = home
         meet = partial(LocalGroup, threading.Lock(), self.options.collective_timeout)
-        self.engine = seat(self.slots, home, meet, self.options.fusion, min(len(self.slots), usable_cores()))
+        cores = usable_cores()
+        self._blas_threads = max(cores // len(self.slots), 1)
+        self.engine = seat(self.slots, home, meet, self.options.fusion, min(len(self.slots), cores))
         self.threads = [DeviceThread(slot, partial(self.execute, slot), self.engine.rest) for slot in self.slots]
         for thread in self.threads:
             thread.start()
 
     def execute(self, slot: LocalSlot, batch: Batch) -> Callable[[], None]:
         """On a worker: run a batch. Returns its last report, not yet made."""
-        return Run(slot, batch.steps(), batch.bind(), BaseException).run(self.home.report)
+        run = Run(slot, batch.steps(), batch.bind(), BaseException)
+        if len(self.slots) == 1 or all(op_of(each.function).kind in _WITHOUT_BLAS for _, each, _ in batch.work):
+            return run.run(self.home.report)
+        with blas_limit(self._blas_threads):
+            return run.run(self.home.report)
 
     def stop(self) -> None:
         for thread in self.threads:

@@ -48,9 +48,6 @@ class Backend(ABC):
     def stop(self) -> None:
         """End the workers once they have reported every step, and wait for that."""
 
-    def release(self) -> None:  # noqa: B027
-        """Give back process-wide settings. It may be called twice."""
-
     @abstractmethod
     def launchers(self, batch: Batch) -> list[Callable[[], object]]:
         """The calls that launch a batch. They are written in C, so that Ctrl-C cannot come between them."""

@@ -45,7 +45,6 @@ class Lifecycle:
             self._thread.start()
         except BaseException:
             dispatcher.backend.stop()
-            dispatcher.backend.release()
             raise
         _lifecycles.add(weakref.ref(self, _lifecycles.discard))
 
@@ -65,7 +64,6 @@ class Lifecycle:
         self._has_drained = True
         try:
             dispatcher.backend.stop()
-            dispatcher.backend.release()
             if self._is_abandoned:
                 self._print_unreported()
         finally:
@@ -106,7 +104,6 @@ class Lifecycle:
     def _end_closing(self) -> Status:
         if self._has_stopped:
             self._thread.join()
-        self._dispatcher.backend.release()
         return self._status()
 
     def close(self, *, cancel: bool = False) -> Status:

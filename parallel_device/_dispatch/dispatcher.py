@@ -190,7 +190,7 @@ class Dispatcher:
             changes += [partial(self.functions.add, step), partial(setattr, self, "allows_quick", False)]
         else:
             size = 0 if op.small else step.size if is_whole else step.size * self.count
-            step.size, step.seconds = size, self._pace.guess(op.name, size, op.fusible)
+            step.size, step.seconds = size, self._pace.guess(op, size)
         window = self._window
         if can_wait and op.small and window.work and not window.is_whole:
             is_whole = False  # Repeating a small op on each slot costs less than ending their window.

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
+from .._ops.record import Kind, op_of
 from .._runtime.step import Step
+from .value import Request
 
 BRIEF = 0.004
 """Work of this many seconds is done by the caller: a worker would spend longer waiting for the GIL."""
@@ -12,9 +14,16 @@ LONGEST_WINDOW = 0.3
 AHEAD = 0.7
 """With this much unfinished, no new window is opened, so that what Ctrl-C leaves to finish is about a second."""
 
-_FUSED_RATE, _PLAIN_RATE = 4e-10, 2e-8
+_FORMULA_RATE, _LOOP_RATE, _PLAIN_RATE = 4e-10, 8e-9, 2e-8
 _OVERHEAD = 5e-6
 _MEASURABLE = 5e-4
+
+
+def _first_rate(request: Request) -> float:
+    if not request.fusible:
+        return _PLAIN_RATE
+    op = op_of(request.instruction.function)
+    return _LOOP_RATE if op.kind is Kind.MAP and op.formula is None else _FORMULA_RATE
 
 
 class Pace:
@@ -24,8 +33,9 @@ class Pace:
         self._rates: dict[str, float] = {}
         """Seconds for an element, by the op's name."""
 
-    def guess(self, name: str, size: int, is_fusible: bool) -> float:
-        return _OVERHEAD + size * (self._rates.get(name) or (_FUSED_RATE if is_fusible else _PLAIN_RATE))
+    def guess(self, request: Request, size: int) -> float:
+        rate = self._rates.get(request.name) or self._rates.setdefault(request.name, _first_rate(request))
+        return _OVERHEAD + size * rate
 
     def learn(self, steps: Sequence[Step], seconds: float) -> None:
         """Note that some steps took this long together."""

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from parallel_device._backends import run
+import parallel_device as pdev
+from parallel_device._backends import local, run
 from parallel_device._compiler import lower, native, tiles
 from parallel_device._ops.division import axes
 
@@ -15,15 +16,15 @@ _QUEUED = {"_tensor": {"SMALL": 0, "TINY": 0}}
 _DIVIDED = _QUEUED | {
     "_backends.cpu": {"DIVIDED": 2},
     "_ops.division": {
-        **{"BLOCK": 2, "LEAST_BYTES": 16, "PIECE_BYTES": 128, "_BLOCK_BYTES": 256, "_LEAST_PART": 2},
+        **{"BLOCK": 2, "LEAST_SIZE": 2, "LEAST_BYTES": 16, "PIECE_BYTES": 128, "_BLOCK_BYTES": 256, "_LEAST_PART": 2},
         **{"_SHORTEST_RUN": 1, "_LEAST_RUN_BYTES": 8, "_LEAST_NANOSECONDS": 1, "_LEAST_LINE": 64},
     },
 }
 _FUSED = _DIVIDED | {
-    "_compiler.lower": {"SMALLEST": 4},
+    "_compiler.lower": {"SMALLEST": 16},  # A compiled sum needs that many.
     "_compiler.blocked": {"_SHORTEST_COPY": 64},
     # NumPy sums up to 128 values without halving, so no tile may be shorter.
-    "_compiler.tiles": {"TILE": 256, "_SHORTEST_NATIVE": 128, "_SHORTEST_CALL": 128},
+    "_compiler.tiles": {"TILE": 256, "_SHORTEST_NATIVE": 128, "_SHORTEST_CALL": 128, "_GRAIN": 64},
 }
 _SETTINGS = {
     "quick": {},
@@ -34,6 +35,13 @@ _SETTINGS = {
 }
 PATHS = tuple(_SETTINGS)
 """Each is above one more threshold than the last."""
+
+
+def open_team(count, **options):
+    """A device with a team of `count` threads, however few cores there are."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(local, "usable_cores", lambda: count)
+        return pdev.ParallelDevice(count, **options)
 
 
 def _forget_plans():

@@ -3,6 +3,7 @@
 Most rules ask NumPy itself, by making the call on tiny stand-ins, so errors are NumPy's own.
 """
 
+import contextvars
 import functools
 import math
 import operator
@@ -31,8 +32,13 @@ def forms_in(args: Args, kwargs: Kwargs) -> list[Form]:
 def call_on(stand_in: Callable[[Form], object], function: Function, args: Args, kwargs: Kwargs) -> Any:
     """Make the call with a stand-in for each form."""
     args, kwargs = substitute((args, kwargs), lambda leaf: stand_in(leaf) if type(leaf) is Form else leaf)
-    with np.errstate(all="ignore"):
-        return function(*args, **kwargs)
+    # In a copy of the context, so that Ctrl-C cannot leave the caller's floating-point errors switched off.
+    return contextvars.copy_context().run(_call_quietly, function, args, kwargs)
+
+
+def _call_quietly(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    np.seterr(all="ignore")
+    return function(*args, **kwargs)
 
 
 def flat_stand_in(form: Form) -> Array:

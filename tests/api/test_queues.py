@@ -246,9 +246,7 @@ def test_ctrl_c_on_the_host_releases_queues_and_collectives(dev, stream):
     never, unstuck = dev.queue("never"), threading.Event()
     wait = never.get if stream == "queue" else dev.prefetch(iter(unstuck.wait, True)).__next__
     pending = dev.start(lambda: never.get() if pdev.device_index() else pdev.barrier())
-    dev._dispatcher.flush = lambda patience: signal.default_int_handler(
-        signal.SIGINT, None
-    )  # Each wait begins with it.
+    dev._dispatcher.flush = lambda *_: signal.default_int_handler(signal.SIGINT, None)  # Each wait begins with it.
     with pytest.raises(KeyboardInterrupt):
         wait()
     del dev._dispatcher.flush

@@ -298,7 +298,7 @@ def test_a_formula_takes_one_pass(dev, program, unfused, tmp_path):
 def test_a_fault_of_the_compiler_costs_one_warning_and_no_result():
     result = run_script("""
         from parallel_device._compiler.engine import Engine
-        Engine.launch = lambda *args: {}["bug"]
+        Engine.launch = lambda *args, **kwargs: {}["bug"]
         with pdev.ParallelDevice(1) as dev:
             x = dev.shard(np.ones(2**18))
             print([dev.gather(x * scale + 1).mean().item() for scale in (1, 2, 3)])
@@ -308,7 +308,7 @@ def test_a_fault_of_the_compiler_costs_one_warning_and_no_result():
 
 
 def test_a_fault_of_the_compiler_fails_these_tests(monkeypatch):
-    monkeypatch.setattr(engine.Engine, "launch", lambda *args: {}["bug"])
+    monkeypatch.setattr(engine.Engine, "launch", lambda *args, **kwargs: {}["bug"])
     with pdev.ParallelDevice(1) as dev, pytest.raises(UserWarning, match="compiler"):
         (dev.shard(np.ones(2**18)) * 2 + 1).wait()
 

@@ -11,7 +11,7 @@ import threading
 import numpy as np
 import pytest
 from support import PATIENCE, assert_components, occupied
-from thresholds import COUNTS, PATHS, forced
+from thresholds import COUNTS, PATHS, forced, open_team
 
 import parallel_device as pdev
 
@@ -32,16 +32,18 @@ def interrupt(action, line):
             raise KeyboardInterrupt
         return trace
 
-    previous = sys.gettrace()
+    previous, faults = sys.gettrace(), np.geterr()
     gc.disable()  # Python itself swallows an interrupt in the finaliser of an earlier device.
     sys.settrace(trace)
     try:
-        action()
+        # A trace function that raises in an `except` clause leaves that exception current, until a generator ends.
+        next(action() for _ in [0])
     except KeyboardInterrupt:
         return where[0]
     finally:
         sys.settrace(previous)
         gc.enable()
+        assert np.geterr() == faults, where
     assert not where, f"the interrupt in {where} was swallowed"
     return None
 
@@ -139,7 +141,7 @@ def read_total(dev, x):
 @pytest.mark.parametrize("path", PATHS)
 def test_an_interrupted_op_on_a_whole_array_is_undone_or_done(path, turn):
     action = [add_in_place, set_slice, read_total][turn]
-    with forced(path), pdev.ParallelDevice(COUNTS[(PATHS.index(path) + turn) % len(COUNTS)]) as dev:
+    with forced(path), open_team(COUNTS[(PATHS.index(path) + turn) % len(COUNTS)]) as dev:
         assert len(sweep(dev, action, 600, False, [{1}, {2}], is_whole=True)) > 1
 
 

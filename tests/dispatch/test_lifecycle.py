@@ -138,7 +138,7 @@ def test_a_forked_child_cannot_use_the_parents_devices_and_can_open_its_own():
 
 @posix
 @pytest.mark.parametrize("wait", ["join", "gather", "wait", "turn", "queue"])
-def test_ctrl_c_ends_a_wait_and_cancels_the_unfinished_ops(wait):
+def test_ctrl_c_ends_a_wait_and_cancels_the_unfinished_functions(wait):
     def press_once_asleep():
         while sys._current_frames()[main].f_code.co_name != "wait_for" and not over.wait(0.001):
             pass
@@ -155,7 +155,7 @@ def test_ctrl_c_ends_a_wait_and_cancels_the_unfinished_ops(wait):
     try:
         with pdev.ParallelDevice(2, in_flight_limit=2) as dev:
             with occupied(dev) as busy:
-                y = dev.device_ids + 1
+                y = pdev.op(abs)(dev.device_ids)
                 waits = {"join": busy.join, "gather": lambda: dev.gather(y), "wait": dev.wait, "turn": lambda: y + 1}
                 presser.start()
                 with pytest.raises(KeyboardInterrupt):
@@ -194,13 +194,13 @@ def test_a_timeout_that_runs_out_during_a_signal_handler_still_ends_the_wait(dev
 
 
 @posix
-def test_ctrl_c_under_trio_cancels_the_unfinished_ops():
+def test_ctrl_c_under_trio_cancels_the_unfinished_functions():
     result = run_script("""
         import signal, threading, trio, trio.testing
         signal.signal(signal.SIGINT, signal.default_int_handler)
         dev, gate = pdev.ParallelDevice(1), threading.Event()
         dev.start(gate.wait)
-        y = dev.device_ids + 1
+        y = pdev.op(abs)(dev.device_ids)
 
         async def press():
             await trio.testing.wait_all_tasks_blocked()
@@ -257,7 +257,7 @@ def test_a_device_may_be_dropped_on_its_own_worker():
 def test_a_callback_inside_a_dispatch_is_refused_rather_than_deadlocked(dev):
     def on_division_by_zero(*details):
         with pytest.raises(RuntimeError, match="inside a dispatch") as caught:
-            x.sum()
+            pdev.all_reduce(x)
         refusals.append(caught.value)
 
     x, refusals = dev.shard(np.zeros(2)), []

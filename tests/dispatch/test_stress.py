@@ -14,7 +14,7 @@ import pytest
 import trio
 from numpy.testing import assert_array_equal
 from support import PATIENCE, assert_components
-from thresholds import forced
+from thresholds import forced, open_team
 
 import parallel_device as pdev
 
@@ -274,5 +274,5 @@ def test_everything_at_once(dev):
 @pytest.mark.parametrize(("path", "count"), [("queued", 1), ("divided", 3), ("fused", 8), ("compiled", 2)])
 def test_everything_at_once_above_each_threshold(path, count, monkeypatch):
     monkeypatch.setitem(globals(), "LARGE", 600)
-    with forced(path), pdev.ParallelDevice(count) as dev:
+    with forced(path), open_team(count) as dev:
         assert play(0, dev, (SMALL, LARGE, 4 * LARGE)) >= OPS_PER_ROUND

@@ -11,7 +11,7 @@ import numpy as np
 import numpy_calls as table
 import pytest
 from numpy.testing import overrides
-from thresholds import COUNTS, PATHS, forced
+from thresholds import COUNTS, PATHS, forced, open_team
 
 import parallel_device as pdev
 
@@ -94,7 +94,7 @@ def dev():
 @pytest.fixture(scope="module")
 def teams():
     with contextlib.ExitStack() as stack:
-        yield [stack.enter_context(pdev.ParallelDevice(count)) for count in COUNTS]
+        yield [stack.enter_context(open_team(count)) for count in COUNTS]
 
 
 @functools.cache
@@ -205,7 +205,9 @@ def try_calls(dev, name, cases, tmp_path_factory):
     for source, variant, replicated in cases:
         try:
             with warnings.catch_warnings(action="ignore"):
-                agreed += compare(dev, source, variant, extras, replicated, replicated and name.split(".")[-1] in ROUNDED)
+                agreed += compare(
+                    dev, source, variant, extras, replicated, replicated and name.split(".")[-1] in ROUNDED
+                )
         except (Exception, pytest.fail.Exception) as error:
             failures.append(f"{name}: {source} [{variant}]: {type(error).__name__}: {error}")
             dev.wait_status()

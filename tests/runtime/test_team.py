@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from support import PATIENCE, run_script
-from thresholds import COUNTS, PATHS, forced
+from thresholds import COUNTS, PATHS, forced, open_team
 
-import parallel_device as pdev
 from parallel_device._compiler import background, engine
 from parallel_device._compiler.crew import Crew
 from parallel_device._runtime.step import Step
@@ -164,7 +163,7 @@ def test_lowered_thresholds_bring_tiny_arrays_to_the_team(path, monkeypatch):
     watch(engine.Engine, "launch", "fused")
     watch(Crew, "run", "compiled")
     host = np.random.default_rng(0).random((50, 6))
-    with forced(path), pdev.ParallelDevice(3) as dev:
+    with forced(path), open_team(3) as dev:
         assert_array_equal(np.sort(dev.replicate(host) * 2 + 1), np.sort(host * 2 + 1))
     assert used == set(PATHS[1 : PATHS.index(path) + 1])
 
@@ -173,7 +172,7 @@ def test_lowered_thresholds_bring_tiny_arrays_to_the_team(path, monkeypatch):
 @pytest.mark.parametrize("path", ["fused", "compiled"])
 def test_an_idle_device_uses_no_cpu(path):
     others = set(threading.enumerate())
-    with forced(path), pdev.ParallelDevice(3) as dev:
+    with forced(path), open_team(3) as dev:
         for place in (dev.replicate, dev.shard):
             (place(np.ones(6000)) * 2 + 1).wait()
         threads = set(threading.enumerate()) - others
@@ -192,7 +191,7 @@ def test_numpy_serves_while_a_kernel_compiles(monkeypatch):
     def formula(x):  # No other test has it, so the process has no code for it yet.
         return -(abs(-x) * x - x) / 7 - x * x
 
-    with forced("fused"), pdev.ParallelDevice(2) as dev:
+    with forced("fused"), open_team(2) as dev:
         monkeypatch.setattr(engine, "HOT", 1)
         x, gate, fill = dev.replicate(host), threading.Event(), background._fill
         monkeypatch.setattr(background, "_fill", lambda order: gate.wait(PATIENCE) and fill(order))
@@ -211,8 +210,10 @@ def test_a_child_that_is_forked_during_a_compilation_can_compile():
     pytest.importorskip("llvmlite")
     result = run_script("""
         import os, signal, threading
+        from parallel_device._backends import local
         from parallel_device._compiler import background, engine
 
+        local.usable_cores = lambda: 2
         engine.HOT, fill = 1, background._fill
         is_compiling, is_forking = threading.Event(), threading.Event()
         background._fill = lambda order: (is_compiling.set(), is_forking.wait(), fill(order))

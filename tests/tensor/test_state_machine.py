@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 from support import occupied
-from thresholds import forced
+from thresholds import forced, open_team
 
 import parallel_device as pdev
 
@@ -112,7 +112,7 @@ class Programs(RuleBasedStateMachine):
         self.cleanup.enter_context(np.errstate(all="ignore"))
         if self.whole_on:
             rows = [FEW_ROWS[-1 - ROWS.index(rows) % len(FEW_ROWS)] if self.is_tiny else sum(rows)] * self.whole_on
-        self.dev = self.cleanup.enter_context(pdev.ParallelDevice(len(rows), fusion=self.fusion))
+        self.dev = self.cleanup.enter_context(open_team(len(rows), fusion=self.fusion))
         self.rows, self.rng = rows, np.random.default_rng(0)
         for dtype in ("f8", *dtypes):
             self.place(dtype, "C")

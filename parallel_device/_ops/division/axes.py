@@ -21,6 +21,8 @@ PIECE_BYTES = 2**20
 """Enough to hide the Python around a piece, while its temporaries stay in cache."""
 LEAST_BYTES = 2**21
 """One pass over less than this is done before a second thread has paid for waking."""
+LEAST_SIZE = 2**16
+"""The same in entries, for work that visits each several times: sorts, quantiles and transforms."""
 _LEAST_RUN_BYTES = 1024
 """Pieces made of shorter runs of memory each cost about as much as the whole."""
 

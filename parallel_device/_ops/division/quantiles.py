@@ -7,6 +7,7 @@ import numpy as np
 from ..._program.types import Array, Function, Kwargs
 from ..._runtime.team import Team
 from .axes import (
+    LEAST_SIZE,
     DeclinedError,
     along_free_axis,
     check_some_numbers,
@@ -120,7 +121,7 @@ def _can_select(array: Array, axis: int, options: Kwargs) -> bool:
 
 @rule
 def divide_quantile(team: Team, function: Function, array: Array, options: Kwargs) -> object:
-    if options.keys() - {"q", "axis", "method", "keepdims"} or array.dtype.kind not in "iuf" or array.size < 2**16:
+    if options.keys() - {"q", "axis", "method", "keepdims"} or array.dtype.kind not in "iuf" or array.size < LEAST_SIZE:
         return NotImplemented
     if options.get("axis") is None and array.flags.c_contiguous and not options.get("keepdims"):
         array = array.reshape(-1)

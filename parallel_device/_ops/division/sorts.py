@@ -5,6 +5,7 @@ import numpy as np
 from ..._program.types import Args, Array, Function, Kwargs
 from ..._runtime.team import Team
 from .axes import (
+    LEAST_SIZE,
     DeclinedError,
     along_free_axis,
     cut,
@@ -106,7 +107,7 @@ def _argsort_line(team: Team, line: Array, is_stable: bool) -> Array:
 @rule
 def divide_sort(team: Team, function: Function, array: Array, options: Kwargs) -> object:
     """For ``sort``, ``argsort``, ``partition`` and ``argpartition``."""
-    if options.keys() - {"axis", "kind", "stable", "kth"} or array.size < 2**16:
+    if options.keys() - {"axis", "kind", "stable", "kth"} or array.size < LEAST_SIZE:
         return NotImplemented
     if options.get("axis", -1) is None and array.flags.c_contiguous:
         array, options = array.reshape(-1), options | {"axis": -1}

@@ -4,7 +4,18 @@ import numpy as np
 
 from ..._program.types import Array, Function, Kwargs
 from ..._runtime.team import Team
-from .axes import DeclinedError, along_free_axis, cut, free_parts, is_plain, outermost_first, over, rule, used_axes
+from .axes import (
+    LEAST_SIZE,
+    DeclinedError,
+    along_free_axis,
+    cut,
+    free_parts,
+    is_plain,
+    outermost_first,
+    over,
+    rule,
+    used_axes,
+)
 
 _LEAST_RUN_BYTES = 64
 
@@ -34,7 +45,7 @@ def _one_pass(team: Team, function: Function, array: Array, length: int | None, 
 
 @rule
 def divide_transform(team: Team, function: Function, array: Array, options: Kwargs) -> object:
-    if array.ndim < 2 or array.size < 2**16 or options.keys() - {"n", "axis", "s", "axes", "norm"}:
+    if array.ndim < 2 or array.size < LEAST_SIZE or options.keys() - {"n", "axis", "s", "axes", "norm"}:
         return NotImplemented
     name, norm = function.__name__, options.get("norm")
     if name.endswith("fft"):

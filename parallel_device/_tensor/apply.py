@@ -43,7 +43,7 @@ def known_specs(dispatcher: Dispatcher, values: Sequence[Value]) -> list[Spec] |
 
 def map_limit() -> int:
     """The most elements in a map that runs on the caller's thread. A tape keeps every result, so fusion saves less."""
-    return SMALL if recording.open_recorders else costs.SMALL
+    return SMALL if recording.open_recorders else costs.SMALL_PARTS
 
 
 def counted(spec: Spec, is_replicated: bool) -> int:
@@ -95,13 +95,20 @@ def _memo(*key: object) -> list[tuple[Instruction, Spec]]:
 
 def elementwise(device: DeviceCore, function: Function, args: Sequence[object]) -> Any:
     """A map whose arguments are all arrays or scalars."""
-    result = quick.attempt(device, quick.mapped, function, args)
+    if len(args) == 1:
+        result = quick.attempt(device, quick.unary, function, args[0])
+    else:
+        result = quick.attempt(device, quick.mapped, function, args)
     return dispatch_map(device, function, args) if result is None else result
 
 
 def dispatch_map(device: DeviceCore, function: Function, args: Sequence[object]) -> Any:
     """`elementwise` as a step."""
     dispatcher = device._dispatcher
+    # Without this, every op that follows from one step would be a step too, however small.
+    if dispatcher.in_flight and quick.caught_up(device, args, only_whole=True):
+        if (result := quick.attempt(device, quick.mapped, function, args)) is not None:
+            return result
     inputs: list[Value] = []
     scalars: tuple[Any, ...] = ()
     key: list[object] = []

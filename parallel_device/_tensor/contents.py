@@ -11,7 +11,7 @@ import numpy as np
 from .._dispatch.dispatcher import Dispatcher
 from .._program.layout import empty_as
 from .._program.types import Component
-from .costs import SMALL
+from .costs import SMALL, SMALL_PARTS
 from .handle import DeviceCore, Handle
 from .reference import NO_KEY, Reference
 
@@ -20,7 +20,7 @@ Contents = Any
 SCALARS = frozenset(np.dtype(code).type for code in np.typecodes["AllFloat"] + "?bhilqBHILQ")
 NUMBERS = SCALARS | {int, float, bool, complex}
 
-_new = object.__new__
+_new, _ndarray = object.__new__, np.ndarray
 
 
 def contents(ref: Reference) -> Contents:
@@ -28,7 +28,7 @@ def contents(ref: Reference) -> Contents:
     if (found := ref.loose) is not None:
         return found
     if (parent := ref.parent) is None:
-        value = ref.get()
+        value = ref.value
         cell = value.cell
         if cell.step is not None or cell.failure is not None:
             return None
@@ -50,9 +50,21 @@ def operand(device: DeviceCore, thing: Any) -> Contents:
     """The contents of a tensor, a number, or a host array that may be read in place. `None` for anything else."""
     if (kind := type(thing)) in NUMBERS:
         return thing
-    if isinstance(thing, Handle):
-        return contents(thing._ref) if thing._device is device else None
+    if kind is device._tensor_type or isinstance(thing, Handle):
+        if thing._device is not device:
+            return None
+        return contents(thing._ref) if (found := thing._ref.loose) is None else found
     return thing if kind is np.ndarray and thing.dtype.kind in "biufc" else None
+
+
+def numbers_in(device: DeviceCore, items: list[Any]) -> list[Any] | None:
+    """A short list of numbers and replicated scalar tensors, as numbers. `None` for any other list."""
+    if not 0 < len(items) <= SMALL_PARTS:
+        return None
+    if set(map(type, items)) <= NUMBERS:
+        return items
+    found = [operand(device, item) for item in items]
+    return found if set(map(type, found)) <= NUMBERS else None
 
 
 def spread(found: Contents, count: int) -> list[Component]:
@@ -97,26 +109,23 @@ def _sole_counts() -> tuple[int, int]:
 _LOCAL, _SOLE_BASE = _sole_counts()
 
 
-def _is_private(dispatcher: Dispatcher, box: list[Component], position: int, holders: int) -> bool:
-    """Whether an array that is known to have some holders has no others, and is the only way to writable memory."""
-    array = box[position]
-    if getrefcount(array) != _LOCAL + holders or not (flags := array.flags).writeable:
-        return False
-    if array.base is None:
-        return flags.owndata  # type: ignore[no-any-return]
-    if type(array.base) is not np.ndarray or not array.base.flags.owndata:
-        return False
-    others = getrefcount(array.base) - _SOLE_BASE
-    return others == 0 or (others == 1 and dispatcher.backend.is_pooled(array.base))
-
-
 def _own(dispatcher: Dispatcher, box: list[Component], position: int, holders: int) -> Component:
-    """``box[position]`` if it is private, or else a copy if it is small, or else `None`."""
-    if type(box[position]) is not np.ndarray:
+    """``box[position]`` if it is private, or else a copy if it is small, or else `None`.
+
+    It is private if it has no holders but those that are known, and is the only way to writable memory.
+    """
+    array = box[position]
+    if type(array) is not _ndarray:
         return None
-    if _is_private(dispatcher, box, position, holders):
-        return box[position]
-    if (array := box[position]).size > SMALL:
+    if getrefcount(array) == _LOCAL + holders and (flags := array.flags).writeable:
+        if array.base is None:
+            if flags.owndata:
+                return array
+        elif type(array.base) is _ndarray and array.base.flags.owndata:
+            others = getrefcount(array.base) - _SOLE_BASE
+            if others == 0 or (others == 1 and dispatcher.backend.is_pooled(array.base)):
+                return array
+    if array.size > SMALL:
         return None
     copy = empty_as(array, np.empty)
     copy[...] = array
@@ -143,7 +152,7 @@ def claim(dispatcher: Dispatcher, ref: Reference) -> Contents:
     if not ref.writable or top.undecided is not None or top.has_mixed or top.waiting:
         return None
     if top.loose is None:
-        value = top.get()
+        value = top.value
         cell = value.cell
         if cell.holds or cell.step is not None or cell.failure is not None or value.path:
             return None
@@ -154,12 +163,13 @@ def claim(dispatcher: Dispatcher, ref: Reference) -> Contents:
                 return None
             cell.parts = owned
         else:
-            if cell.parts[0] is not cell.parts[-1]:
-                cell.parts = cell.parts[:1] * dispatcher.count
-            if (owned := _own(dispatcher, cell.parts, 0, dispatcher.count)) is None:
+            # Slots may hold equal arrays that are distinct, as after a collective. Only the first is written.
+            count = dispatcher.count
+            cell.parts = parts = [cell.parts[0]] * count
+            if (owned := _own(dispatcher, parts, 0, count)) is None:
                 return None
-            if owned is not cell.parts[0]:
-                cell.parts = [owned] * dispatcher.count
+            if owned is not parts[0]:
+                cell.parts = [owned] * count
             if ref is top:
                 return owned
     else:

@@ -33,6 +33,18 @@ def _conversion(convert: Callable[[Any], T], purpose: str) -> Callable[["Convers
     return lambda self: convert(self._number(purpose))
 
 
+class _OfScalars:
+    """An attribute that some of NumPy's scalars have and its arrays lack, such as ``is_integer`` or ``upper``."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, tensor: "Conversions | None", owner: type) -> Any:
+        if tensor is None or not (spec := tensor._spec()).scalar or not hasattr(spec.dtype.type, self._name):
+            raise AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")
+        return getattr(tensor._number(self._name), self._name)
+
+
 class Conversions(Handle):
     __slots__ = ()
 
@@ -67,7 +79,12 @@ class Conversions(Handle):
         if type(value := self._ref.loose) in SCALARS and self._device._dispatcher.allows_quick:
             return value
         value = self._on_host(purpose)
-        return value if value.ndim else value[()]
+        return value[()] if isinstance(value, np.ndarray) and not value.ndim else value
+
+    def _text(self) -> str | bytes | None:
+        """The value of a scalar that is a string, and so has a length and parts of its own."""
+        spec = self._spec()
+        return self._number("Use as a string") if spec.scalar and spec.dtype.kind in "SU" else None
 
     def __round__(self, ndigits: int | None = None) -> Any:
         return round(self._number("round()")) if ndigits is None else np.round(self, ndigits)
@@ -140,3 +157,8 @@ class Conversions(Handle):
     def __str__(self) -> str:
         shown = self._shown([0]) if self._ref.get().replicated else ""
         return repr(self) if isinstance(shown, str) else str(shown[0])
+
+
+for _name in {*dir(np.float64), *dir(np.int64), *dir(np.str_), *dir(np.bytes_)} - {*dir(np.ndarray), *dir(np.generic)}:
+    if not _name.startswith("_"):
+        setattr(Conversions, _name, _OfScalars(_name))

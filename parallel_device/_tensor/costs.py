@@ -12,10 +12,19 @@ from .._ops.record import Kind, functions_of, op_of
 from .._program.template import leaves_of
 from .._program.types import Args, Array, Component, Function, Kwargs, Shape
 
-SMALL = 2**14
-"""Up to this much work, NumPy on the caller's thread is quicker than fusing or dividing."""
+SMALL = 2**17
+"""Up to this much work, NumPy on the caller's thread is done in about the time that a step takes to dispatch."""
+SMALL_PARTS = 2**14
+"""The same for all the parts of a tensor that is not replicated, each of which costs the caller a call."""
 
-_MOVES_PER_UNIT = 4
+_SLOW_MAPS = functions_of(
+    """sin cos tan arcsin arccos arctan arctan2 hypot sinh cosh tanh arcsinh arccosh arctanh exp exp2 expm1
+    log log2 log10 log1p logaddexp logaddexp2 power float_power cbrt gcd lcm"""
+)
+MAP_LIMITS: dict[Function, int] = dict.fromkeys(_SLOW_MAPS, SMALL // 4)
+"""In place of `SMALL`, for the maps that take several times as long as arithmetic."""
+
+_MOVES_PER_UNIT = 2
 """A copy fuses with nothing, and is over before workers could start on it."""
 _MULTIPLIES_PER_UNIT = 64
 _UNITS_PER_VISIT = 2

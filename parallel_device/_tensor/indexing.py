@@ -15,7 +15,7 @@ from .._program.spec import Form, Spec, form_of, spec_of
 from .._program.template import leaves_of, substitute
 from .._program.types import Args
 from .apply import apply
-from .costs import SMALL
+from .costs import SMALL, SMALL_PARTS
 from .handle import Handle, Tensor
 from .keys import is_basic, view_by
 from .operands import as_array, host_array, is_array_like, target
@@ -89,7 +89,7 @@ def _may_be_integer(entry: object) -> bool:
 
 def getitem(tensor: Tensor, key: Any) -> Any:
     device = tensor._device
-    if not is_basic(key):
+    if type(key) is not int and not is_basic(key):
         result = attempt(device, indexed, tensor, key)
         if result is None and caught_up(device, (tensor, *(key if type(key) is tuple else (key,)))):
             result = attempt(device, indexed, tensor, key)
@@ -158,7 +158,7 @@ def _check_element(selected: Spec, value: object) -> None:
 
 def _is_small(tensor: Handle) -> bool:
     value = tensor._ref.get()
-    return value.spec is not None and value.size <= SMALL
+    return value.spec is not None and value.size <= (SMALL if value.replicated else SMALL_PARTS)
 
 
 def setitem(tensor: Handle, key: object, value: object) -> None:

@@ -105,6 +105,8 @@ class Methods(Handle):
 
     def copy(self, order: str = "C") -> Self:
         """A copy of each component."""
+        if (result := quick.attempt(self._device, quick.copied, self, order)) is not None:
+            return result  # type: ignore[no-any-return]
         return apply(self._device, _COPY, (self, order))  # type: ignore[no-any-return]
 
     def flatten(self, order: str = "C") -> Self:

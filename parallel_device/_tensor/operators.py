@@ -10,7 +10,7 @@ from .._program.types import Function
 from .apply import apply, dispatch_map, elementwise
 from .contents import SCALARS
 from .handle import Handle, Tensor
-from .quick import attempt, binary, product
+from .quick import attempt, binary, caught_up, product
 from .quick_writes import updated
 from .ufuncs import call_ufunc, power
 from .writes import update_again
@@ -52,16 +52,21 @@ def _reflected(ufunc: np.ufunc) -> Binary:
 
 
 def _in_place(ufunc: np.ufunc) -> Binary:
+    is_map = ufunc is not np.matmul
+
     def method(self: Handle, other: object) -> Any:
         if type(self._ref.loose) in SCALARS:
             return NotImplemented  # Python then rebinds the name, as it does for NumPy's scalars.
-        if ufunc is not np.matmul and attempt(self._device, updated, ufunc, self, other):
+        device = self._device
+        if is_map and attempt(device, updated, ufunc, self, other):
+            return self
+        if is_map and caught_up(device, (self, other), only_whole=True) and attempt(device, updated, ufunc, self, other):
             return self
         if self._spec().scalar:
             return NotImplemented
-        if ufunc is not np.matmul and update_again(ufunc, self, other):
+        if is_map and update_again(ufunc, self, other):
             return self
-        return call_ufunc(self._device, ufunc, "__call__", (self, other), {"out": (self,)})
+        return call_ufunc(device, ufunc, "__call__", (self, other), {"out": (self,)})
 
     return method
 
@@ -72,10 +77,12 @@ def _all_three(ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
 
 def _equality(ufunc: np.ufunc, fallback: Function) -> Binary:
     def method(self: Handle, other: object) -> Any:
+        if (result := attempt(self._device, binary, ufunc, self, other)) is not None:
+            return result
         if _opts_out(other):
             return NotImplemented
         try:
-            return elementwise(self._device, ufunc, (self, other))
+            return dispatch_map(self._device, ufunc, (self, other))
         except TypeError:  # The operator also compares records, and things that the ufunc has no loop for.
             return apply(self._device, fallback, (self, other))
 

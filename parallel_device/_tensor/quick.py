@@ -18,35 +18,51 @@ from .._ops.record import op_of
 from .._program.template import leaves_of
 from .._program.types import Args, Array, Function, Kwargs
 from .contents import NUMBERS, SCALARS, Contents, contents, operand, spread, wrap, wrap_parts
-from .costs import SMALL, Cost, broadcast_size, cost_of, makes_arrays, product_work
+from .costs import MAP_LIMITS, SMALL, SMALL_PARTS, Cost, broadcast_size, cost_of, makes_arrays, moving, product_work
 from .handle import DeviceCore, Handle
 
-_ndarray, _float64 = np.ndarray, np.float64
+_ndarray = np.ndarray
+_ABSENT: Any = object()
 
-_ON_DOUBLES: dict[Function, Function] = {
+_REALS = frozenset(kind for kind in NUMBERS if not issubclass(kind, complex | np.complexfloating))
+_ON_REALS: dict[Function, Function] = {
     np.add: operator.add,
     np.subtract: operator.sub,
     np.multiply: operator.mul,
     np.divide: operator.truediv,
+    np.floor_divide: operator.floordiv,
+    np.remainder: operator.mod,
+    np.left_shift: operator.lshift,
+    np.right_shift: operator.rshift,
+    np.bitwise_and: operator.and_,
+    np.bitwise_or: operator.or_,
+    np.bitwise_xor: operator.xor,
     np.less: operator.lt,
+    np.less_equal: operator.le,
     np.greater: operator.gt,
+    np.greater_equal: operator.ge,
+    np.equal: operator.eq,
+    np.not_equal: operator.ne,
 }
-"""On two scalars these give the ufunc's bits in a tenth of its time."""
+"""On two real scalars these give the ufunc's bits in a tenth of its time."""
 
 
-def attempt(device: DeviceCore, function: Callable[..., Any], *args: object) -> Any:
-    """``function(device, *args)`` under the dispatch lock, if ops may be quick and it raises nothing."""
+def attempt(device: DeviceCore, function: Callable[..., Any], a: object, b: object = _ABSENT, c: object = _ABSENT) -> Any:
+    """``function(device, a[, b[, c]])`` under the dispatch lock, if ops may be quick and it raises nothing.
+
+    The arguments are spelled out because a call with ``*args`` would add a sixth to the time of an op.
+    """
     dispatcher = device._dispatcher
     if open_recorders:
         return None
     try:
         # On one line, so that no trace function can raise between the body and the release.
-        with dispatcher.lock: return function(device, *args) if dispatcher.allows_quick else None  # noqa: E701 # fmt: skip
+        with dispatcher.lock: return None if not dispatcher.allows_quick else function(device, a, b, c) if c is not _ABSENT else function(device, a, b) if b is not _ABSENT else function(device, a)  # noqa: E501, E701 # fmt: skip
     except Exception:
         return None
 
 
-def caught_up(device: DeviceCore, operands: Iterable[object]) -> bool:
+def caught_up(device: DeviceCore, operands: Iterable[object], only_whole: bool = False) -> bool:
     """If the tensors among some operands are small and not all finished, try to finish them."""
     dispatcher = device._dispatcher
     if not dispatcher.in_flight or not dispatcher.allows_quick or open_recorders:
@@ -55,7 +71,7 @@ def caught_up(device: DeviceCore, operands: Iterable[object]) -> bool:
     for each in operands:
         if isinstance(each, Handle) and each._ref.loose is None:
             value = each._ref.get()
-            if value.spec is None or value.size > SMALL:
+            if value.spec is None or value.size > (SMALL if value.replicated else 0 if only_whole else SMALL_PARTS):
                 return False
             is_behind |= value.cell.step is not None
     return is_behind and dispatcher.catch_up()
@@ -80,14 +96,27 @@ def binary(device: DeviceCore, ufunc: Function, first: Any, second: Any) -> Any:
     if left is list or right is list:
         return _map_parts(device, ufunc, [a, b])
     if left is _ndarray:
-        if a.size > SMALL or (right is _ndarray and a.size * b.size > SMALL and broadcast_size((a, b)) > SMALL):
+        if a.size > SMALL:
+            return None
+        if right is _ndarray and a.size * b.size > SMALL and a.shape != b.shape and np.broadcast(a, b).size > SMALL:
             return None
     elif right is _ndarray:
         if b.size > SMALL:
             return None
-    elif (left is _float64 or left is float) and (right is _float64 or right is float):
-        ufunc = _ON_DOUBLES.get(ufunc, ufunc)
+    elif left in _REALS and right in _REALS:
+        ufunc = _ON_REALS[ufunc]
     return wrap(device, ufunc(a, b))
+
+
+def unary(device: DeviceCore, function: Function, tensor: object) -> Any:
+    """`mapped` for one operand, spelled out for the ufuncs."""
+    found = operand(device, tensor)
+    if type(function) is not np.ufunc or not is_numeric(function) or found is None or type(found) is list:
+        return mapped(device, function, (tensor,))
+    if type(found) is _ndarray and found.size > MAP_LIMITS.get(function, SMALL):
+        return None
+    result = function(found)
+    return wrap(device, result if type(result) in SCALARS or result.dtype.kind != "O" else as_component(result))
 
 
 def product(device: DeviceCore, function: Function, first: object, second: object) -> Any:
@@ -98,6 +127,12 @@ def product(device: DeviceCore, function: Function, first: object, second: objec
     if not 0 < a.size * b.size <= SMALL and product_work((), (a, b), {}) > SMALL:
         return None
     return wrap(device, function(a, b))
+
+
+def copied(device: DeviceCore, tensor: Handle, order: Any) -> Any:
+    """``tensor.copy(order)`` for a replicated array."""
+    found = contents(tensor._ref)
+    return wrap(device, found.copy(order)) if type(found) is _ndarray and moving(found.size) <= SMALL else None
 
 
 def mapped(device: DeviceCore, function: Function, args: Sequence[object]) -> Any:
@@ -112,7 +147,7 @@ def mapped(device: DeviceCore, function: Function, args: Sequence[object]) -> An
         return None
     if is_sharded:
         return _map_parts(device, function, found)
-    if broadcast_size(found) > SMALL:
+    if broadcast_size(found) > (MAP_LIMITS.get(function, SMALL) if type(function) is np.ufunc else SMALL):
         return None
     result = function(*found)
     return wrap(device, result if type(result) in SCALARS else as_component(result))
@@ -127,7 +162,7 @@ def is_numeric(function: Function) -> bool:
 def _map_parts(device: DeviceCore, function: Function, found: list[Contents]) -> Any:
     count = device._dispatcher.count
     columns = [spread(each, count) for each in found]
-    if sum(map(broadcast_size, zip(*columns))) > SMALL:
+    if sum(map(broadcast_size, zip(*columns))) > SMALL_PARTS:
         return None
     parts = list(map(function, *columns))
     return None if parts[0].dtype.hasobject else wrap_parts(device, parts)
@@ -206,7 +241,8 @@ def on_device(args: Iterable[Any], index: int) -> list[Any]:
     ]
 
 
-def _call(device: DeviceCore, rule: Rule, function: Function, given: Args, named: Kwargs) -> Any:
+def _call(device: DeviceCore, rule: Rule, function: Function, arguments: tuple[Args, Kwargs]) -> Any:
+    given, named = arguments
     arrays: list[Array] = []
     args = tuple(unwrapped(device, given, arrays))
     kwargs = dict(zip(named, unwrapped(device, named.values(), arrays))) if named else named
@@ -215,7 +251,7 @@ def _call(device: DeviceCore, rule: Rule, function: Function, given: Args, named
     if not (arrays or makes_arrays(rule.cost)) or rule.cost(arrays, args, kwargs) > SMALL:
         return None
     result = function(*args, **kwargs)
-    if type(result) in SCALARS:
+    if type(result) in SCALARS or (type(result) is _ndarray and not result.dtype.hasobject):
         return wrap(device, result)
     if rule.has_several_results and isinstance(result, tuple):
         return _like(result, [wrap(device, as_component(each)) for each in result])
@@ -229,7 +265,7 @@ def _call_parts(
     for index in range(device._dispatcher.count):
         here = tuple(on_device(args, index)), dict(zip(kwargs, on_device(kwargs.values(), index))) if kwargs else {}
         calls.append(here)
-        if (work := work + rule.cost(on_device(arrays, index), *here)) > SMALL:
+        if (work := work + rule.cost(on_device(arrays, index), *here)) > SMALL_PARTS:
             return None
     results = [function(*args, **kwargs) for args, kwargs in calls]
     if not (rule.has_several_results and isinstance(results[0], tuple)):
@@ -246,7 +282,7 @@ def call(device: DeviceCore, rule: Rule, function: Function, args: Args, kwargs:
     """``function(*args, **kwargs)`` on each device, or once if every tensor is replicated."""
     if len(args) > rule.positional or (kwargs and not _EFFECTS.isdisjoint(kwargs)):
         return None
-    result = attempt(device, _call, rule, function, args, kwargs)
+    result = attempt(device, _call, rule, function, (args, kwargs))
     if result is None and device._dispatcher.in_flight and caught_up(device, leaves_of(args)):
-        return attempt(device, _call, rule, function, args, kwargs)
+        return attempt(device, _call, rule, function, (args, kwargs))
     return result

@@ -7,19 +7,22 @@ import numpy as np
 
 from .._ops.record import functions_of
 from .._program.types import Args, Function
-from .contents import SCALARS, Contents, contents, operand, wrap, wrap_parts, wrap_view
-from .costs import SMALL, moving, selection_size
+from .contents import SCALARS, Contents, contents, numbers_in, operand, wrap, wrap_parts, wrap_view
+from .costs import SMALL, SMALL_PARTS, moving, selection_size
 from .handle import DeviceCore, Handle
 from .keys import is_basic
 from .quick import NotQuick, Parts, on_device
 from .reference import DEEPEST, NO_KEY
 
 _ndarray = np.ndarray
+_INTEGERS = frozenset({int, *(kind for kind in SCALARS if issubclass(kind, np.integer))})
 
 _ALWAYS_VIEWS = functions_of("transpose matrix_transpose swapaxes moveaxis squeeze expand_dims real flip fliplr flipud")
 _READ_ONLY = frozenset({np.diagonal, np.broadcast_to})
 _MAY_COPY = frozenset({np.reshape, np.ravel})
 VIEWS = frozenset({*_ALWAYS_VIEWS, *_READ_ONLY, *_MAY_COPY})
+_METHODS: dict[Function, Function] = {np.transpose: np.ndarray.transpose, np.reshape: np.ndarray.reshape}
+"""With at most one argument, these are the same in a third of the time."""
 
 
 def sliced(device: DeviceCore, tensor: Handle, key: object) -> Any:
@@ -41,24 +44,26 @@ def sliced(device: DeviceCore, tensor: Handle, key: object) -> Any:
 
 
 def _integer(device: DeviceCore, bound: object) -> int | None:
-    return None if bound is None else operator.index(operand(device, bound))
+    return bound if bound is None or type(bound) is int else operator.index(operand(device, bound))
 
 
 def entries_of(device: DeviceCore, key: object) -> Args:
     """An index as ints, slices, arrays and `Parts`."""
     entries = []
     for entry in key if type(key) is tuple else (key,):
-        if type(entry) is slice:
+        if (kind := type(entry)) in _INTEGERS:
+            entry = int(entry)
+        elif kind is slice:
             entry = slice(_integer(device, entry.start), _integer(device, entry.stop), _integer(device, entry.step))
         elif entry is not None and entry is not Ellipsis:
-            if type(entry) is list and len(entry) <= SMALL and set(map(type, entry)) in ({int}, {bool}):
-                entry = np.array(entry)
+            if kind is list and (numbers := numbers_in(device, entry)):
+                entry = np.array(numbers)
             entry = operand(device, entry)
-            if type(entry) is list and all(type(part) is _ndarray and part.ndim for part in entry):
-                entry = Parts(entry)
-            elif type(entry) is int or isinstance(entry, np.integer):
+            if (kind := type(entry)) in _INTEGERS:
                 entry = int(entry)
-            elif type(entry) is not _ndarray or not entry.ndim:
+            elif kind is list and all(type(part) is _ndarray and part.ndim for part in entry):
+                entry = Parts(entry)
+            elif kind is not _ndarray or not entry.ndim:
                 raise NotQuick
         entries.append(entry)
     return tuple(entries)
@@ -75,6 +80,10 @@ def indexed(device: DeviceCore, tensor: Handle, key: object) -> Any:
     """``tensor[key]`` for any index."""
     if (found := contents(tensor._ref)) is None:
         return None
+    if type(found) is _ndarray and type(key) is not tuple and type(index := operand(device, key)) is _ndarray:
+        # A mask or an index array alone is the commonest case. No selection is larger than this product.
+        if index.ndim and index.size * (found.size // len(found)) <= SMALL:
+            return wrap(device, found[index])
     entries = entries_of(device, key)
     if is_basic(entries):
         return sliced(device, tensor, entries)
@@ -83,7 +92,7 @@ def indexed(device: DeviceCore, tensor: Handle, key: object) -> Any:
     count = device._dispatcher.count
     arrays = found if type(found) is list else [found] * count
     keys = [tuple(on_device(entries, index)) for index in range(count)]
-    if sum(map(selection_work, arrays, keys)) > SMALL:
+    if sum(map(selection_work, arrays, keys)) > SMALL_PARTS:
         return None
     return wrap_parts(device, list(map(operator.getitem, arrays, keys)))
 
@@ -97,7 +106,7 @@ def viewed(device: DeviceCore, tensor: Handle, function: Function, args: Args) -
         may_copy = function in _MAY_COPY and not array.flags.c_contiguous
         if type(array) is not _ndarray or (may_copy and moving(array.size * len(arrays)) > SMALL):
             return None
-        if type(result := function(array, *args)) is not _ndarray:
+        if type(result := (_METHODS.get(function, function) if len(args) < 2 else function)(array, *args)) is not _ndarray:
             return None
         results.append(result)
         copies += may_copy and not np.may_share_memory(result, array)

@@ -12,8 +12,8 @@ import numpy as np
 
 from .._program.types import Args, Array, Function, Kwargs
 from .._runtime.waiting import atomically
-from .contents import claim, operand, spread
-from .costs import SMALL, moving
+from .contents import claim, numbers_in, operand, spread
+from .costs import SMALL, SMALL_PARTS, moving
 from .handle import DeviceCore, Handle
 from .keys import is_basic
 from .quick import Parts, on_device, unwrapped
@@ -37,12 +37,12 @@ def assigned(device: DeviceCore, tensor: Handle, key: Any, value: object) -> boo
     dispatcher = device._dispatcher
     if (found := claim(dispatcher, tensor._ref)) is None:
         return None
-    if type(value) is list and len(value) <= SMALL and set(map(type, value)) <= {int, float}:
+    if type(value) is list and (numbers := numbers_in(device, value)):
         # Converted first, since NumPy would write the entries that come before a bad one.
-        value = np.array(value, (found[0] if type(found) is list else found).dtype)
-    if (source := operand(device, value)) is None:
+        value = np.array(numbers, (found[0] if type(found) is list else found).dtype)
+    if (source := value if type(value) is float else operand(device, value)) is None:
         return None
-    if not (is_view := is_basic(key)):
+    if not (is_view := type(key) is int or is_basic(key)):
         is_view = is_basic(key := entries_of(device, key))
     if type(found) is list:
         return _assign_parts(device, found, key, is_view, source)
@@ -64,7 +64,7 @@ def _assign_parts(device: DeviceCore, arrays: list[Array], key: Any, is_view: bo
     else:
         keys = [tuple(on_device(key, index)) for index in range(count)]
         work = sum(map(selection_work, arrays, keys))
-    if work > SMALL:
+    if work > SMALL_PARTS:
         return None
     _all_or_none(arrays, keys, [*map(partial, [operator.setitem] * count, arrays, keys, spread(source, count))])
     device._dispatcher.last_id += 1
@@ -77,7 +77,7 @@ def updated(device: DeviceCore, ufunc: np.ufunc, tensor: Handle, other: object) 
     if (found := claim(dispatcher, tensor._ref)) is None or (source := operand(device, other)) is None:
         return None
     if type(found) is list:
-        if sum([array.size for array in found]) > SMALL:
+        if sum([array.size for array in found]) > SMALL_PARTS:
             return None
         count = len(found)
         _all_or_none(found, [...] * count, [*map(partial, [ufunc] * count, found, spread(source, count), found)])
@@ -94,8 +94,9 @@ def updated(device: DeviceCore, ufunc: np.ufunc, tensor: Handle, other: object) 
     return True
 
 
-def written(device: DeviceCore, function: Function, tensor: Handle, given: Args, named: Kwargs) -> bool | None:
+def written(device: DeviceCore, function: Function, tensor: Handle, arguments: tuple[Args, Kwargs]) -> bool | None:
     """Any call that writes `tensor`, which is among its arguments."""
+    given, named = arguments
     dispatcher = device._dispatcher
     if (found := claim(dispatcher, tensor._ref)) is None:
         return None
@@ -104,8 +105,9 @@ def written(device: DeviceCore, function: Function, tensor: Handle, given: Args,
     if type(found) is not list and Parts in map(type, arrays):
         return None
     targets, writes = found if type(found) is list else [found], []
+    limit = SMALL_PARTS if type(found) is list else SMALL
     for index in range(len(targets)):
-        if max([array.size for array in on_device(arrays, index)]) * len(targets) > SMALL:
+        if max([array.size for array in on_device(arrays, index)]) * len(targets) > limit:
             return None
         writes.append(partial(function, *on_device(args, index), **dict(zip(named, on_device(values, index)))))
     _all_or_none(targets, [...] * len(targets), writes)

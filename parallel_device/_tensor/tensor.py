@@ -254,6 +254,8 @@ class ParallelTensor(Operators, Methods, Conversions):
         if shapes[0] and shapes[0][0] is not None and shapes.count(shapes[0]) == len(shapes):
             return shapes[0][0]
         if not all(shapes):
+            if (text := self._text()) is not None:
+                return len(text)
             raise TypeError("len() of unsized object")
         if len({shape[0] for shape in shapes}) > 1 or shapes[0][0] is None:
             raise ValueError(f"The components differ in length, so there is no one len(): got {shapes}. Use .shapes.")
@@ -264,8 +266,8 @@ class ParallelTensor(Operators, Methods, Conversions):
             raise TypeError("iteration over a 0-d array")
         return map(self.__getitem__, range(len(self)))
 
-    def __contains__(self, item: object) -> bool:
-        return bool((self == item).any())
+    def __contains__(self, item: Any) -> bool:
+        return bool((self == item).any()) if (text := self._text()) is None else item in text
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: object, **kwargs: object) -> Any:
         return call_ufunc(self._device, ufunc, method, inputs, kwargs)

@@ -65,7 +65,7 @@ def call_ufunc(device: DeviceCore, ufunc: np.ufunc, method: str, inputs: Args, k
     if not outs or any(out is None for out in outs):
         outs = _complete(device, function, inputs, kwargs, outs or (None,) * ufunc.nout)
     if is_map and not kwargs and quick.is_numeric(ufunc):
-        if quick.attempt(device, written, ufunc, outs[0], inputs, {"out": outs[0]}):
+        if quick.attempt(device, written, ufunc, outs[0], (inputs, {"out": outs[0]})):
             return outs[0]
     marked = tuple(map(target, outs))
     if is_map and not kwargs:

@@ -78,7 +78,7 @@ def _write_now(device: DeviceCore, function: Function, args: Sequence[Any], kwar
         return False
     given = tuple([each.tensor if type(each) is Target else each for each in args])
     named = {name: each.tensor if type(each) is Target else each for name, each in kwargs.items()}
-    call = device, written, function, targets[0], given, named
+    call = device, written, function, targets[0], (given, named)
     return bool(attempt(*call) or (caught_up(device, leaves_of((given, named))) and attempt(*call)))
 
 

@@ -261,3 +261,9 @@ assert_type(np.float32(1), numpy.float32)
 """)
     result = run_python("-m", "mypy", "--follow-imports=silent", program, cwd=ROOT)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_comparisons_of_whole_arrays_give_pythons_bool():
+    x = np.arange(3.0)
+    assert np.allclose(x, x) is True
+    assert np.array_equal(x, x + 1) is False

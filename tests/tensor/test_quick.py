@@ -1,9 +1,12 @@
 """Small ops on finished tensors are NumPy's own calls, and nobody can tell but by the clock."""
 
+import itertools
+import operator
 import pickle
 import threading
 import tracemalloc
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -40,6 +43,7 @@ def placed(dev, how):
         "r = np.where(x > 0.5, x, 0).sum(0) @ x ** 2",
         "r = np.concatenate([x, HOST]).mean(axis=1, keepdims=True)",
         "r = np.nonzero(x > 0.5)[1].astype('f4')",
+        "r = x.copy('F').T.reshape(-1); x[0] = r[:6]",
         "r = np.add(x, 1, out=x); x.sort(); np.add.at(x, 0, 1)",
     ],
 )
@@ -135,3 +139,127 @@ def test_only_a_replicated_tensor_pickles(cpus, protocol):
     assert_array_equal(back, HOST)
     with pytest.raises(TypeError, match="not replicated"):
         pickle.dumps(cpus.shard(HOST), protocol)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "p = x[:, 0].argmax(); x[[0, p]] = x[[p, 0]]; r = x[[p, np.int8(1)]]",
+        "x[0, :2] = [x[1, 1], 2]; r = np.dot(x[5, :9], x[:9, 5])",
+        "x[1:-1] -= 0.5 * (x[2:] + x[:-2]); r = np.minimum(x, np.add.outer(x[:, 0], x[0]))",
+    ],
+)
+def test_ops_on_whole_arrays_of_middling_size_take_no_step(cpus, monkeypatch, source):
+    host = np.random.default_rng(0).random((200, 200))
+    names = {"np": np, "x": cpus.replicate(host)}
+    with monkeypatch.context() as patch:
+        patch.setattr(cpus._dispatcher, "dispatch", lambda op: pytest.fail(f"{op.name} was dispatched"))
+        exec(source, names)
+    exec(source, expected := {"np": np, "x": host})
+    for name in "rx":
+        assert_array_equal(np.asarray(names[name]), expected[name], strict=True)
+
+
+@pytest.mark.parametrize("name", "add sub mul truediv floordiv mod lshift rshift and_ or_ xor lt le gt ge eq ne".split())
+def test_operators_on_scalars_are_numpys(cpus, name):
+    function = getattr(operator, name)
+    scalars = [np.True_, np.uint8(200), np.int32(-7), np.uint64(3), np.float32(0.1), np.float64(-2.5)]
+    for first, second in itertools.product(scalars, [*scalars, True, 3, 0.3]):
+        tensor = cpus.replicate(np.array([first]))[0]
+        for order in (1, -1):
+            with np.errstate(all="ignore"):
+                try:
+                    expected = function(*(first, second)[::order])
+                except TypeError:
+                    with pytest.raises(TypeError):
+                        function(*(tensor, second)[::order])
+                else:
+                    assert_array_equal(np.asarray(function(*(tensor, second)[::order])), expected, strict=True)
+
+
+WRITES = ["x[1] = 7", "x[:4] += 1", "v = x[2:5]; v *= 2", "x[[0, 3]] = -1", "np.negative(x[:3], out=x[:3])", "x += 1"]
+
+
+@pytest.mark.parametrize("size", [8, 2**18])
+@pytest.mark.parametrize("source", WRITES)
+@pytest.mark.parametrize("collective", [pdev.all_reduce, pdev.all_gather, pdev.broadcast])
+def test_a_write_after_a_collective_reaches_every_device_and_nothing_else(collective, source, size):
+    with pdev.ParallelDevice(3) as dev:
+        parts = [np.arange(size) + index for index in range(3)]
+        given = dev.pack(parts)
+        x = collective(given).wait()
+        expected = np.array(x)
+        lent = dev.unpack(x)[1]
+        for _ in range(2):  # The second finds the memory that the first left.
+            exec(source, {"np": np, "x": x})
+            exec(source, {"np": np, "x": expected})
+        for got in [*dev.unpack(x), *dev.unpack(x + dev.pack([0, 0, 0])), *dev.unpack(dev.run(np.copy, x))]:
+            assert_array_equal(got, expected)
+        assert_array_equal(dev.unpack(given), parts)
+        assert_array_equal(lent, np.asarray(collective(given)))
+
+
+WATCHERS = {
+    "asarray": lambda dev, x: np.asarray(x),
+    "part of asarray": lambda dev, x: np.asarray(x[:4])[1:],
+    "unpack": lambda dev, x: dev.unpack(x)[-1],
+    "buffer": lambda dev, x: x.data,
+    "dlpack": lambda dev, x: np.from_dlpack(x, copy=False),
+    "shard": lambda dev, x: dev.shard(x),
+    "broadcast": lambda dev, x: pdev.broadcast(x),
+    "identity": lambda dev, x: dev.run(lambda part: part, x),
+    "variable": lambda dev, x: pdev.Variable(x),
+    "copy": lambda dev, x: x.copy(),
+}
+
+
+@pytest.mark.parametrize("size", [8, 2**18])
+@pytest.mark.parametrize("watcher", WATCHERS)
+def test_a_write_is_hidden_from_whatever_saw_the_memory_earlier(cpus, watcher, size):
+    def look(seen):
+        return np.concatenate(cpus.unpack(seen + 0)) if hasattr(seen, "device") and seen.device is cpus else np.array(seen)
+
+    for source in WRITES:
+        x = (cpus.replicate(np.arange(float(size))) + 1).wait()
+        seen = WATCHERS[watcher](cpus, x)
+        before = look(seen)
+        exec(source, {"np": np, "x": x})
+        exec(source, expected := {"np": np, "x": np.arange(float(size)) + 1})
+        assert_array_equal(np.asarray(x), expected["x"])
+        assert_array_equal(look(seen), before, err_msg=source)
+
+
+@pytest.mark.parametrize("size", [8, 2**18])
+@pytest.mark.parametrize("source", WRITES)
+def test_a_write_is_hidden_from_a_tape(cpus, source, size):
+    host = np.arange(float(size))
+    w, x = cpus.replicate(np.ones(size)), cpus.replicate(host) + 0
+    with pdev.GradientTape() as tape:
+        tape.watch(w)
+        loss = (w * x).sum()
+    loss.wait()
+    exec(source, {"np": np, "x": x})
+    assert_array_equal(np.asarray(tape.gradient(loss, w)), host)
+
+
+@pytest.mark.parametrize("size", [8, 2**18])
+@pytest.mark.parametrize(
+    "source", ["x + 1", "x.sum()", "x[3]", "x[x > 2]", "x @ x", "np.sort(x)", "x.copy()", "np.concatenate([x, x])"]
+)
+def test_a_finished_op_holds_none_of_its_arguments(cpus, source, size):
+    host = np.arange(float(size))
+    memory, x = weakref.ref(host), cpus.replicate(host, copy=False)
+    result = eval(source, {"np": np, "x": x}).wait()
+    del host, x
+    cpus.wait()
+    assert memory() is None
+    assert result.is_ready()
+
+
+def test_scalars_have_the_methods_of_their_kind(cpus):
+    source = "x[0].is_integer(), x[1].as_integer_ratio(), k[0].bit_count(), s[0].upper(), f\"{s[0]:>5}\", {s[0]: 1}[s[0]], len(s[0]), 'b' in s[0]"
+    arrays = {"x": np.array([2.0, 0.5]), "k": np.array([7]), "s": np.array(["abc"])}
+    tensors = {name: cpus.replicate(array) for name, array in arrays.items()}
+    assert eval(source, dict(tensors)) == eval(source, arrays)
+    assert not hasattr(tensors["s"], "upper")
+    assert not hasattr(tensors["x"][0], "upper")

@@ -163,6 +163,17 @@ def _load(*args: Any, **kwargs: Any) -> Any:
     return placed(box)
 
 
+def _answering(function: Function) -> Function:
+    """For functions whose result is Python's own `bool`, which programs test with ``is`` and write as JSON."""
+    inner = _dispatching(function)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = inner(*args, **kwargs)
+        return bool(result) if isinstance(result, Handle) and result._ref.get().replicated else result
+
+    return call
+
+
 def _isscalar(element: object) -> bool:
     return element._spec().scalar if isinstance(element, Handle) else np.isscalar(element)
 
@@ -171,6 +182,7 @@ _WRAPPERS: dict[Function, Function] = {
     **dict.fromkeys(_CONVERSIONS, _converting),
     **dict.fromkeys(_TAKE_CALLBACKS, _with_callbacks),
     **dict.fromkeys(functions_of("zeros empty ones full"), _filling),
+    **dict.fromkeys(functions_of("allclose array_equal array_equiv"), _answering),
     np.load: lambda _: _load,
     np.isscalar: lambda _: _isscalar,
 }

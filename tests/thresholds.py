@@ -12,7 +12,7 @@ from parallel_device._ops.division import axes
 
 COUNTS = (1, 2, 3, 8)
 
-_QUEUED = {"_tensor": {"SMALL": 0, "TINY": 0}}
+_QUEUED = {"_tensor": {"SMALL": 0, "SMALL_PARTS": 0, "TINY": 0, "LARGEST": 0}}
 _DIVIDED = _QUEUED | {
     "_backends.cpu": {"DIVIDED": 2},
     "_ops.division": {
@@ -32,9 +32,9 @@ _SETTINGS = {
     "divided": _DIVIDED,
     "fused": _FUSED,
     "compiled": _FUSED | {"_compiler.engine": {"HOT": 0}},
+    "sketched": _FUSED | {"_compiler.engine": {"HOT": 0}, "_tensor": {"SKETCHED": 1}},
 }
 PATHS = tuple(_SETTINGS)
-"""Each is above one more threshold than the last."""
 
 
 def open_team(count, **options):

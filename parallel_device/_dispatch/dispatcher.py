@@ -32,6 +32,7 @@ from .backend import Backend
 from .monitor import Monitor
 from .pace import AHEAD, AWAITED, BRIEF, LONGEST_WINDOW, Pace
 from .publish import new_values, read_inputs, written_values
+from .sketch import Sketch
 from .value import Request, Value
 from .window import MOST_STEPS, Changes, Window
 
@@ -39,13 +40,13 @@ T = TypeVar("T")
 
 _HEAD_START_SECONDS = 1e-4
 
-_LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
+LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
 
 
 def call_site() -> Site:
     """The innermost line that is the user's."""
     frame = sys._getframe(2)
-    while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back is not None:
+    while frame.f_code.co_filename.startswith(LIBRARIES) and frame.f_back is not None:
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
 
@@ -78,6 +79,8 @@ class Dispatcher:
         a profile is open, or the device is closed."""
         self.functions: set[Step] = set()
         """The unfinished steps that run a user's code."""
+        self.sketch = Sketch(backend, self.monitor, self._publish_sketched)
+        self.can_sketch = self._fuses and admission.op_limit >= MOST_STEPS
         self._window = Window(backend)
         self._pace = Pace()
 
@@ -102,11 +105,20 @@ class Dispatcher:
 
     def review_quick(self) -> None:
         """Set `allows_quick`, under the lock, after a change to what it depends on."""
+        self.settle()
         self.allows_quick = self.backend.runs_inline and not (self.functions or self.closed or self.monitor.traces)
 
-    def is_idle(self) -> bool:
-        """Whether the holder of the lock may run a step itself."""
-        return self.allows_quick and not self.in_flight
+    def settle(self) -> None:
+        """Under the lock: compute the sketched ops, or make steps of them."""
+        if self.sketch.entries:
+            if self.is_forked:
+                self.check_open()
+            self.sketch.settle()
+
+    def watch(self) -> None:
+        """Under the lock: have the housekeeping thread start what is held back, after a moment of silence."""
+        if not self._window.is_watched:
+            atomically(partial(self.keeper.put, True), partial(setattr, self._window, "is_watched", True))
 
     def dispatch(self, op: Request) -> list[Value]:
         """Give an op to every device. Waits only at the in-flight limits, or if its error has to be raised here."""
@@ -161,11 +173,18 @@ class Dispatcher:
     def _publish(self, op: Request, site: Site, can_wait: bool) -> list[Value] | None:
         if self.closed is not None:
             raise DeviceClosedError(self.closed)
+        self.settle()
         if self.admission.is_full(len(self.in_flight), self.last_id):
             atomically(*self._window.sends())
             return None
+        return self._add_step(op, site, contextvars.copy_context(), can_wait)
+
+    def _publish_sketched(self, op: Request, site: Site, context: contextvars.Context) -> list[Value]:
+        return self._add_step(op, site, context, True)
+
+    def _add_step(self, op: Request, site: Site, context: contextvars.Context, can_wait: bool) -> list[Value]:
         self.last_id += 1
-        step = op.step = Step(self.last_id, op.name, site, contextvars.copy_context())
+        step = op.step = Step(self.last_id, op.name, site, context)
         replicated = read_inputs(op, step)
         changes: Changes = []
         if op.targets:
@@ -211,8 +230,7 @@ class Dispatcher:
             atomically(*changes, partial(window.work.append, work))
             window.seconds += step.seconds
         elif is_held:
-            if not window.is_watched:
-                changes += [partial(self.keeper.put, True), partial(setattr, window, "is_watched", True)]
+            self.watch()
             atomically(*changes, *window.opens(work, is_whole, can_join))
             window.seconds = step.seconds
         else:
@@ -255,15 +273,17 @@ class Dispatcher:
         return not self.in_flight
 
     def flush_if_silent(self, seen: int) -> int:
-        """Flush if step `seen` is still the last that is held back. Returns the id of the last one now, or 0."""
-        last = self._window.work[-1:]
-        if last and last[0][0].id == seen:
+        """Start what is held back if op `seen` is still the last. Returns the last one's id, or 0 if none is held."""
+        held = self._window.work[-1:]
+        last = held[0][0].id if held else self.last_id if self.sketch.entries else 0
+        if last and last == seen:
+            self.locked(self.settle)
             self.flush()
-        return last[0][0].id if last else 0
+        return last
 
     def stop_watching(self) -> bool:
         """Called by the housekeeping thread, under the lock. False if there is still something to watch."""
-        self._window.is_watched = bool(self._window.work)
+        self._window.is_watched = bool(self._window.work or self.sketch.entries)
         return not self._window.is_watched
 
     def _run_here(self, batch: Batch) -> None:

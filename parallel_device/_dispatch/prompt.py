@@ -24,7 +24,7 @@ def _can_fail(request: Request) -> bool:
     return op.kind not in _SAFE_KINDS if op.can_fail is None else op.can_fail
 
 
-def _is_strict() -> bool:
+def is_strict() -> bool:
     """Whether a floating-point error would be an exception or a callback."""
     if not _QUIET_MODES.issuperset(np.geterr().values()):
         return True
@@ -39,5 +39,5 @@ def _is_strict() -> bool:
 def is_prompt(request: Request) -> bool:
     """Whether its error must be raised at the call."""
     if isinstance(function := request.instruction.function, Routine):
-        return not function.is_function and (function.can_fail or _is_strict())
-    return _can_fail(request) or _is_strict()
+        return not function.is_function and (function.can_fail or is_strict())
+    return _can_fail(request) or is_strict()

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from .._program.spec import Form, dense_form
-from .._program.types import Args, Array, Component, Function, Kwargs
+from .._program.types import Args, Array, Component, DType, Function, Kwargs
 from .call import Cast, scalar_power
 from .division.pieces import by_pieces
 from .inference import by_miniature, call_on, checked, empty_stand_in, forms_in, in_c_order
@@ -41,6 +41,17 @@ def written_by_ufunc(function: Function, args: Args, kwargs: Kwargs) -> list[For
         if out.shape != shape:
             raise ValueError(f"The output of {function.__name__} has shape {out.shape}, but the result has {shape}.")
     return []
+
+
+_SHORTCUTS: dict[object, np.ufunc] = {(int, 2): np.square, (int, -1): np.reciprocal, (float, 0.5): np.sqrt}
+
+
+def power_call(dtype: DType | None, base: object, exponent: object) -> tuple[np.ufunc, list[object]]:
+    """The ufunc and operands with which NumPy computes ``base ** exponent``, if `base` is an array of `dtype`."""
+    shortcut = _SHORTCUTS.get((type(exponent), exponent)) if type(exponent) in (int, float) else None
+    if shortcut and dtype is not None and (shortcut is np.square or dtype.kind in "fc"):
+        return shortcut, [base]
+    return np.power, [base, exponent]
 
 
 MAP = Op(Kind.MAP, _elementwise, divide=by_pieces)

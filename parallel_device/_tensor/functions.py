@@ -26,6 +26,7 @@ from .handle import DeviceCore, Handle, Tensor
 from .operands import as_array, concrete, target
 from .pending import start
 from .quick_views import VIEWS
+from .sketching import reduced
 from .ufuncs import into_host_array, on_the_host
 from .writes import assign, copyto, fits_out, valid_mutation, write
 
@@ -34,6 +35,12 @@ _ROUND_KEEPS_INTEGERS = np.lib.NumpyVersion(np.__version__) < "2.4.0"
 
 
 def call_function(device: DeviceCore, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    if function is np.dot and len(args) == 2 and not kwargs:
+        if (result := quick.attempt(device, quick.product, np.ndarray.dot, *args)) is not None:
+            return result
+    if len(args) == 1 and isinstance(args[0], Handle) and args[0]._ref.mark and op_of(function).kind is Kind.REDUCTION:
+        if (result := quick.attempt(device, reduced, function, args[0], kwargs)) is not None:
+            return result
     if function not in _HANDLERS and (rule := quick.rule_of(function)):
         if (result := quick.call(device, rule, function, args, kwargs)) is not None:
             return result

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._dispatch.dispatcher import Dispatcher
+from .._dispatch.marks import Mark
 from .._dispatch.results import spec_of_value, wait_step
 from .._dispatch.value import Request, Value
 from .._ops.call import pick
@@ -72,8 +73,10 @@ class Reference:
     value: Value = _FirstValue()  # type: ignore[assignment]
     loose: Any = None
     """Until it has a value: a finished array or scalar if it is replicated, or else a list of one per device."""
+    mark: Mark | None = None
+    """Set while it is the result of a sketched op."""
     dispatcher: Dispatcher
-    """Set if it began loose."""
+    """Set if it began loose or sketched."""
     view: View | None = None
     """Set once a view has a value."""
     key: Any = NO_KEY
@@ -126,6 +129,8 @@ class Reference:
 
     def _fasten(self) -> Value:
         """Give a loose reference its value, under the dispatch lock."""
+        if self.mark is not None:
+            self.dispatcher.settle()
         if (loose := self.loose) is not None:
             if type(loose) is list:
                 value = Value(Cell(loose), describe(loose), False)

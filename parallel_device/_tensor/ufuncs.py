@@ -7,7 +7,7 @@ import numpy as np
 
 from .._ops.call import name_of, scalar_power
 from .._ops.inference import call_on, empty_stand_in
-from .._ops.maps import written_by_ufunc
+from .._ops.maps import power_call, written_by_ufunc
 from .._ops.record import Kind, op_of
 from .._program.layout import read_only
 from .._program.spec import Form
@@ -68,12 +68,8 @@ def call_ufunc(device: DeviceCore, ufunc: np.ufunc, method: str, inputs: Args, k
 
     if not outs or any(out is None for out in outs):
         outs = _complete(device, function, inputs, kwargs, outs or (None,) * ufunc.nout)
-    if (
-        is_map
-        and not kwargs
-        and quick.is_numeric(ufunc)
-        and quick.attempt(device, written, ufunc, outs[0], inputs, {"out": outs[0]})
-    ):
+    is_plain = is_map and not kwargs and quick.is_numeric(ufunc)
+    if is_plain and quick.attempt(device, written, ufunc, outs[0], (inputs, {"out": outs[0]})):
         return outs[0]
     marked = tuple(map(target, outs))
     if is_map and not kwargs:
@@ -116,9 +112,6 @@ def _at(device: DeviceCore, function: Function, array: Handle, key: object, *ope
     write(device, function, (marked, entries, *operands), {}, _at_types, touched=selected.total if selected else None)
 
 
-_SHORTCUTS = {(int, 2): np.square, (int, -1): np.reciprocal, (float, 0.5): np.sqrt}
-
-
 def power(tensor: Handle, base: object, exponent: Any, out: Handle | None = None) -> Any:
     """``base ** exponent``, which NumPy does not always compute as ``np.power`` does."""
     device = tensor._device
@@ -130,9 +123,6 @@ def power(tensor: Handle, base: object, exponent: Any, out: Handle | None = None
     is_number = [isinstance(each, Handle | int | float | complex | np.generic) for each in (base, exponent)]
     if all(is_number) and all(spec is not None and spec.scalar for spec in specs):
         return apply(device, scalar_power, (base, exponent), name="power")
-    ufunc, inputs = np.power, (base, exponent)
-    if base is tensor and type(exponent) in (int, float):
-        shortcut = _SHORTCUTS.get((type(exponent), exponent))
-        if shortcut is np.square or (shortcut and tensor._spec().dtype.kind in "fc"):
-            ufunc, inputs = shortcut, (base,)  # type: ignore[assignment]
-    return call_ufunc(device, ufunc, "__call__", inputs, {} if out is None else {"out": (out,)})
+    may_shorten = base is tensor and type(exponent) in (int, float)
+    ufunc, inputs = power_call(tensor._spec().dtype if may_shorten else None, base, exponent)
+    return call_ufunc(device, ufunc, "__call__", tuple(inputs), {} if out is None else {"out": (out,)})

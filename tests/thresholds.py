@@ -12,7 +12,7 @@ from parallel_device._ops.division import axes
 
 COUNTS = (1, 2, 3, 8)
 
-_QUEUED = {"_tensor": {"SMALL": 0, "SMALL_PARTS": 0, "TINY": 0, "LARGEST": 0}}
+_QUEUED = {"_tensor": {"SMALL": 0, "SMALL_PARTS": 0, "TINY": 0, "SKETCHED": 0, "LARGEST": 0}}
 _DIVIDED = _QUEUED | {
     "_backends.cpu": {"DIVIDED": 2},
     "_ops.division": {

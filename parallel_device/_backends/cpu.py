@@ -7,7 +7,6 @@ It has the team to itself. Other batches are run by each slot's worker, or by th
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextvars import copy_context
 from functools import partial
 
 import numpy as np
@@ -191,7 +190,7 @@ class CpuBackend(LocalBackend):
             return None
         for stage in stages:
             if isinstance(stage, int):
-                if not copy_context().run(self._compute_line, lines[stage], registers).isdisjoint(heeded):
+                if not self._compute_line(lines[stage], registers).isdisjoint(heeded):
                     return None
                 continue
             outcome = self.engine.launch(stage, registers, heeded.intersection, True, is_write and stage is last)

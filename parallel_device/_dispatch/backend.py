@@ -35,7 +35,7 @@ class Backend(ABC):
     """Serves all the slots of one ParallelDevice. The defaults suit arrays that are not NumPy's."""
 
     runs_inline = False
-    """Any thread may compute on its finished components. It takes whole batches, and runs work on the caller's thread."""
+    """Any thread may compute on its finished components. It takes whole batches, and lends its lead."""
 
     def __init__(self, slots: Sequence[Slot], options: Options) -> None:
         self.slots = slots

@@ -138,9 +138,15 @@ class Sketch:
         if len(shapes) > _MOST_SHAPES and shapes[shape] < _FAMILIAR:
             return None
         inputs = self._inputs
-        numbers = iter([~place for place in range(len(last.inputs), len(inputs)) if type(inputs[place]) is not _ndarray])
+        numbers = iter(
+            [~place for place in range(len(last.inputs), len(inputs)) if type(inputs[place]) is not _ndarray]
+        )
         registers = [
-            each.register if type(each) is Mark else self._registers[id(each)] if type(each) is _ndarray else next(numbers)
+            each.register
+            if type(each) is Mark
+            else self._registers[id(each)]
+            if type(each) is _ndarray
+            else next(numbers)
             for each in operands
         ]
         last.next[key] = last.followed_by(function, options, registers, inputs, len(self._backend.slots))
@@ -209,7 +215,8 @@ class Sketch:
         """The registers after the team has run the lines. `None` if they have to be run one by one."""
         registers, began = self._blank(mark), perf_counter()
         heeded = set() if self._assignment or self._heeded is None else self._heeded
-        fused = self._backend.compute(mark.lines, mark.schedule(kept), registers, heeded, is_write)
+        # In a context of its own, so that Ctrl-C cannot leave the caller's errstate changed.
+        fused = copy_context().run(self._backend.compute, mark.lines, mark.schedule(kept), registers, heeded, is_write)
         if fused is None:
             return None
         self._monitor.ops_fused += fused
@@ -242,14 +249,16 @@ class Sketch:
     def _promote(self) -> None:
         count, entries, inputs = len(self._backend.slots), self.entries, self._inputs
         values: dict[int, Value] = {}
-        for place, each in enumerate(inputs):
+        for position, each in enumerate(inputs):
             if not isinstance(each, NUMBER_TYPES):
-                values[~place] = Value(Cell([each] * count), spec_of([form_of(each)] * count), True)
+                values[~position] = Value(Cell([each] * count), spec_of([form_of(each)] * count), True)
         for mark, result, place in entries:
             instruction, operands, _ = mark.lines[-1]
             arrays = [values[register] for register, _ in operands if register in values]
             numbers = tuple([inputs[~register] for register, _ in operands if register not in values])
-            request = Request(name_of(instruction.function), instruction, arrays, [mark.spec], None, False, True, numbers)
+            request = Request(
+                name_of(instruction.function), instruction, arrays, [mark.spec], None, False, True, numbers
+            )
             (values[mark.register],) = self._publish(request, _site(place), self._context)
             if result.mark is not None:
                 result.value, result.mark = values[mark.register], None

@@ -50,7 +50,9 @@ _ON_REALS: dict[Function, Function] = {
 """On two real scalars these give the ufunc's bits in a tenth of its time."""
 
 
-def attempt(device: DeviceCore, function: Callable[..., Any], a: object, b: object = _ABSENT, c: object = _ABSENT) -> Any:
+def attempt(
+    device: DeviceCore, function: Callable[..., Any], a: object, b: object = _ABSENT, c: object = _ABSENT
+) -> Any:
     """``function(device, a[, b[, c]])`` under the dispatch lock, if ops may be quick and it raises nothing.
 
     The arguments are spelled out because a call with ``*args`` would add a sixth to the time of an op.
@@ -97,11 +99,15 @@ def binary(device: DeviceCore, ufunc: Function, first: Any, second: Any) -> Any:
         return None
     left, right = type(a), type(b)
     if left is list or right is list:
-        return _mapped_now(device, ufunc, (first, second)) if Mark in (left, right) else _map_parts(device, ufunc, [a, b])
+        return (
+            _mapped_now(device, ufunc, (first, second)) if Mark in (left, right) else _map_parts(device, ufunc, [a, b])
+        )
     if left is Mark or right is Mark:
         return _larger(device, ufunc, (first, second), [a, b])
     if left is _ndarray:
-        if a.size > SKETCHED or (right is _ndarray and a.size * b.size > SKETCHED and broadcast_size((a, b)) > SKETCHED):
+        if a.size > SKETCHED or (
+            right is _ndarray and a.size * b.size > SKETCHED and broadcast_size((a, b)) > SKETCHED
+        ):
             return _larger(device, ufunc, (first, second), [a, b])
     elif right is _ndarray:
         if b.size > SKETCHED:

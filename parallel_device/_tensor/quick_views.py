@@ -106,7 +106,10 @@ def viewed(device: DeviceCore, tensor: Handle, function: Function, args: Args) -
         may_copy = function in _MAY_COPY and not array.flags.c_contiguous
         if type(array) is not _ndarray or (may_copy and moving(array.size * len(arrays)) > SMALL):
             return None
-        if type(result := (_METHODS.get(function, function) if len(args) < 2 else function)(array, *args)) is not _ndarray:
+        if (
+            type(result := (_METHODS.get(function, function) if len(args) < 2 else function)(array, *args))
+            is not _ndarray
+        ):
             return None
         results.append(result)
         copies += may_copy and not np.may_share_memory(result, array)

@@ -64,6 +64,9 @@ def assigned(device: DeviceCore, tensor: Handle, key: Any, value: object) -> boo
         return _assign_parts(device, found, key, is_view, source)
     if type(source) is list or not (is_view or Parts not in map(type, key)):
         return None  # The tensor stops being replicated.
+    is_long_copy = is_view and type(source) is _ndarray and source.size > SKETCHED
+    if is_long_copy and sketching.written(device, Cast(found.dtype), [source], found[key]):
+        return True
     may_be_long = found.size > SMALL or not is_view
     if may_be_long and (moving(found[key].size) if is_view else selection_work(found, key)) > SMALL:
         return None

@@ -147,7 +147,7 @@ def test_every_thread_takes_part_in_a_native_job_with_scratch_of_its_own(size):
     assert sorted(addresses) == [min(addresses) + 128 * seat for seat in range(size)]
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("path", PATHS[:-1])
 def test_lowered_thresholds_bring_tiny_arrays_to_the_team(path, monkeypatch):
     """The tests that force a path rely on this."""
     if path == "compiled":

@@ -160,7 +160,9 @@ def test_ops_on_whole_arrays_of_middling_size_take_no_step(cpus, monkeypatch, so
         assert_array_equal(np.asarray(names[name]), expected[name], strict=True)
 
 
-@pytest.mark.parametrize("name", "add sub mul truediv floordiv mod lshift rshift and_ or_ xor lt le gt ge eq ne".split())
+@pytest.mark.parametrize(
+    "name", "add sub mul truediv floordiv mod lshift rshift and_ or_ xor lt le gt ge eq ne".split()
+)
 def test_operators_on_scalars_are_numpys(cpus, name):
     function = getattr(operator, name)
     scalars = [np.True_, np.uint8(200), np.int32(-7), np.uint64(3), np.float32(0.1), np.float64(-2.5)]
@@ -217,7 +219,9 @@ WATCHERS = {
 @pytest.mark.parametrize("watcher", WATCHERS)
 def test_a_write_is_hidden_from_whatever_saw_the_memory_earlier(cpus, watcher, size):
     def look(seen):
-        return np.concatenate(cpus.unpack(seen + 0)) if hasattr(seen, "device") and seen.device is cpus else np.array(seen)
+        return (
+            np.concatenate(cpus.unpack(seen + 0)) if hasattr(seen, "device") and seen.device is cpus else np.array(seen)
+        )
 
     for source in WRITES:
         x = (cpus.replicate(np.arange(float(size))) + 1).wait()

@@ -28,7 +28,7 @@ def contents(ref: Reference) -> Contents:
     if (found := ref.loose) is not None:
         return found
     if (parent := ref.parent) is None:
-        value = ref.value
+        value = ref.get()
         cell = value.cell
         if cell.step is not None or cell.failure is not None:
             return None
@@ -152,7 +152,7 @@ def claim(dispatcher: Dispatcher, ref: Reference) -> Contents:
     if not ref.writable or top.undecided is not None or top.has_mixed or top.waiting:
         return None
     if top.loose is None:
-        value = top.value
+        value = top.get()
         cell = value.cell
         if cell.holds or cell.step is not None or cell.failure is not None or value.path:
             return None

@@ -171,7 +171,8 @@ class _Draft:
     def _write_for(self, number: int, node: Node, args: list[Seen], target: Seen) -> Write | None:
         """A write may read its base only if it can do without a replay, or can leave the base intact at no cost."""
         assert isinstance(target.whole, Form) and isinstance(target.form, Form)
-        covers = math.prod(target.form.shape) == math.prod(target.whole.shape)
+        # In bytes, since the real parts of an array are as many as its elements.
+        covers = len({math.prod(form.shape) * form.dtype.itemsize for form in (target.form, target.whole)}) == 1
         write = Write(target.register, self._last_reads[target.register] == number, covers)
         loads = list(dict.fromkeys([*self._loads, *[seen for seen in args if seen.register not in self._node_of]]))
         reads = [position for position, seen in enumerate(loads) if seen.register == target.register]

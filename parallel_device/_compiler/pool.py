@@ -59,7 +59,11 @@ class Pool:
         self._entries, self._threads = {}, set()
 
     def holds(self, buffer: Array) -> bool:
-        return any([entry.buffer is buffer for entry in self._entries.get(buffer.nbytes, ())])
+        # Each small write into a large array asks, and a comprehension would take twice as long.
+        for entry in self._entries.get(buffer.nbytes, ()):  # noqa: SIM110
+            if entry.buffer is buffer:
+                return True
+        return False
 
     def is_exclusive(self, box: list[Component], position: int) -> bool:
         """Whether only ``box[position]``, and perhaps the pool, can reach that array's memory."""

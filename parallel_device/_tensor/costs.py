@@ -17,12 +17,12 @@ SMALL = 2**17
 SMALL_PARTS = 2**14
 """The same for all the parts of a tensor that is not replicated, each of which costs the caller a call."""
 
-_SLOW_MAPS = functions_of(
+SLOW_MAPS = functions_of(
     """sin cos tan arcsin arccos arctan arctan2 hypot sinh cosh tanh arcsinh arccosh arctanh exp exp2 expm1
     log log2 log10 log1p logaddexp logaddexp2 power float_power cbrt gcd lcm"""
 )
-MAP_LIMITS: dict[Function, int] = dict.fromkeys(_SLOW_MAPS, SMALL // 4)
-"""In place of `SMALL`, for the maps that take several times as long as arithmetic."""
+SLOW_UNITS = 4
+"""The work in one element of a map of `SLOW_MAPS`."""
 
 _MOVES_PER_UNIT = 2
 """A copy fuses with nothing, and is over before workers could start on it."""
@@ -93,7 +93,7 @@ def product_work(arrays: Sequence[Array], args: Args, kwargs: Kwargs) -> int:
     first, second = args
     shared = (first.shape[-1] if first.ndim and second.ndim else 1) or 1
     multiplies = (first.size or math.prod(filter(None, first.shape))) * (second.size or 1) // shared
-    return max(multiplies // _MULTIPLIES_PER_UNIT, moving(first.size + second.size + multiplies // shared) // 2)  # type: ignore[no-any-return]
+    return max(multiplies // _MULTIPLIES_PER_UNIT, moving(first.size + second.size + multiplies // shared) // 2)
 
 
 def _counts(args: Args, kwargs: Kwargs) -> list[int]:
@@ -143,9 +143,10 @@ _BY_FUNCTION: dict[Any, Cost] = {
     **dict.fromkeys(functions_of("zeros ones full"), _filled),
     **dict.fromkeys(functions_of("isclose allclose"), _map),
     **dict.fromkeys([operator.pow, operator.eq, operator.ne], _map),
-    **dict.fromkeys(functions_of("array_equal searchsorted interp isin digitize average diff round around"), _several_passes),
-    **dict.fromkeys(functions_of("percentile quantile partition argpartition take_along_axis tril triu"), _several_passes),
+    **dict.fromkeys(functions_of("array_equal searchsorted interp isin digitize average diff"), _several_passes),
+    **dict.fromkeys(functions_of("percentile quantile partition argpartition take_along_axis"), _several_passes),
     **dict.fromkeys(functions_of("cross compress delete trapezoid gradient lexsort"), _several_passes),
+    **dict.fromkeys(functions_of("round around tril triu"), _several_passes),
     **dict.fromkeys(functions_of("solve lstsq norm", np.linalg), _several_passes),
     **dict.fromkeys(functions_of("diag diagflat vander cov corrcoef"), _square),
     **dict.fromkeys(functions_of("bincount repeat"), _sized_by_values),

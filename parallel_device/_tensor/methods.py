@@ -33,6 +33,9 @@ def _as_method(function: Function) -> Callable[..., "ParallelTensor"]:
         rule = None
 
     def method(self: Handle, /, *args: object, **kwargs: object) -> Any:
+        is_total = is_reduction and not args and not kwargs
+        if is_total and (result := quick.attempt(self._device, quick.reduced, own, self)) is not None:
+            return result
         if rule and (result := quick.call(self._device, rule, own, (self, *args), kwargs)) is not None:
             return result
         axis = args[0] if args else kwargs.get("axis")

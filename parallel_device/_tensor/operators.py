@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from .._program.types import Function
-from .apply import apply, dispatch_map, elementwise
+from .apply import apply, dispatch_map
 from .contents import SCALARS
 from .handle import Handle, Tensor
-from .quick import attempt, binary, caught_up, product
+from .quick import attempt, binary, caught_up, product, unary
 from .quick_writes import updated
 from .ufuncs import call_ufunc, power
 from .writes import update_again
@@ -29,7 +29,11 @@ def _opts_out(other: object) -> bool:
 
 
 def _unary(ufunc: np.ufunc) -> Callable[[Tensor], Tensor]:
-    return lambda self: elementwise(self._device, ufunc, (self,))
+    def method(self: Tensor) -> Any:
+        result = attempt(self._device, unary, ufunc, self)
+        return dispatch_map(self._device, ufunc, (self,)) if result is None else result
+
+    return method
 
 
 def _forward(ufunc: np.ufunc) -> Binary:

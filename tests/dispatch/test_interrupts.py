@@ -11,6 +11,7 @@ import threading
 import numpy as np
 import pytest
 from support import PATIENCE, assert_components, occupied
+from thresholds import COUNTS, PATHS, forced, open_team
 
 import parallel_device as pdev
 
@@ -31,16 +32,18 @@ def interrupt(action, line):
             raise KeyboardInterrupt
         return trace
 
-    previous = sys.gettrace()
+    previous, faults = sys.gettrace(), np.geterr()
     gc.disable()  # Python itself swallows an interrupt in the finaliser of an earlier device.
     sys.settrace(trace)
     try:
-        action()
+        # A trace function that raises in an `except` clause leaves that exception current, until a generator ends.
+        next(action() for _ in [0])
     except KeyboardInterrupt:
         return where[0]
     finally:
         sys.settrace(previous)
         gc.enable()
+        assert np.geterr() == faults, where
     assert not where, f"the interrupt in {where} was swallowed"
     return None
 
@@ -130,11 +133,16 @@ def test_an_interrupted_write_is_undone_or_done_on_every_device(dev, write, size
     assert len(sweep(dev, write, size, is_occupied, [{1}, {2}])) > 1
 
 
-@pytest.mark.parametrize(("count", "size"), [(1, LARGE), (2, 2), (3, 4 * LARGE), (8, 2)])
-@pytest.mark.parametrize("action", [add_in_place, set_slice, lambda dev, x: float((x * 2).sum())])
-def test_an_interrupted_op_on_a_whole_array_is_undone_or_done(action, count, size):
-    with pdev.ParallelDevice(count) as dev:
-        assert len(sweep(dev, action, size, False, [{1}, {2}], is_whole=True)) > 1
+def read_total(dev, x):
+    assert float((x * 2).sum()) == 2 * x.size
+
+
+@pytest.mark.parametrize("turn", range(3))
+@pytest.mark.parametrize("path", PATHS)
+def test_an_interrupted_op_on_a_whole_array_is_undone_or_done(path, turn):
+    action = [add_in_place, set_slice, read_total][turn]
+    with forced(path), open_team(COUNTS[(PATHS.index(path) + turn) % len(COUNTS)]) as dev:
+        assert len(sweep(dev, action, 600, False, [{1}, {2}], is_whole=True)) > 1
 
 
 def test_a_signal_during_work_on_the_calling_thread_comes_after_it(dev):

@@ -339,3 +339,18 @@ def test_a_stencil_needs_no_more_memory_than_in_numpy(fusion):
                 u[1:-1] = u[2:] + u[:-2]
 
         assert peak_of(dev, sweep) < 1.5 * u.nbytes
+
+
+@pytest.mark.parametrize("part", ["real", "imag"])
+def test_writing_one_part_of_complex_numbers_keeps_the_other(part):
+    host = np.arange(2**18) * (1 + 2j)
+    with pdev.ParallelDevice(2) as dev:
+        for place in (dev.shard, dev.replicate):
+            x = place(host) + 0
+            earlier = dev.unpack(x)  # So that the write needs new memory.
+            view = getattr(x, part)
+            view[...] = view * 0 + 5
+            for got, before in zip(dev.unpack(x), earlier):
+                expected = before.copy()
+                setattr(expected, part, 5)
+                np.testing.assert_array_equal(got, expected)

@@ -106,9 +106,9 @@ def dispatch_map(device: DeviceCore, function: Function, args: Sequence[object])
     """`elementwise` as a step."""
     dispatcher = device._dispatcher
     # Without this, every op that follows from one step would be a step too, however small.
-    if dispatcher.in_flight and quick.caught_up(device, args, only_whole=True):
-        if (result := quick.attempt(device, quick.mapped, function, args)) is not None:
-            return result
+    is_free = dispatcher.in_flight and quick.caught_up(device, args, only_whole=True)
+    if is_free and (result := quick.attempt(device, quick.mapped, function, args)) is not None:
+        return result
     inputs: list[Value] = []
     scalars: tuple[Any, ...] = ()
     key: list[object] = []

@@ -34,9 +34,9 @@ _ROUND_KEEPS_INTEGERS = np.lib.NumpyVersion(np.__version__) < "2.4.0"
 
 
 def call_function(device: DeviceCore, function: Function, args: Args, kwargs: Kwargs) -> Any:
-    if function is np.dot and len(args) == 2 and not kwargs:
-        if (result := quick.attempt(device, quick.product, np.ndarray.dot, *args)) is not None:
-            return result
+    is_dot = function is np.dot and len(args) == 2 and not kwargs
+    if is_dot and (result := quick.attempt(device, quick.product, np.ndarray.dot, args[0], args[1])) is not None:
+        return result
     if function not in _HANDLERS and (rule := quick.rule_of(function)):
         if (result := quick.call(device, rule, function, args, kwargs)) is not None:
             return result

@@ -64,7 +64,11 @@ def _in_place(ufunc: np.ufunc) -> Binary:
         device = self._device
         if is_map and attempt(device, updated, ufunc, self, other):
             return self
-        if is_map and caught_up(device, (self, other), only_whole=True) and attempt(device, updated, ufunc, self, other):
+        if (
+            is_map
+            and caught_up(device, (self, other), only_whole=True)
+            and attempt(device, updated, ufunc, self, other)
+        ):
             return self
         if self._spec().scalar:
             return NotImplemented

@@ -18,7 +18,18 @@ from .._ops.record import op_of
 from .._program.template import leaves_of
 from .._program.types import Args, Array, Function, Kwargs
 from .contents import NUMBERS, SCALARS, Contents, contents, operand, spread, wrap, wrap_parts
-from .costs import SLOW_MAPS, SLOW_UNITS, SMALL, SMALL_PARTS, Cost, broadcast_size, cost_of, makes_arrays, moving, product_work
+from .costs import (
+    SLOW_MAPS,
+    SLOW_UNITS,
+    SMALL,
+    SMALL_PARTS,
+    Cost,
+    broadcast_size,
+    cost_of,
+    makes_arrays,
+    moving,
+    product_work,
+)
 from .handle import DeviceCore, Handle
 
 _ndarray = np.ndarray
@@ -47,7 +58,9 @@ _ON_REALS: dict[Function, Function] = {
 """On two real scalars these give the ufunc's bits in a tenth of its time."""
 
 
-def attempt(device: DeviceCore, function: Callable[..., Any], a: object, b: object = _ABSENT, c: object = _ABSENT) -> Any:
+def attempt(
+    device: DeviceCore, function: Callable[..., Any], a: object, b: object = _ABSENT, c: object = _ABSENT
+) -> Any:
     """``function(device, a[, b[, c]])`` under the dispatch lock, if ops may be quick and it raises nothing.
 
     The arguments are spelled out because a call with ``*args`` would add a sixth to the time of an op.

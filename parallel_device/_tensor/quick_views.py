@@ -80,10 +80,10 @@ def indexed(device: DeviceCore, tensor: Handle, key: object) -> Any:
     """``tensor[key]`` for any index."""
     if (found := contents(tensor._ref)) is None:
         return None
-    if type(found) is _ndarray and type(key) is not tuple and type(index := operand(device, key)) is _ndarray:
-        # A mask or an index array alone is the commonest case. No selection is larger than this product.
-        if index.ndim and index.size * (found.size // len(found)) <= SMALL:
-            return wrap(device, found[index])
+    # A mask or an index array alone is the commonest case. No selection is larger than this product.
+    index = operand(device, key) if type(found) is _ndarray and type(key) is not tuple else None
+    if type(index) is _ndarray and index.ndim and index.size * found.size <= SMALL * len(found):
+        return wrap(device, found[index])
     entries = entries_of(device, key)
     if is_basic(entries):
         return sliced(device, tensor, entries)
@@ -106,7 +106,10 @@ def viewed(device: DeviceCore, tensor: Handle, function: Function, args: Args) -
         may_copy = function in _MAY_COPY and not array.flags.c_contiguous
         if type(array) is not _ndarray or (may_copy and moving(array.size * len(arrays)) > SMALL):
             return None
-        if type(result := (_METHODS.get(function, function) if len(args) < 2 else function)(array, *args)) is not _ndarray:
+        if (
+            type(result := (_METHODS.get(function, function) if len(args) < 2 else function)(array, *args))
+            is not _ndarray
+        ):
             return None
         results.append(result)
         copies += may_copy and not np.may_share_memory(result, array)

@@ -160,7 +160,9 @@ def test_ops_on_whole_arrays_of_middling_size_take_no_step(cpus, monkeypatch, so
         assert_array_equal(np.asarray(names[name]), expected[name], strict=True)
 
 
-@pytest.mark.parametrize("name", "add sub mul truediv floordiv mod lshift rshift and_ or_ xor lt le gt ge eq ne".split())
+@pytest.mark.parametrize(
+    "name", "add sub mul truediv floordiv mod lshift rshift and_ or_ xor lt le gt ge eq ne".split()
+)
 def test_operators_on_scalars_are_numpys(cpus, name):
     function = getattr(operator, name)
     scalars = [np.True_, np.uint8(200), np.int32(-7), np.uint64(3), np.float32(0.1), np.float64(-2.5)]
@@ -217,7 +219,9 @@ WATCHERS = {
 @pytest.mark.parametrize("watcher", WATCHERS)
 def test_a_write_is_hidden_from_whatever_saw_the_memory_earlier(cpus, watcher, size):
     def look(seen):
-        return np.concatenate(cpus.unpack(seen + 0)) if hasattr(seen, "device") and seen.device is cpus else np.array(seen)
+        return (
+            np.concatenate(cpus.unpack(seen + 0)) if hasattr(seen, "device") and seen.device is cpus else np.array(seen)
+        )
 
     for source in WRITES:
         x = (cpus.replicate(np.arange(float(size))) + 1).wait()
@@ -257,7 +261,8 @@ def test_a_finished_op_holds_none_of_its_arguments(cpus, source, size):
 
 
 def test_scalars_have_the_methods_of_their_kind(cpus):
-    source = "x[0].is_integer(), x[1].as_integer_ratio(), k[0].bit_count(), s[0].upper(), f\"{s[0]:>5}\", {s[0]: 1}[s[0]], len(s[0]), 'b' in s[0]"
+    source = "x[0].is_integer(), x[1].as_integer_ratio(), k[0].bit_count(), s[0].upper(), len(s[0]), 'b' in s[0], "
+    source += "format(s[0], '>5'), {s[0]: 1}['abc']"
     arrays = {"x": np.array([2.0, 0.5]), "k": np.array([7]), "s": np.array(["abc"])}
     tensors = {name: cpus.replicate(array) for name, array in arrays.items()}
     assert eval(source, dict(tensors)) == eval(source, arrays)

@@ -19,6 +19,9 @@ from .quick import attempt, caught_up
 
 T = TypeVar("T")
 _DLPACK_CPU = (1, 0)
+_SCALAR_NAMES = frozenset(
+    name for kind in (np.float64, np.int64, np.str_, np.bytes_) for name in dir(kind) if not name.startswith("_")
+) - {*dir(np.ndarray), *dir(np.generic)}
 
 
 def _of_host_value(name: str) -> Function:
@@ -45,8 +48,18 @@ class _OfScalars:
         return getattr(tensor._number(self._name), self._name)
 
 
-class Conversions(Handle):
+class _Unlisted(type):
+    """Keeps the attributes that only scalars have out of ``dir``."""
+
+    def __dir__(cls) -> list[str]:
+        return [name for name in super().__dir__() if name not in _SCALAR_NAMES]
+
+
+class Conversions(Handle, metaclass=_Unlisted):
     __slots__ = ()
+
+    def __dir__(self) -> list[str]:
+        return dir(type(self))
 
     item = _of_host_value("item")
     tolist = _of_host_value("tolist")
@@ -159,6 +172,6 @@ class Conversions(Handle):
         return repr(self) if isinstance(shown, str) else str(shown[0])
 
 
-for _name in {*dir(np.float64), *dir(np.int64), *dir(np.str_), *dir(np.bytes_)} - {*dir(np.ndarray), *dir(np.generic)}:
-    if not _name.startswith("_"):
-        setattr(Conversions, _name, _OfScalars(_name))
+# Not `__getattr__`, which would slow the reading of every other attribute.
+for _name in _SCALAR_NAMES:
+    setattr(Conversions, _name, _OfScalars(_name))

@@ -12,7 +12,7 @@ from .._ops.record import Kind, functions_of, op_of
 from .._program.template import leaves_of
 from .._program.types import Args, Array, Component, Function, Kwargs, Shape
 
-SMALL = 2**17 - 1
+SMALL = 2**17
 """Up to this much work, NumPy on the caller's thread is done in about the time that a step takes to dispatch."""
 SMALL_PARTS = 2**14
 """The same for all the parts of a tensor that is not replicated, each of which costs the caller a call."""

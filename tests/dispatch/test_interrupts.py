@@ -146,7 +146,7 @@ def test_an_interrupted_op_on_a_whole_array_is_undone_or_done(path, turn):
 
 
 def test_a_signal_during_work_on_the_calling_thread_comes_after_it(dev):
-    x = dev.replicate(np.zeros(2**17)).wait()
+    x = dev.replicate(np.zeros(2**18)).wait()
     with (
         pytest.raises(KeyboardInterrupt),
         np.errstate(divide="call", call=lambda *_: signal.raise_signal(signal.SIGINT)),

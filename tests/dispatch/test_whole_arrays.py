@@ -10,7 +10,7 @@ from support import PATIENCE, assert_components, occupied
 
 import parallel_device as pdev
 
-SIZES = [6, 2**17]
+SIZES = [6, 2**18]
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def test_dispatch_runs_only_so_far_ahead_of_slow_work(limit, monkeypatch):
             dispatched.extend(1 / x for _ in range(6))
 
     with pdev.ParallelDevice(2, in_flight_limit=limit) as dev:
-        x = dev.replicate(np.zeros(2**17))
+        x = dev.replicate(np.zeros(2**18))
         (thread := threading.Thread(target=program)).start()
         while thread.is_alive() and not dev._dispatcher.changed:
             thread.join(0.001)

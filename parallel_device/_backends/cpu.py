@@ -7,18 +7,21 @@ It has the team to itself. Other batches are run by each slot's worker, or by th
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from functools import partial
 
 import numpy as np
 
-from .._compiler.kernel import Kernel, Outcome
+from .._compiler.flags import collecting
+from .._compiler.kernel import Kernel, Outcome, Schedule
 from .._dispatch.backend import Home, Options
 from .._ops.call import as_component
 from .._ops.division.moves import copied
 from .._ops.record import op_of
 from .._program.layout import empty_as, read_only
-from .._program.program import Instruction
+from .._program.program import Instruction, Line
 from .._program.spec import Spec
+from .._program.template import fill
 from .._program.types import Args, Array, Component, Function, Kwargs
 from .._runtime.batch import Batch
 from .._runtime.device import Device
@@ -90,16 +93,17 @@ class CpuSlot(LocalSlot):
         return bool(view.size) and not np.may_share_memory(view, base)
 
 
+def _divided(team: Team, function: Function, args: Args, kwargs: Kwargs) -> object:
+    divide = op_of(function).divide
+    return NotImplemented if divide is None or team.size == 1 else divide(team, function, args, kwargs)
+
+
 class _LeadSlot(CpuSlot):
     """A slot as the leader runs it: with the team."""
 
     def call(self, function: Function, args: Args, kwargs: Kwargs) -> Component:
-        team = self.engine.team
-        if team.size > 1 and self.step.size >= DIVIDED and (divide := op_of(function).divide) is not None:
-            result = divide(team, function, args, kwargs)
-            if result is not NotImplemented:
-                return result
-        return super().call(function, args, kwargs)
+        result = _divided(self.engine.team, function, args, kwargs) if self.step.size >= DIVIDED else NotImplemented
+        return super().call(function, args, kwargs) if result is NotImplemented else result
 
     def launch(self, kernel: Kernel, registers: list[Component], heeds: Callable[[set[str]], bool]) -> Outcome:
         return self.engine.launch(kernel, registers, heeds, together=True)
@@ -178,6 +182,35 @@ class CpuBackend(LocalBackend):
             current.slot = outer
             self.threads[0].execution_mutex.release()
             self.home.report(0, steps, began)
+
+    def compute(
+        self, lines: Sequence[Line], stages: Schedule, registers: list[Component], heeded: set[str], is_write: bool
+    ) -> int | None:
+        last, fused = stages[-1], 0
+        if is_write and not (isinstance(last, Kernel) and last.write and not last.write.needs_original):
+            return None
+        for stage in stages:
+            if isinstance(stage, int):
+                if not copy_context().run(self._compute_line, lines[stage], registers).isdisjoint(heeded):
+                    return None
+                continue
+            outcome = self.engine.launch(stage, registers, heeded.intersection, True, is_write and stage is last)
+            if not outcome:
+                return None
+            if outcome is not True:
+                outcome()
+            fused += len(stage.lines) > 1 and len(stage.lines)
+        return fused
+
+    def _compute_line(self, line: Line, registers: list[Component]) -> set[str]:
+        """Gives the flags that it raised."""
+        function, kwargs = line.instruction.function, line.instruction.kwargs
+        args = fill(line.instruction.args, [registers[register] for register, _ in line.operands], 0)
+        with collecting(flags := set[str]()):
+            is_large = any([np.size(arg) >= DIVIDED for arg in args])
+            result = _divided(self.engine.team, function, args, kwargs) if is_large else NotImplemented
+            registers[line.results[0]] = function(*args, **kwargs) if result is NotImplemented else result
+        return flags
 
     def snapshot(self, array: Array, copy: bool) -> Array:
         if not copy:

@@ -85,12 +85,13 @@ class Engine:
         return copy
 
     def launch(
-        self, kernel: Kernel, registers: list[Component], heeds: Callable[[set[str]], bool], together: bool = False
+        self, kernel: Kernel, registers: list[Component], heeds: Callable[[set[str]], object], together: bool = False, is_granted: bool = False
     ) -> Outcome:
         """Run a kernel and set its `stores`. With `together`, this thread leads the team.
 
         `heeds` says whether any of the lines cares about some floating-point flags, named as in ``np.errstate``.
         If a write in place breaks off, the error takes the place of its base in `registers`.
+        With `is_granted`, it writes the base itself, and only by machine code, which Ctrl-C cannot break off.
         """
         for register, form in kernel.forms:
             if not _has_form(registers[register], form):
@@ -99,11 +100,14 @@ class Engine:
         write, is_free, in_place = kernel.write, False, False
         if write is not None:
             # A replay writes the same elements again, so the base's own buffer will do even if this run fails.
-            is_free = write.is_last_read and not write.needs_original and self.is_exclusive(registers, write.base)
+            is_free = write.is_last_read and not (write.needs_original or is_granted) and self.is_exclusive(registers, write.base)
+            is_free |= is_granted
             in_place = is_free and write.updated is not None
         is_idle = in_place and kernel.is_copy  # As ``x[1:] += y`` ends, by assigning a view to itself.
         binding = bind(kernel, team.size, in_place) if self._compiles and not is_idle else None
         code = binding and self._code_for(kernel, binding.order)
+        if is_granted and not code:
+            return False
         try:
             results = self._outputs(kernel, registers, is_free, together)
         except MemoryError:
@@ -120,7 +124,7 @@ class Engine:
             if isinstance(error, MemoryError):
                 return False
             raise
-        is_heeded = bool(flags) and heeds(flags)
+        is_heeded = bool(flags and heeds(flags))
         if is_heeded and not in_place:
             return False
         for register, result in zip(kernel.stores, results):

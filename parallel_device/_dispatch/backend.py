@@ -6,7 +6,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from .._program.program import Path
+from .._compiler.kernel import Schedule
+from .._program.program import Line, Path
 from .._program.spec import Spec, without_layout
 from .._program.types import Array, Component
 from .._runtime.batch import Batch
@@ -34,7 +35,7 @@ class Backend(ABC):
     """Serves all the slots of one ParallelDevice. The defaults suit arrays that are not NumPy's."""
 
     runs_inline = False
-    """Any thread may compute on its finished components. It takes whole batches, `run_here` and `lend_lead`."""
+    """Any thread may compute on its finished components. It takes whole batches, and runs work on the caller's thread."""
 
     def __init__(self, slots: Sequence[Slot], options: Options) -> None:
         self.slots = slots
@@ -58,6 +59,15 @@ class Backend(ABC):
 
     def lend_lead(self, batch: Batch) -> Callable[[], None]:
         """While it is idle: hold later batches back, and give a call that runs this one, and then lets them go on."""
+        raise NotImplementedError
+
+    def compute(
+        self, lines: Sequence[Line], stages: Schedule, registers: list[Component], heeded: set[str], is_write: bool
+    ) -> int | None:
+        """While it is idle: run lines of whole arrays, and count the fused ones. `None` if that raised a heeded flag.
+
+        With `is_write`, the last line writes its target in place, or else it gives `None`.
+        """
         raise NotImplementedError
 
     @abstractmethod

@@ -73,6 +73,7 @@ class Lifecycle:
     def _refuse_ops(self) -> None:
         dispatcher = self._dispatcher
         dispatcher.locked(vars(dispatcher).update, {"closed": _CLOSED, "allows_quick": False})
+        dispatcher.locked(dispatcher.settle)
         dispatcher.queues.close_all()
         dispatcher.flush()
         wake(dispatcher.changed)

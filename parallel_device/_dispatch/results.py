@@ -82,6 +82,7 @@ def wait_cells(dispatcher: Dispatcher, cells: Sequence[Cell], timeout: float | N
 
 def last_step(dispatcher: Dispatcher) -> tuple[Step | None, int]:
     """The last unfinished step, and the id of the last dispatched. Steps retire in order."""
+    dispatcher.locked(dispatcher.settle)
     return dispatcher.locked(lambda: (dispatcher.in_flight[-1] if dispatcher.in_flight else None, dispatcher.last_id))
 
 

@@ -10,6 +10,8 @@ Changes = list[Callable[[], object]]
 """Calls written in C, to be made `atomically`."""
 
 MOST_STEPS = 128
+LEAST_LOOP = 24
+"""With this many ops held back, a loop is cut where it comes round to the first."""
 
 
 class Window:

@@ -28,6 +28,10 @@ def contents(ref: Reference) -> Contents:
     if (found := ref.loose) is not None:
         return found
     if (parent := ref.parent) is None:
+        if ref.mark is not None:
+            ref.dispatcher.settle()
+            if (found := ref.loose) is not None:
+                return found
         value = ref.get()
         cell = value.cell
         if cell.step is not None or cell.failure is not None:
@@ -125,7 +129,7 @@ def _own(dispatcher: Dispatcher, box: list[Component], position: int, holders: i
             others = getrefcount(array.base) - _SOLE_BASE
             if others == 0 or (others == 1 and dispatcher.backend.is_pooled(array.base)):
                 return array
-    if array.size > SMALL:
+    if array.size > SMALL or dispatcher.sketch.entries:  # Once settled, the sketch holds no arrays.
         return None
     copy = empty_as(array, np.empty)
     copy[...] = array
@@ -141,11 +145,13 @@ def _own_each(dispatcher: Dispatcher, parts: list[Component]) -> list[Component]
     return owned
 
 
-def claim(dispatcher: Dispatcher, ref: Reference) -> Contents:
+def claim(dispatcher: Dispatcher, ref: Reference, settles: bool = True) -> Contents:
     """A reference's contents, to be written in place with no new value. `None` if the write needs a step.
 
     Call it before fetching the other operands, whose arrays would look like outside references.
     """
+    if settles and dispatcher.sketch.entries:
+        dispatcher.settle()
     top = ref
     while (parent := top.parent) is not None:
         top = parent

@@ -51,11 +51,14 @@ class Handle:
 
     def _spec(self) -> Spec:
         """The shapes and dtype, waiting if they are not known yet."""
+        if (mark := self._ref.mark) is not None:
+            return mark.spec
         value = self._ref.get()
         return value.spec or spec_of_value(self._device._dispatcher, value)
 
     def _known_spec(self) -> Spec | None:
-        return known_spec(self._device._dispatcher, self._ref.get())
+        mark = self._ref.mark
+        return known_spec(self._device._dispatcher, self._ref.get()) if mark is None else mark.spec
 
     def _value_on(self, device: DeviceCore) -> Value:
         if self._device is not device:

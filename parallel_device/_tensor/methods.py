@@ -15,6 +15,7 @@ from .._program.types import Args, Function, Kwargs
 from . import functions, quick
 from .apply import apply
 from .handle import Handle
+from .sketching import reduced
 from .views import quick_view, settled, take_view
 from .writes import assign, mutate, valid_on_a_sample
 
@@ -33,8 +34,12 @@ def _as_method(function: Function) -> Callable[..., "ParallelTensor"]:
         rule = None
 
     def method(self: Handle, /, *args: object, **kwargs: object) -> Any:
+        if is_reduction and self._ref.mark and len(args) + ("axis" in kwargs) < 2:
+            options = {"axis": args[0], **kwargs} if args else kwargs
+            if (result := quick.attempt(self._device, reduced, function, self, options)) is not None:
+                return result
         is_total = is_reduction and not args and not kwargs
-        if is_total and (result := quick.attempt(self._device, quick.reduced, own, self)) is not None:
+        if is_total and (result := quick.attempt(self._device, quick.total, own, self)) is not None:
             return result
         if rule and (result := quick.call(self._device, rule, own, (self, *args), kwargs)) is not None:
             return result

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._dispatch.marks import Mark
 from .._dispatch.recording import open_recorders
 from .._ops.arguments import parameters
 from .._ops.call import Cast, Method, as_component, scalar_power
@@ -31,9 +32,11 @@ from .costs import (
     product_work,
 )
 from .handle import DeviceCore, Handle
+from .sketching import SKETCHED, peek, sketched
 
 _ndarray = np.ndarray
 _ABSENT: Any = object()
+_NOT_WHOLE = (list, type(None))
 
 _REALS = frozenset(kind for kind in NUMBERS if not issubclass(kind, complex | np.complexfloating))
 _ON_REALS: dict[Function, Function] = {
@@ -96,26 +99,26 @@ def binary(device: DeviceCore, ufunc: Function, first: Any, second: Any) -> Any:
     if type(first) is not tensor_type or first._device is not device:
         a = operand(device, first)
     elif (a := first._ref.loose) is None:
-        a = contents(first._ref)
+        a = first._ref.mark or contents(first._ref)
     if a is None:
         return None
     if type(second) is not tensor_type or second._device is not device:
         b = operand(device, second)
     elif (b := second._ref.loose) is None:
-        b = contents(second._ref)
+        b = second._ref.mark or contents(second._ref)
     if b is None:
         return None
     left, right = type(a), type(b)
     if left is list or right is list:
-        return _map_parts(device, ufunc, [a, b])
+        return _mapped_now(device, ufunc, (first, second)) if Mark in (left, right) else _map_parts(device, ufunc, [a, b])
+    if left is Mark or right is Mark:
+        return _larger(device, ufunc, (first, second), [a, b])
     if left is _ndarray:
-        if a.size > SMALL:
-            return None
-        if right is _ndarray and a.size * b.size > SMALL and a.shape != b.shape and np.broadcast(a, b).size > SMALL:
-            return None
+        if a.size > SKETCHED or (right is _ndarray and a.size * b.size > SKETCHED and broadcast_size((a, b)) > SKETCHED):
+            return _larger(device, ufunc, (first, second), [a, b])
     elif right is _ndarray:
-        if b.size > SMALL:
-            return None
+        if b.size > SKETCHED:
+            return _larger(device, ufunc, (first, second), [a, b])
     elif left in _REALS and right in _REALS:
         ufunc = _ON_REALS[ufunc]
     return wrap(device, ufunc(a, b))
@@ -123,11 +126,11 @@ def binary(device: DeviceCore, ufunc: Function, first: Any, second: Any) -> Any:
 
 def unary(device: DeviceCore, function: Function, tensor: object) -> Any:
     """`mapped` for one operand, spelled out for the ufuncs."""
-    found = operand(device, tensor)
+    found = peek(device, tensor)
     if type(function) is not np.ufunc or not is_numeric(function) or found is None or type(found) is list:
         return mapped(device, function, (tensor,))
-    if type(found) is _ndarray and found.size * (SLOW_UNITS if function in SLOW_MAPS else 1) > SMALL:
-        return None
+    if type(found) is Mark or (type(found) is _ndarray and found.size > SKETCHED):
+        return _larger(device, function, (tensor,), [found])
     result = function(found)
     return wrap(device, result if type(result) in SCALARS or result.dtype.kind != "O" else as_component(result))
 
@@ -151,6 +154,19 @@ def copied(device: DeviceCore, tensor: Handle, order: Any) -> Any:
 
 def mapped(device: DeviceCore, function: Function, args: Sequence[object]) -> Any:
     """A map whose arguments are all arrays or scalars."""
+    found = [peek(device, arg) for arg in args]
+    kinds = set(map(type, found))
+    if kinds.isdisjoint(_NOT_WHOLE) and (Mark in kinds or broadcast_size(found) > SKETCHED):
+        return _larger(device, function, args, found)
+    return _mapped_now(device, function, args)
+
+
+def _larger(device: DeviceCore, function: Function, args: Sequence[object], found: list[Contents]) -> Any:
+    result = sketched(device, function, args, found)
+    return _mapped_now(device, function, args) if result is None else result
+
+
+def _mapped_now(device: DeviceCore, function: Function, args: Sequence[object]) -> Any:
     found, is_sharded = [], False
     for arg in args:
         if (each := operand(device, arg)) is None:
@@ -256,7 +272,7 @@ def on_device(args: Iterable[Any], index: int) -> list[Any]:
     ]
 
 
-def reduced(device: DeviceCore, function: Function, tensor: Handle) -> Any:
+def total(device: DeviceCore, function: Function, tensor: Handle) -> Any:
     """A reduction of the whole of a replicated array of numbers, spelled out since it has no arguments to examine."""
     if (found := tensor._ref.loose) is None:
         found = contents(tensor._ref)

@@ -10,14 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from .._ops.call import Cast
 from .._program.types import Args, Array, Function, Kwargs
 from .._runtime.waiting import atomically
+from . import sketching
 from .contents import claim, numbers_in, operand, spread
 from .costs import SMALL, SMALL_PARTS, moving
 from .handle import DeviceCore, Handle
 from .keys import is_basic
 from .quick import Parts, on_device, unwrapped
 from .quick_views import entries_of, selection_work
+from .sketching import SKETCHED
 
 _ndarray = np.ndarray
 
@@ -32,9 +35,22 @@ def _all_or_none(arrays: Sequence[Array], keys: Sequence[Any], writes: Sequence[
         raise
 
 
+def _assigned_at_once(device: DeviceCore, tensor: Handle, key: object, value: object) -> bool:
+    """Compute a sketched value straight into its target."""
+    dispatcher = device._dispatcher
+    if not (isinstance(value, Handle) and value._ref.mark and value._device is device and is_basic(key)):
+        return False
+    found, mark = claim(dispatcher, tensor._ref, settles=False), value._ref.mark
+    if type(found) is not _ndarray or mark is None:
+        return False
+    return sketching.written(device, Cast(found.dtype), [mark], found[key])  # type: ignore[call-overload]
+
+
 def assigned(device: DeviceCore, tensor: Handle, key: Any, value: object) -> bool | None:
     """``tensor[key] = value``."""
     dispatcher = device._dispatcher
+    if dispatcher.sketch.entries and _assigned_at_once(device, tensor, key, value):
+        return True
     if (found := claim(dispatcher, tensor._ref)) is None:
         return None
     if type(value) is list and (numbers := numbers_in(device, value)):
@@ -81,7 +97,11 @@ def updated(device: DeviceCore, ufunc: np.ufunc, tensor: Handle, other: object) 
             return None
         count = len(found)
         _all_or_none(found, [...] * count, [*map(partial, [ufunc] * count, found, spread(source, count), found)])
-    elif type(source) is list or found.size > SMALL:
+    elif type(source) is list:
+        return None
+    elif found.size > SKETCHED and sketching.written(device, ufunc, [found, source], found):
+        return True
+    elif found.size > SMALL:
         return None
     else:
         saved = found.copy()  # A floating-point error is raised after the write.

@@ -85,7 +85,12 @@ class Engine:
         return copy
 
     def launch(
-        self, kernel: Kernel, registers: list[Component], heeds: Callable[[set[str]], object], together: bool = False, is_granted: bool = False
+        self,
+        kernel: Kernel,
+        registers: list[Component],
+        heeds: Callable[[set[str]], object],
+        together: bool = False,
+        is_granted: bool = False,
     ) -> Outcome:
         """Run a kernel and set its `stores`. With `together`, this thread leads the team.
 
@@ -100,7 +105,11 @@ class Engine:
         write, is_free, in_place = kernel.write, False, False
         if write is not None:
             # A replay writes the same elements again, so the base's own buffer will do even if this run fails.
-            is_free = write.is_last_read and not (write.needs_original or is_granted) and self.is_exclusive(registers, write.base)
+            is_free = (
+                write.is_last_read
+                and not (write.needs_original or is_granted)
+                and self.is_exclusive(registers, write.base)
+            )
             is_free |= is_granted
             in_place = is_free and write.updated is not None
         is_idle = in_place and kernel.is_copy  # As ``x[1:] += y`` ends, by assigning a view to itself.

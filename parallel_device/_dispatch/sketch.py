@@ -138,9 +138,15 @@ class Sketch:
         if len(shapes) > _MOST_SHAPES and shapes[shape] < _FAMILIAR:
             return None
         inputs = self._inputs
-        numbers = iter([~place for place in range(len(last.inputs), len(inputs)) if type(inputs[place]) is not _ndarray])
+        numbers = iter(
+            [~place for place in range(len(last.inputs), len(inputs)) if type(inputs[place]) is not _ndarray]
+        )
         registers = [
-            each.register if type(each) is Mark else self._registers[id(each)] if type(each) is _ndarray else next(numbers)
+            each.register
+            if type(each) is Mark
+            else self._registers[id(each)]
+            if type(each) is _ndarray
+            else next(numbers)
             for each in operands
         ]
         last.next[key] = last.followed_by(function, options, registers, inputs, len(self._backend.slots))
@@ -249,7 +255,9 @@ class Sketch:
             instruction, operands, _ = mark.lines[-1]
             arrays = [values[register] for register, _ in operands if register in values]
             numbers = tuple([inputs[~register] for register, _ in operands if register not in values])
-            request = Request(name_of(instruction.function), instruction, arrays, [mark.spec], None, False, True, numbers)
+            request = Request(
+                name_of(instruction.function), instruction, arrays, [mark.spec], None, False, True, numbers
+            )
             (values[mark.register],) = self._publish(request, _site(place), self._context)
             if result.mark is not None:
                 result.value, result.mark = values[mark.register], None

@@ -110,11 +110,15 @@ def binary(device: DeviceCore, ufunc: Function, first: Any, second: Any) -> Any:
         return None
     left, right = type(a), type(b)
     if left is list or right is list:
-        return _mapped_now(device, ufunc, (first, second)) if Mark in (left, right) else _map_parts(device, ufunc, [a, b])
+        return (
+            _mapped_now(device, ufunc, (first, second)) if Mark in (left, right) else _map_parts(device, ufunc, [a, b])
+        )
     if left is Mark or right is Mark:
         return _larger(device, ufunc, (first, second), [a, b])
     if left is _ndarray:
-        if a.size > SKETCHED or (right is _ndarray and a.size * b.size > SKETCHED and broadcast_size((a, b)) > SKETCHED):
+        if a.size > SKETCHED or (
+            right is _ndarray and a.size * b.size > SKETCHED and broadcast_size((a, b)) > SKETCHED
+        ):
             return _larger(device, ufunc, (first, second), [a, b])
     elif right is _ndarray:
         if b.size > SKETCHED:

@@ -57,7 +57,7 @@ def sketched(
     if function is operator.pow:
         function, found = power_call(_dtype(found[0]), *found)
     mark = sketch.mark_of(function, found, options)
-    if mark is None or not (options or SKETCHED < mark.spec.size) or mark.spec.size > LARGEST:
+    if mark is None or not (options or mark.spec.size > SKETCHED) or mark.spec.size > LARGEST:
         return sketch.drop_operands()
     if not sketch.has_room(mark):
         return sketch.make_room()

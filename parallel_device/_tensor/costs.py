@@ -17,12 +17,12 @@ SMALL = 2**17
 SMALL_PARTS = 2**14
 """The same for all the parts of a tensor that is not replicated, each of which costs the caller a call."""
 
-_SLOW_MAPS = functions_of(
+SLOW_MAPS = functions_of(
     """sin cos tan arcsin arccos arctan arctan2 hypot sinh cosh tanh arcsinh arccosh arctanh exp exp2 expm1
     log log2 log10 log1p logaddexp logaddexp2 power float_power cbrt gcd lcm"""
 )
-MAP_LIMITS: dict[Function, int] = dict.fromkeys(_SLOW_MAPS, SMALL // 4)
-"""In place of `SMALL`, for the maps that take several times as long as arithmetic."""
+SLOW_UNITS = 4
+"""The work in one element of a map of `SLOW_MAPS`."""
 
 _MOVES_PER_UNIT = 2
 """A copy fuses with nothing, and is over before workers could start on it."""

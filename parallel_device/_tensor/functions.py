@@ -35,9 +35,9 @@ _ROUND_KEEPS_INTEGERS = np.lib.NumpyVersion(np.__version__) < "2.4.0"
 
 
 def call_function(device: DeviceCore, function: Function, args: Args, kwargs: Kwargs) -> Any:
-    if function is np.dot and len(args) == 2 and not kwargs:
-        if (result := quick.attempt(device, quick.product, np.ndarray.dot, *args)) is not None:
-            return result
+    is_dot = function is np.dot and len(args) == 2 and not kwargs
+    if is_dot and (result := quick.attempt(device, quick.product, np.ndarray.dot, args[0], args[1])) is not None:
+        return result
     if len(args) == 1 and isinstance(args[0], Handle) and args[0]._ref.mark and op_of(function).kind is Kind.REDUCTION:
         if (result := quick.attempt(device, reduced, function, args[0], kwargs)) is not None:
             return result

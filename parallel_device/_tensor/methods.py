@@ -38,6 +38,9 @@ def _as_method(function: Function) -> Callable[..., "ParallelTensor"]:
             options = {"axis": args[0], **kwargs} if args else kwargs
             if (result := quick.attempt(self._device, reduced, function, self, options)) is not None:
                 return result
+        is_total = is_reduction and not args and not kwargs
+        if is_total and (result := quick.attempt(self._device, quick.total, own, self)) is not None:
+            return result
         if rule and (result := quick.call(self._device, rule, own, (self, *args), kwargs)) is not None:
             return result
         axis = args[0] if args else kwargs.get("axis")

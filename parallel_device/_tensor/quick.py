@@ -19,7 +19,18 @@ from .._ops.record import op_of
 from .._program.template import leaves_of
 from .._program.types import Args, Array, Function, Kwargs
 from .contents import NUMBERS, SCALARS, Contents, contents, operand, spread, wrap, wrap_parts
-from .costs import MAP_LIMITS, SMALL, SMALL_PARTS, Cost, broadcast_size, cost_of, makes_arrays, moving, product_work
+from .costs import (
+    SLOW_MAPS,
+    SLOW_UNITS,
+    SMALL,
+    SMALL_PARTS,
+    Cost,
+    broadcast_size,
+    cost_of,
+    makes_arrays,
+    moving,
+    product_work,
+)
 from .handle import DeviceCore, Handle
 from .sketching import SKETCHED, peek, sketched
 
@@ -133,7 +144,8 @@ def product(device: DeviceCore, function: Function, first: object, second: objec
     a, b = operand(device, first), operand(device, second)
     if type(a) is not _ndarray or type(b) is not _ndarray:
         return None
-    if not 0 < a.size * b.size <= SMALL and product_work((), (a, b), {}) > SMALL:
+    is_plainly_small = a.size <= SMALL if a.ndim == b.ndim == 1 else 0 < a.size * b.size <= SMALL
+    if not is_plainly_small and product_work((), (a, b), {}) > SMALL:
         return None
     return wrap(device, function(a, b))
 
@@ -169,7 +181,7 @@ def _mapped_now(device: DeviceCore, function: Function, args: Sequence[object]) 
         return None
     if is_sharded:
         return _map_parts(device, function, found)
-    if broadcast_size(found) > (MAP_LIMITS.get(function, SMALL) if type(function) is np.ufunc else SMALL):
+    if broadcast_size(found) * (SLOW_UNITS if type(function) is np.ufunc and function in SLOW_MAPS else 1) > SMALL:
         return None
     result = function(*found)
     return wrap(device, result if type(result) in SCALARS else as_component(result))
@@ -262,6 +274,15 @@ def on_device(args: Iterable[Any], index: int) -> list[Any]:
         arg[index] if (kind := type(arg)) is Parts else kind(on_device(arg, index)) if kind in (tuple, list) else arg
         for arg in args
     ]
+
+
+def total(device: DeviceCore, function: Function, tensor: Handle) -> Any:
+    """A reduction of the whole of a replicated array of numbers, spelled out since it has no arguments to examine."""
+    if (found := tensor._ref.loose) is None:
+        found = contents(tensor._ref)
+    if type(found) is not _ndarray or found.size > SMALL:
+        return None
+    return wrap(device, result) if type(result := function(found)) in SCALARS else None
 
 
 def _call(device: DeviceCore, rule: Rule, function: Function, arguments: tuple[Args, Kwargs]) -> Any:

@@ -80,10 +80,10 @@ def indexed(device: DeviceCore, tensor: Handle, key: object) -> Any:
     """``tensor[key]`` for any index."""
     if (found := contents(tensor._ref)) is None:
         return None
-    if type(found) is _ndarray and type(key) is not tuple and type(index := operand(device, key)) is _ndarray:
-        # A mask or an index array alone is the commonest case. No selection is larger than this product.
-        if index.ndim and index.size * (found.size // len(found)) <= SMALL:
-            return wrap(device, found[index])
+    # A mask or an index array alone is the commonest case. No selection is larger than this product.
+    index = operand(device, key) if type(found) is _ndarray and type(key) is not tuple else None
+    if type(index) is _ndarray and index.ndim and index.size * found.size <= SMALL * len(found):
+        return wrap(device, found[index])
     entries = entries_of(device, key)
     if is_basic(entries):
         return sliced(device, tensor, entries)

@@ -261,7 +261,8 @@ def test_a_finished_op_holds_none_of_its_arguments(cpus, source, size):
 
 
 def test_scalars_have_the_methods_of_their_kind(cpus):
-    source = "x[0].is_integer(), x[1].as_integer_ratio(), k[0].bit_count(), s[0].upper(), f\"{s[0]:>5}\", {s[0]: 1}[s[0]], len(s[0]), 'b' in s[0]"
+    source = "x[0].is_integer(), x[1].as_integer_ratio(), k[0].bit_count(), s[0].upper(), len(s[0]), 'b' in s[0], "
+    source += "format(s[0], '>5'), {s[0]: 1}['abc']"
     arrays = {"x": np.array([2.0, 0.5]), "k": np.array([7]), "s": np.array(["abc"])}
     tensors = {name: cpus.replicate(array) for name, array in arrays.items()}
     assert eval(source, dict(tensors)) == eval(source, arrays)

@@ -36,7 +36,8 @@ class _History(Reference):
     def __init__(self, dispatcher: Dispatcher, value: Value) -> None:
         value.lineage = self.lineage = Lineage(is_variable=True)
         value.cell.holds += 1
-        self.value = self._good = self._latest = value
+        super().__init__(value)
+        self._good = self._latest = value
         self._dispatcher = dispatcher
         self._unfinished: deque[Value] = deque()
         self._failed: Value | None = None

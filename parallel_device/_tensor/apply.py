@@ -95,7 +95,7 @@ def _memo(*key: object) -> list[tuple[Instruction, Spec]]:
 
 def elementwise(device: DeviceCore, function: Function, args: Sequence[object]) -> Any:
     """A map whose arguments are all arrays or scalars."""
-    if len(args) == 1:
+    if len(args) == 1 and isinstance(args[0], Handle):
         result = quick.attempt(device, quick.unary, function, args[0])
     else:
         result = quick.attempt(device, quick.mapped, function, args)

@@ -29,16 +29,16 @@ def contents(ref: Reference) -> Contents:
         return found
     if (parent := ref.parent) is None:
         if ref.mark is not None:
-            ref.dispatcher.settle()
+            ref.dispatcher.locked(ref.dispatcher.settle)
             if (found := ref.loose) is not None:
                 return found
-        value = ref.get()
+        value = ref.value if type(ref) is Reference else ref.get()  # A variable has a history to consult.
         cell = value.cell
         if cell.step is not None or cell.failure is not None:
             return None
         parts = value.parts() if value.path else cell.parts
         return parts[0] if value.replicated else parts
-    if ref.is_opaque or ((found := parent.loose) is None and (found := contents(parent)) is None):
+    if ((found := parent.loose) is None and (found := contents(parent)) is None) or ref.is_opaque:
         return None
     if (key := ref.key) is not NO_KEY:
         return [part[key] for part in found] if type(found) is list else found[key]
@@ -80,7 +80,8 @@ def wrap(device: DeviceCore, result: Contents) -> Any:
     """A new tensor with these contents, which counts as an op."""
     tensor, ref = _new(device._tensor_type), _new(Reference)
     tensor._device, tensor._ref = device, ref
-    ref.loose = result
+    ref.loose, ref.key, ref.depth = result, NO_KEY, 0
+    ref.parent = ref.mark = None
     ref.dispatcher = dispatcher = device._dispatcher
     dispatcher.last_id += 1
     return tensor
@@ -100,7 +101,11 @@ def wrap_view(tensor: Handle, key: object) -> Any:
     device, parent = tensor._device, tensor._ref
     result, ref = _new(device._tensor_type), _new(Reference)
     result._device, result._ref = device, ref
-    ref.parent, ref.key, ref.depth, ref.writable = parent, key, parent.depth + 1, parent.writable
+    ref.parent, ref.key = parent, key
+    ref.loose = ref.mark = None
+    ref.depth = parent.depth + 1
+    if not parent.writable:
+        ref.writable = False
     return result
 
 

@@ -15,6 +15,7 @@ from .._program.spec import Form, Spec, form_of, spec_of
 from .._program.template import leaves_of, substitute
 from .._program.types import Args
 from .apply import apply
+from .contents import SCALARS, wrap
 from .costs import SMALL, SMALL_PARTS
 from .handle import Handle, Tensor
 from .keys import is_basic, view_by
@@ -24,6 +25,8 @@ from .quick_views import indexed, sliced
 from .quick_writes import assigned
 from .views import derive, slice_by_tensors
 from .writes import assign, converted, write
+
+_ndarray = np.ndarray
 
 
 def _basic_view(entries: Args) -> View | None:
@@ -89,13 +92,23 @@ def _may_be_integer(entry: object) -> bool:
 
 def getitem(tensor: Tensor, key: Any) -> Any:
     device = tensor._device
-    if type(key) is not int and not is_basic(key):
+    if type(key) is int:
+        found = tensor._ref.loose
+        if type(found) is _ndarray and found.ndim == 1 and -len(found) <= key < len(found):
+            if type(entry := found[key]) in SCALARS and device._dispatcher.allows_quick and not open_recorders:
+                return wrap(device, entry)
+    elif not is_basic(key):
         result = attempt(device, indexed, tensor, key)
         if result is None and caught_up(device, (tensor, *(key if type(key) is tuple else (key,)))):
             result = attempt(device, indexed, tensor, key)
         return _dispatch_index(tensor, key) if result is None else result
-    if (result := attempt(device, sliced, tensor, key)) is not None:
-        return result
+    if device._dispatcher.allows_quick and not open_recorders:
+        # Without the lock, which a view does not need. An element is from before or after another thread's write.
+        try:
+            if (result := sliced(device, tensor, key)) is not None:
+                return result
+        except Exception:  # The full path meets it again.
+            pass
     if _is_element(tensor, key) and _finished(tensor) and (result := attempt(device, sliced, tensor, key)) is not None:
         return result
     result = derive(tensor, view_by(key))

@@ -7,16 +7,19 @@ from typing import Any
 from .._program.program import View, view_of
 from .._program.types import Args
 
-_BOUNDS = frozenset({int, type(None)})
-
 
 def is_basic(key: Any) -> bool:
     """Whether an index is plainly basic, and so holds nothing that can change."""
     for entry in key if type(key) is tuple else (key,):
-        if (kind := type(entry)) is slice:
-            if not (type(entry.start) in _BOUNDS and type(entry.stop) in _BOUNDS and type(entry.step) in _BOUNDS):
+        if (kind := type(entry)) is int:
+            continue
+        if kind is slice:
+            start, stop, step = entry.start, entry.stop, entry.step
+            if not ((start is None or type(start) is int) and (stop is None or type(stop) is int)):
                 return False
-        elif kind is not int and entry is not None and entry is not Ellipsis:
+            if step is not None and type(step) is not int:
+                return False
+        elif entry is not None and entry is not Ellipsis:
             return False
     return True
 

@@ -133,8 +133,12 @@ OWN: dict[Function, Function] = {
 
 
 def _bound(device: DeviceCore, function: Function) -> Function:
+    dispatches = isinstance(function, _DISPATCHER) and function not in OWN
+
     @functools.wraps(function)
     def call(*args: object, **kwargs: object) -> object:
+        if dispatches and args and isinstance(args[0], Handle) and not kwargs:
+            return call_function(device, function, args, kwargs)
         check_placement(device, kwargs.pop("device", None))
         kwargs.pop("like", None)
         if function in OWN:

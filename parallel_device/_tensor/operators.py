@@ -10,7 +10,7 @@ from .._program.types import Function
 from .apply import apply, dispatch_map
 from .contents import SCALARS
 from .handle import Handle, Tensor
-from .quick import attempt, binary, caught_up, product, unary
+from .quick import ON_REALS, REALS, attempt, binary, caught_up, on_scalars, product, unary
 from .quick_writes import updated
 from .ufuncs import call_ufunc, power
 from .writes import update_again
@@ -37,7 +37,11 @@ def _unary(ufunc: np.ufunc) -> Callable[[Tensor], Tensor]:
 
 
 def _forward(ufunc: np.ufunc) -> Binary:
+    on_reals = ON_REALS[ufunc]
+
     def method(self: Handle, other: object) -> Any:
+        if type(first := self._ref.loose) in REALS and (result := on_scalars(self, on_reals, first, other)) is not None:
+            return result
         if (result := attempt(self._device, binary, ufunc, self, other)) is not None:
             return result
         if type(other) is not type(self) and _opts_out(other):
@@ -128,6 +132,8 @@ class Operators(Handle):
 
     # A sequence times one of NumPy's scalars is the sequence repeated, which Python does if we decline.
     def __mul__(self, other: object) -> Self:
+        if type(a := self._ref.loose) in REALS and (result := on_scalars(self, operator.mul, a, other)) is not None:
+            return result  # type: ignore[no-any-return]
         if (result := attempt(self._device, binary, np.multiply, self, other)) is not None:
             return result  # type: ignore[no-any-return]
         if _opts_out(other) or (type(other) in _REPEATABLE and self._spec().scalar):

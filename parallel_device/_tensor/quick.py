@@ -18,7 +18,7 @@ from .._ops.call import Cast, Method, as_component, scalar_power
 from .._ops.record import op_of
 from .._program.template import leaves_of
 from .._program.types import Args, Array, Function, Kwargs
-from .contents import NUMBERS, SCALARS, Contents, contents, operand, spread, wrap, wrap_parts
+from .contents import NUMBERS, SCALARS, Contents, contents, operand, wrap, wrap_parts
 from .costs import (
     SLOW_MAPS,
     SLOW_UNITS,
@@ -38,8 +38,8 @@ _ndarray = np.ndarray
 _ABSENT: Any = object()
 _NOT_WHOLE = (list, type(None))
 
-_REALS = frozenset(kind for kind in NUMBERS if not issubclass(kind, complex | np.complexfloating))
-_ON_REALS: dict[Function, Function] = {
+REALS = frozenset(kind for kind in NUMBERS if not issubclass(kind, complex | np.complexfloating))
+ON_REALS: dict[Function, Function] = {
     np.add: operator.add,
     np.subtract: operator.sub,
     np.multiply: operator.mul,
@@ -93,6 +93,19 @@ def caught_up(device: DeviceCore, operands: Iterable[object], only_whole: bool =
     return is_behind and dispatcher.catch_up()
 
 
+def on_scalars(tensor: Handle, function: Function, first: object, second: Any) -> Any:
+    """One of `ON_REALS` on the scalar that `tensor` holds and another. Neither can change, so it needs no lock."""
+    device = tensor._device
+    if type(second) is type(tensor) and second._device is device:
+        second = second._ref.loose
+    if type(second) not in REALS or open_recorders or not device._dispatcher.allows_quick:
+        return None
+    try:
+        return wrap(device, function(first, second))
+    except Exception:
+        return None
+
+
 def binary(device: DeviceCore, ufunc: Function, first: Any, second: Any) -> Any:
     """`mapped` for the ufunc of an operator, spelled out since most ops are these."""
     tensor_type = device._tensor_type
@@ -123,14 +136,17 @@ def binary(device: DeviceCore, ufunc: Function, first: Any, second: Any) -> Any:
     elif right is _ndarray:
         if b.size > SKETCHED:
             return _larger(device, ufunc, (first, second), [a, b])
-    elif left in _REALS and right in _REALS:
-        ufunc = _ON_REALS[ufunc]
+    elif left in REALS and right in REALS:
+        ufunc = ON_REALS[ufunc]
     return wrap(device, ufunc(a, b))
 
 
-def unary(device: DeviceCore, function: Function, tensor: object) -> Any:
+def unary(device: DeviceCore, function: Function, tensor: Handle) -> Any:
     """`mapped` for one operand, spelled out for the ufuncs."""
-    found = peek(device, tensor)
+    if tensor._device is not device:
+        return None
+    if (found := tensor._ref.loose) is None:
+        found = tensor._ref.mark or contents(tensor._ref)
     if type(function) is not np.ufunc or not is_numeric(function) or found is None or type(found) is list:
         return mapped(device, function, (tensor,))
     if type(found) is Mark or (type(found) is _ndarray and found.size > SKETCHED):
@@ -139,9 +155,12 @@ def unary(device: DeviceCore, function: Function, tensor: object) -> Any:
     return wrap(device, result if type(result) in SCALARS or result.dtype.kind != "O" else as_component(result))
 
 
-def product(device: DeviceCore, function: Function, first: object, second: object) -> Any:
+def product(device: DeviceCore, function: Function, first: Any, second: Any) -> Any:
     """A product of two replicated arrays, spelled out since it is as common as the other operators."""
-    a, b = operand(device, first), operand(device, second)
+    if type(first) is type(second) is device._tensor_type and first._device is second._device is device:
+        a, b = contents(first._ref), contents(second._ref)
+    else:
+        a, b = operand(device, first), operand(device, second)
     if type(a) is not _ndarray or type(b) is not _ndarray:
         return None
     is_plainly_small = a.size <= SMALL if a.ndim == b.ndim == 1 else 0 < a.size * b.size <= SMALL
@@ -160,9 +179,14 @@ def mapped(device: DeviceCore, function: Function, args: Sequence[object]) -> An
     """A map whose arguments are all arrays or scalars."""
     found = [peek(device, arg) for arg in args]
     kinds = set(map(type, found))
-    if kinds.isdisjoint(_NOT_WHOLE) and (Mark in kinds or broadcast_size(found) > SKETCHED):
+    if not kinds.isdisjoint(_NOT_WHOLE):
+        return _mapped_now(device, function, args)
+    if Mark in kinds or broadcast_size(found) > SKETCHED:
         return _larger(device, function, args, found)
-    return _mapped_now(device, function, args)
+    if type(function) is not Cast and not is_numeric(function):
+        return None
+    result = function(*found)
+    return wrap(device, result if type(result) in SCALARS else as_component(result))
 
 
 def _larger(device: DeviceCore, function: Function, args: Sequence[object], found: list[Contents]) -> Any:
@@ -195,7 +219,7 @@ def is_numeric(function: Function) -> bool:
 
 def _map_parts(device: DeviceCore, function: Function, found: list[Contents]) -> Any:
     count = device._dispatcher.count
-    columns = [spread(each, count) for each in found]
+    columns = [each if type(each) is list else [each] * count for each in found]
     if sum(map(broadcast_size, zip(*columns))) > SMALL_PARTS:
         return None
     parts = list(map(function, *columns))

@@ -68,22 +68,23 @@ class _FirstValue:
 
 
 class Reference:
-    # Defaults live on the class, since most references set only a value.
-    parent: "Reference | None" = None
+    # What every quick op reads is in slots, which are several times quicker. The rest has defaults on the class.
+    __slots__ = ("__dict__", "__weakref__", "depth", "dispatcher", "key", "loose", "mark", "parent")
+    parent: "Reference | None"
     value: Value = _FirstValue()  # type: ignore[assignment]
-    loose: Any = None
+    loose: Any
     """Until it has a value: a finished array or scalar if it is replicated, or else a list of one per device."""
-    mark: Mark | None = None
+    mark: Mark | None
     """Set while it is the result of a sketched op."""
     dispatcher: Dispatcher
     """Set if it began loose or sketched."""
     view: View | None = None
     """Set once a view has a value."""
-    key: Any = NO_KEY
+    key: Any
     """For a view by a basic index: that index."""
     recipe: tuple[Function, Args]
     """For any other view from the quick path: its function, and the arguments after the array."""
-    depth = 0
+    depth: int
     is_opaque = False
     """It is mixed, or was decided late and may end a very long chain. The quick path leaves it alone."""
     has_mixed = False
@@ -95,7 +96,8 @@ class Reference:
     """The undecided references that may turn out to be views of this one."""
 
     def __init__(self, value: Value) -> None:
-        self.value = value
+        self.parent = self.loose = self.mark = None
+        self.value, self.key, self.depth = value, NO_KEY, 0
 
     def get(self) -> Value:
         """The value that the tensor has now."""

@@ -14,16 +14,15 @@ from .._dispatch.dispatcher import LIBRARIES
 from .._dispatch.marks import Mark
 from .._ops.maps import power_call
 from .._program.types import Array, Function, Kwargs
-from .contents import Contents, operand
+from .contents import Contents, operand, wrap
 from .handle import DeviceCore, Handle
-from .reference import Reference
 
 SKETCHED = 2**14
 """Above this many elements, fusing gains more than sketching costs."""
 LARGEST = 2**20 + 2**17
 """Above this many, the cost of a step hardly shows, and steps fuse more kinds of op."""
 
-_new, _ndarray = object.__new__, np.ndarray
+_ndarray = np.ndarray
 _PLAIN: Kwargs = {}
 
 
@@ -61,10 +60,9 @@ def sketched(
         return sketch.drop_operands()
     if not sketch.has_room(mark):
         return sketch.make_room()
-    tensor, ref = _new(device._tensor_type), _new(Reference)
-    tensor._device, tensor._ref, ref.dispatcher, ref.mark = device, ref, dispatcher, mark
-    sketch.entries.append((mark, ref, place))
-    dispatcher.last_id += 1
+    tensor = wrap(device, None)
+    tensor._ref.mark = mark
+    sketch.entries.append((mark, tensor._ref, place))
     return tensor
 
 

@@ -21,6 +21,7 @@ from .functions import call_function
 from .methods import Methods
 from .namespace import ARRAY_API_VERSIONS, CREATORS
 from .operators import Operators
+from .quick import attempt, product, unary
 from .ufuncs import call_ufunc
 from .writes import assign
 
@@ -271,9 +272,15 @@ class ParallelTensor(Operators, Methods, Conversions):
         return bool((self == item).any()) if (text := self._text()) is None else item in text
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: object, **kwargs: object) -> Any:
+        if len(inputs) == 1 and not kwargs and method == "__call__" and ufunc.nout == 1 and not ufunc.signature:
+            if (result := attempt(self._device, unary, ufunc, self)) is not None:
+                return result
         return call_ufunc(self._device, ufunc, method, inputs, kwargs)
 
     def __array_function__(self, func: Function, types: Collection[type], args: Args, kwargs: Kwargs) -> Any:
+        if func is np.dot and not kwargs and len(args) == 2:
+            if (result := attempt(self._device, product, np.ndarray.dot, args[0], args[1])) is not None:
+                return result
         if func in CREATORS:  # It was called with like=.
             return getattr(self.device.numpy, func.__name__)(*args, **kwargs)
         return call_function(self._device, func, args, kwargs)

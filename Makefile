@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# How many random programs `make soak` runs, and the first seed.
+SOAK_PROGRAMS ?= 5000:0
 
 .PHONY: demo test lint bench soak
 
@@ -21,6 +23,7 @@ bench: .venv/with-bench
 
 soak: .venv/with-test
 	SOAK_OPS=1000000 $(BIN)/python -m pytest tests/dispatch/test_stress.py --timeout=0
+	SOAK_PROGRAMS=$(SOAK_PROGRAMS) $(BIN)/python -m pytest tests/compiler/test_differential.py --timeout=0
 
 EXTRAS_demo := jit,examples
 EXTRAS_test := test

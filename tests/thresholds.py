@@ -8,6 +8,7 @@ import pytest
 import parallel_device as pdev
 from parallel_device._backends import local, run
 from parallel_device._compiler import lower, native, tiles
+from parallel_device._dispatch import lifecycle
 from parallel_device._ops.division import axes
 
 COUNTS = (1, 2, 3, 8)
@@ -42,6 +43,14 @@ def open_team(count, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(local, "usable_cores", lambda: count)
         return pdev.ParallelDevice(count, **options)
+
+
+@contextlib.contextmanager
+def patient_window():
+    """A short pause in dispatch does not end a batch, so a busy machine seldom changes the kernels."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lifecycle, "SILENCE_SECONDS", 0.02)
+        yield
 
 
 def _forget_plans():

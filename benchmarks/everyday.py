@@ -1,13 +1,16 @@
 """Time everyday NumPy programs on whole arrays, against NumPy with BLAS on every core.
 
 By default both are warmed up, with their inputs placed beforehand, and take samples in turn. Ours waits for its
-results, which are checked against NumPy's.
+results, which are checked against NumPy's. If JAX is installed, `jax.jit` is then tried on the same program, unedited.
 """
 
 import argparse
+import functools
 import gc
+import importlib.util
 import json
 import multiprocessing
+import os
 import statistics
 import sys
 import threading
@@ -41,10 +44,11 @@ def timed(name, dev, inputs):
     return time.perf_counter() - began, results if isinstance(results, tuple) else (results,)
 
 
-def check(name, results, expected):
+def check(name, results, expected, same_dtypes=True):
     """BLAS may round differently, and iterating spreads that, so equal bits are reported but not required."""
     is_identical = True
     for result, wanted in zip(map(np.asarray, results), expected, strict=True):
+        result = result if same_dtypes else result.astype(wanted.dtype)
         if result.dtype != wanted.dtype or not np.array_equal(result, wanted):
             is_identical = False
             tolerance = np.finfo(wanted.dtype).eps ** 0.4 * np.abs(wanted).max() if wanted.dtype.kind == "f" else 0
@@ -82,6 +86,46 @@ def steady(name, rounds):
     return row | {"note": agreement}
 
 
+def jit_samples(name, rounds):
+    """Samples of ``jax.jit``, compiled and with its inputs placed beforehand, or the reason why there are none."""
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    host = inputs_of(name)
+    placed, program = jax.device_put(host), jax.jit(functools.partial(getattr(programs, name), jax.numpy))
+
+    def run():
+        began = time.perf_counter()
+        results = jax.block_until_ready(program(*placed))
+        return time.perf_counter() - began, results if isinstance(results, tuple) else (results,)
+
+    try:
+        results = run()[1]
+    except Exception as error:
+        return {"no_jit": f"{type(error).__name__}: {str(error).strip().splitlines()[0].split('. ')[0]}"}
+    try:
+        check(name, results, timed(name, None, host)[1], same_dtypes=False)
+    except AssertionError:
+        return {"no_jit": "its results differ from NumPy's"}
+    del results
+    deadline, samples = time.perf_counter() + WARM_SECONDS, []
+    while time.perf_counter() < deadline:
+        run()
+    for _ in range(rounds):
+        time.sleep(SETTLE_SECONDS)
+        samples.append(run()[0])
+    return {"jit": samples}
+
+
+def beside_jit(name, rounds):
+    """JAX gets a process of its own, which lives only while nothing else is timed: its threads take cores."""
+    row = steady(name, rounds)
+    if importlib.util.find_spec("jax") is None:
+        return row | {"no_jit": "jax is not installed"}
+    return row | in_fresh_process(jit_samples, name, rounds)
+
+
 def cold_seconds(name, is_ours):
     if not is_ours:
         return timed(name, None, inputs_of(name))[0]
@@ -99,12 +143,16 @@ def peak_bytes(name, is_ours):
         return tracemalloc.get_traced_memory()[1]
 
 
+def in_fresh_process(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *args).result()
+
+
 def in_fresh_processes(measure, name, rounds):
     row = {"numpy": [], "ours": []}
     for _ in range(rounds):
         for side, samples in row.items():
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                samples.append(process.submit(measure, name, side == "ours").result())
+            samples.append(in_fresh_process(measure, name, side == "ours"))
     return row
 
 
@@ -142,19 +190,28 @@ def megabytes(value):
     return f"{value / 1e6:.1f} MB"
 
 
-def table(title, names, measure, unit):
+def table(title, names, measure, unit, has_jit=False):
     """Print a line per program as it finishes. Gives the samples, with NumPy's median over ours as `ratio`."""
-    print(f"\n{title:22}{'NumPy':>10}{'ours':>10}{'NumPy/ours':>12}")
+    print(f"\n{title:22}{'NumPy':>10}{'ours':>10}{'NumPy/ours':>12}", end="")
+    print(f"{'jax.jit':>10}{'jit/ours':>10}" if has_jit else "")
     rows = {}
     for name in names:
         row = rows[name] = measure(name)
         plain, ours = statistics.median(row["numpy"]), statistics.median(row["ours"])
         row["ratio"] = plain / ours
-        line = f"{name:22}{unit(plain):>10}{unit(ours):>10}{row['ratio']:11.2f}x  {row.get('note', '')}"
-        print(line.rstrip(), flush=True)
+        line = f"{name:22}{unit(plain):>10}{unit(ours):>10}{row['ratio']:11.2f}x"
+        if "jit" in row:
+            jit = statistics.median(row["jit"])
+            row["jit_ratio"] = jit / ours
+            line += f"{unit(jit):>10}{row['jit_ratio']:9.2f}x"
+        elif has_jit:
+            line += f"{'-':>10}{'-':>10}"
+        print(f"{line}  {row.get('note', '')}".rstrip(), flush=True)
         gc.collect()
     if large := [row["ratio"] for name, row in rows.items() if name in programs.LARGE]:
         print(f"Geometric mean of {len(large)} large programs: {statistics.geometric_mean(large):.2f}x")
+    for reason in dict.fromkeys(row["no_jit"] for row in rows.values() if "no_jit" in row):
+        print(f"No jax.jit for {', '.join(name for name in rows if rows[name].get('no_jit') == reason)}: {reason}")
     return rows
 
 
@@ -173,7 +230,9 @@ def main():
     names = [name for name in args.names or NAMES if name != "calls"]
     is_steady, report = not (args.first_run or args.memory), {}
     if names and is_steady:
-        report["steady"] = table("Warmed up", names, lambda name: steady(name, args.rounds or 3), seconds)
+        report["steady"] = table(
+            "Warmed up", names, lambda name: beside_jit(name, args.rounds or 3), seconds, has_jit=True
+        )
     if names and args.first_run:
         report["first_run"] = table(
             "First run", names, lambda name: in_fresh_processes(cold_seconds, name, args.rounds or 1), seconds

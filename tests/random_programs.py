@@ -123,7 +123,7 @@ class _Writer:
         self.shards, self.oracle, self.lines, self.count = shards, Oracle(shards or 1), [], 0
         # A flag that is heeded has its kernel replayed by NumPy, which tests no generated code.
         self.is_clean = self.chance(0.7)
-        self.errstate = self.pick([None, None, *ERRSTATES])
+        self.errstate = self.pick([None, None, *ERRSTATES] + ([] if self.is_clean else 8 * ["all='raise'"]))
         self.edges = self.pick(["none", "none", "zeros", "nans"] if self.is_clean else ["zeros", "nans", "all", "all"])
         self.shape, self.dtype = self.pick(SHAPES), self.pick(USUAL_DTYPES)
         self.is_uneven = self.chance(0.5)
@@ -220,6 +220,11 @@ class _Writer:
             return self.let(f"np.{self.pick(BINARY.split())}({a}, {b})")
         return self.let(f"({a}) {self.pick(OPERATORS)} {b}" if a[0] == "-" else f"{a} {self.pick(OPERATORS)} {b}")
 
+    def hazard(self):
+        """An op that is likely to raise a flag."""
+        hazards = ["np.log({})", "1 / {}", "{} // 0", "{} * 1e308", "{} * 1e-308", "{0} - {0}"]
+        self.binary(self.let(self.pick(hazards).format(self.operand())))
+
     def cast(self):
         name, dtype = self.operand(), self.pick(USUAL_DTYPES)
         if self.values[name].dtype.kind in "fc" and dtype in INTEGERS:
@@ -260,7 +265,7 @@ class _Writer:
 
     def move(self):
         name = self.operand(1)
-        axis, other, rank = self.axis(name), self.partner(name), self.values[name].ndim
+        axis, rank = self.axis(name), self.values[name].ndim
         widths = self.pick([1, 2, [(self.pick([0, 1, 3]), self.pick([0, 1, 2])) for _ in range(rank)]])
         moves = [
             f"np.roll({name}, {self.pick([1, -1, 2, -5, 40])}, {self.pick([axis, axis, None])})",
@@ -268,11 +273,15 @@ class _Writer:
             f"np.pad({name}, {widths}, {self.pick(['constant', 'edge', 'wrap', 'reflect', 'symmetric'])!r})",
             f"np.pad({name}, {widths}, constant_values={self.pick(SCALARS)})",
             f"np.diff({name}, {self.pick([1, 1, 2])}, {axis})",
-            f"np.concatenate([{name}, {other}, {name}], {axis})",
-            f"np.stack([{name}, {other}], {self.pick([axis, -1])})",
+            f"np.diff({name}, axis={axis}, prepend=0)",
             f"windows({name}, {self.pick([2, 3, 5])}, {axis})",
         ]
         self.pick([self.binary, self.binary, lambda moved: self.let(f"{moved}.sum(-1)")])(self.let(self.pick(moves)))
+
+    def join(self):
+        name = self.operand(1)
+        other = self.binary(name)
+        self.binary(self.let(f"np.{self.pick(['concatenate', 'stack'])}([{name}, {other}], {self.axis(name)})"))
 
     def outer(self):
         a, b = (self.let(f"{self.let(f'{self.operand(1)}.ravel()')}[:{self.pick([3, 17, 41])}]") for _ in range(2))
@@ -338,9 +347,10 @@ class _Writer:
 
     def program(self):
         maps = [self.unary, self.binary, self.binary, self.cast, self.where, self.clip]
+        maps += [] if self.is_clean else 4 * [self.hazard]
         families = [
             [self.reduce] * 2,
-            [self.view, self.move, self.move, self.outer, self.halo, self.stencil],
+            [self.view, self.move, self.move, self.move, self.join, self.outer, self.halo, self.stencil],
             [self.update, self.update, self.masked_write, self.stencil_write],
         ]
         chosen = self.random.sample(families, self.pick([1, 2, 3]))

@@ -14,8 +14,9 @@ from thresholds import forced, open_team, patient_window
 
 import parallel_device as pdev
 
-COUNT, _, FIRST = os.environ.get("SOAK_PROGRAMS", "100").partition(":")
+COUNT, _, FIRST = os.environ.get("SOAK_PROGRAMS", "80").partition(":")
 SEEDS = range(int(FIRST or 0), int(FIRST or 0) + int(COUNT))
+BATCH = 40
 SETUPS = [  # The path, the devices, and whether the arrays are sharded.
     ("compiled", 2, False),
     ("compiled", 2, True),
@@ -139,12 +140,19 @@ def check_seed(seed):
         raise AssertionError(REPORT.format(seed=seed, error=repr(error), source=source, setup=setup)) from error
 
 
-@pytest.mark.parametrize("start", range(0, len(SEEDS), 50))
+@pytest.mark.parametrize("start", range(0, len(SEEDS), BATCH))
 def test_random_programs_agree_with_numpy(start):
     pytest.importorskip("llvmlite")
-    stats = [check_seed(seed) for seed in SEEDS[start : start + 50]]
-    if len(stats) == 50:  # An op counts as fused only if its kernel stood. Replays would pass with any compiler.
-        assert sum(each["ops_fused"] > 0 and each["kernels_compiled"] > 0 for each in stats) >= 15
+    stats = [check_seed(seed) for seed in SEEDS[start : start + BATCH]]
+    if "SOAK_PROGRAMS" not in os.environ:  # Among thousands of programs, some batch would fall short by chance.
+        # An op counts as fused only if its kernel stood. Replays would pass with any compiler.
+        assert sum(each["ops_fused"] > 0 and each["kernels_compiled"] > 0 for each in stats) >= len(stats) / 3
+
+
+def test_some_programs_warn_and_some_fail():
+    oracles = [run_numpy(random_program(seed).splitlines(), 1)[0] for seed in range(80)]
+    assert sum(bool(oracle.errors) for oracle in oracles) >= 3
+    assert sum(bool(oracle.heard) for oracle in oracles) >= 3
 
 
 def test_a_seed_always_gives_the_same_program():

@@ -1,6 +1,7 @@
 """The pieces of LLVM IR that nests are built from: loops, addresses, conversions and terms."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ _FLOAT_METHODS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide
 _INTEGER_METHODS = {"add": "add", "subtract": "sub", "multiply": "mul", "negate": "neg"}
 _INTEGER_METHODS |= {"and": "and_", "or": "or_", "xor": "xor", "not": "not_"}
 _COMPARISONS = {"equal": "==", "less": "<", "less_equal": "<="}
+_SHIFTS = "shift_left", "shift_right"
 _INTRINSICS = {"rint": "roundeven"}
 
 
@@ -68,13 +70,45 @@ def variable(out: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return address
 
 
-def load(out: ir.IRBuilder, address: ir.Value, dtype: DType) -> ir.Value:
-    value = out.load(address, typ=stored_type(dtype), align=1)
+def like(value: ir.Value, kind: ir.Type) -> ir.Type:
+    """`kind`, or a vector of it with as many lanes as `value`."""
+    return ir.VectorType(kind, value.type.count) if isinstance(value.type, ir.VectorType) else kind
+
+
+def _element_of(kind: ir.Type) -> ir.Type:
+    return kind.element if isinstance(kind, ir.VectorType) else kind
+
+
+def name_of(kind: ir.Type) -> str:
+    """As it appears in the names of intrinsics."""
+    return f"v{kind.count}{name_of(kind.element)}" if isinstance(kind, ir.VectorType) else str(kind.intrinsic_name)
+
+
+@functools.cache
+def _zeros(lanes: int) -> ir.Value:
+    return ir.VectorType(INT, lanes)(0)
+
+
+def splat(out: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
+    nothing = ir.VectorType(value.type, lanes)(ir.Undefined)
+    return out.shuffle_vector(out.insert_element(nothing, value, INT(0)), nothing, _zeros(lanes))
+
+
+def loaded(out: ir.IRBuilder, value: ir.Value, dtype: DType) -> ir.Value:
+    """From `stored_type` to `type_of`."""
     return convert(out, value, np.dtype(np.uint8), dtype) if dtype.kind == "b" else value
 
 
+def stored(out: ir.IRBuilder, value: ir.Value, dtype: DType) -> ir.Value:
+    return out.zext(value, like(value, BYTE)) if dtype.kind == "b" else value
+
+
+def load(out: ir.IRBuilder, address: ir.Value, dtype: DType) -> ir.Value:
+    return loaded(out, out.load(address, typ=stored_type(dtype), align=1), dtype)
+
+
 def store(out: ir.IRBuilder, value: ir.Value, address: ir.Value, dtype: DType) -> None:
-    out.store(out.zext(value, BYTE) if dtype.kind == "b" else value, address, align=1)
+    out.store(stored(out, value, dtype), address, align=1)
 
 
 def convert(out: ir.IRBuilder, value: ir.Value, source: DType, target: DType) -> ir.Value:
@@ -93,30 +127,30 @@ def convert(out: ir.IRBuilder, value: ir.Value, source: DType, target: DType) ->
         cast = out.trunc
     else:
         cast = out.sext if source.kind == "i" else out.zext
-    return cast(value, type_of(target))
+    return cast(value, like(value, type_of(target)))
 
 
 def bits_of(out: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    return out.bitcast(value, INT if value.type == ir.FloatType() else WORD)
+    return out.bitcast(value, like(value, INT if _element_of(value.type) == ir.FloatType() else WORD))
 
 
 def fits(out: ir.IRBuilder, value: ir.Value, target: DType) -> ir.Value:
     """True only for floats that are within an integer dtype's range."""
     bits, limit = bits_of(out, value), bits_of(out, value.type(float(np.iinfo(target).max + 1)))
     if target.kind == "i":
-        bits = out.and_(bits, bits.type(2 ** (bits.type.width - 1) - 1))
+        bits = out.and_(bits, bits.type(2 ** (_element_of(bits.type).width - 1) - 1))
     return out.icmp_unsigned("<", bits, limit)
 
 
 def _rank(out: ir.IRBuilder, value: ir.Value) -> ir.Value:
     """An integer that is ordered as a float is, with both zeros equal."""
     bits = bits_of(out, value)
-    lowest = bits.type(-(2 ** (bits.type.width - 1)))
+    lowest = bits.type(-(2 ** (_element_of(bits.type).width - 1)))
     return out.select(out.icmp_signed("<", bits, bits.type(0)), out.sub(lowest, bits), bits)
 
 
 def _compare(out: ir.IRBuilder, relation: str, first: ir.Value, second: ir.Value, dtype: DType) -> ir.Value:
-    if isinstance(first.type, ir.IntType):
+    if isinstance(_element_of(first.type), ir.IntType):
         return (out.icmp_signed if dtype.kind == "i" else out.icmp_unsigned)(relation, first, second)
     if relation == "==":
         return out.fcmp_ordered(relation, first, second)
@@ -125,23 +159,34 @@ def _compare(out: ir.IRBuilder, relation: str, first: ir.Value, second: ir.Value
     return out.and_(in_order, out.fcmp_ordered("ord", first, second))
 
 
+def _shift(out: ir.IRBuilder, name: str, value: ir.Value, count: ir.Value, dtype: DType) -> ir.Value:
+    """A count that is negative or too large shifts every bit out."""
+    most = count.type(8 * dtype.itemsize - 1)
+    is_small = out.icmp_unsigned("<=", count, most)
+    if name == "shift_right" and dtype.kind == "i":
+        return out.ashr(value, out.select(is_small, count, most))
+    return out.select(is_small, (out.shl if name == "shift_left" else out.lshr)(value, count), value.type(0))
+
+
 def spell(out: ir.IRBuilder, term: Term, args: Sequence[ir.Value], dtype: DType) -> ir.Value:
     """The value of a term, for a map whose last argument has `dtype`."""
     if term in ARGUMENTS:
         return args[ARGUMENTS.index(term)]
     if term in _CONSTANTS:
-        return type_of(dtype)(_CONSTANTS[term])
+        return like(args[0], type_of(dtype))(_CONSTANTS[term])
     name, values = term.primitive, [spell(out, each, args, dtype) for each in term.args]
     if name == "select":
         return out.select(*values)
     if name in _COMPARISONS:
         return _compare(out, _COMPARISONS[name], values[0], values[1], dtype)
     kind = values[0].type
-    if isinstance(kind, ir.IntType):
+    if name in _SHIFTS:
+        return _shift(out, name, values[0], values[1], dtype)
+    if isinstance(_element_of(kind), ir.IntType):
         return getattr(out, _INTEGER_METHODS[name])(*values)
     if name in _FLOAT_METHODS:
         return getattr(out, _FLOAT_METHODS[name])(*values)
-    intrinsic = f"llvm.{_INTRINSICS.get(name, name)}.{kind.intrinsic_name}"
+    intrinsic = f"llvm.{_INTRINSICS.get(name, name)}.{name_of(kind)}"
     return out.call(declare(out.module, intrinsic, kind, *[kind] * len(values)), values)
 
 

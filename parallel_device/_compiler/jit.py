@@ -51,6 +51,12 @@ def _toolchain() -> tuple[llvm.TargetMachine, llvm.LLJIT]:
     return machine, linker
 
 
+@functools.cache
+def _register_bytes() -> int:
+    features = llvm.get_host_cpu_features()
+    return 64 if features.get("avx512f") else 32 if features.get("avx") else 16
+
+
 def _link(source: ir.Module, *names: str) -> llvm.ResourceTracker:
     """There is no fast-math and no contraction into fused multiply-adds, so the bits are NumPy's."""
     machine, linker = _toolchain()
@@ -73,7 +79,7 @@ def _link(source: ir.Module, *names: str) -> llvm.ResourceTracker:
 
 
 def _compile(signature: Signature, flag_bits: dict[str, int]) -> Code:
-    source, scratch_bytes = module_of(signature, _toolchain()[0].triple)
+    source, scratch_bytes = module_of(signature, _toolchain()[0].triple, _register_bytes())
     tracker = _link(source, "kernel")
     return Code(_ENTRY(tracker["kernel"]), tracker["kernel"], scratch_bytes, flag_bits, tracker, _driver())
 

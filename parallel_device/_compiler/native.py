@@ -22,19 +22,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._program.types import Array, Component, DType
+from .._program.types import Array, Component, DType, Shape, Strides
 from .._runtime.team import Team
 from .addresses import DATA, Scratch, word_at
 from .blocked import map_runs
 from .crew import Crew, Driver
 from .flags import collecting
-from .kernel import Access, Kernel, Node, Scalar, is_primitive, ufunc_of
+from .kernel import Access, Kernel, Node, Scalar, Tile, is_primitive, ufunc_of
 from .pool import ALIGNMENT
 from .tiles import Partials, extent_of, reduce_tile, shared_tiles
 
 STREAMED_BYTES = 2**24
 """A kernel that touches this much evicts its own output, so it may as well skip the read that each store costs."""
 
+_SHORT = 40
+"""Rows of up to this many elements fill too few vectors to have a loop each."""
 _EXACT_INTEGERS = 2**53
 _FORMATS = {"b1": "?7x", "f4": "f4x", "f8": "d", "i8": "q", "u8": "Q"}
 _FORMATS |= {"i1": "b7x", "i2": "h6x", "i4": "i4x", "u1": "B7x", "u2": "H6x", "u4": "I4x"}
@@ -60,8 +62,18 @@ class Motion(enum.Enum):
     SCALAR = enum.auto()
 
 
+class Packing(enum.Enum):
+    """How an input or output moves across short rows."""
+
+    FLAT = enum.auto()
+    """As along the innermost loop, so that it needs no buffer."""
+    REPEATED = enum.auto()
+    """Every row is the same."""
+    COPIED = enum.auto()
+
+
 class Signature(NamedTuple):
-    """All that machine code depends on: a kernel without its lengths, strides and scalars."""
+    """All that machine code depends on: a kernel without its long lengths, strides and scalars."""
 
     loops: int
     inputs: tuple[tuple[DType, Motion], ...]
@@ -73,6 +85,10 @@ class Signature(NamedTuple):
     sums: bool
     updated: int | None = None
     """The input that is the same memory as the last output."""
+    block: Shape = ()
+    """The lengths of the innermost loops, if together they make a short row. No tile may cut those."""
+    packing: tuple[Packing, ...] = ()
+    """With a `block`: of each input and then each output."""
 
 
 class Code(NamedTuple):
@@ -133,6 +149,20 @@ def numpy_loop(node: Node) -> tuple[int, int] | None:
 def _motion(access: Access) -> Motion:
     stride = access.strides[-1]
     return Motion.DENSE if stride == access.dtype.itemsize else Motion.STRIDED if stride else Motion.CONSTANT
+
+
+def _block(lengths: Shape, tiles: Sequence[Tile]) -> Shape:
+    for first in range(1, len(lengths)):
+        if math.prod(block := lengths[first:]) <= _SHORT and all(extent_of(tile[first:]) == block for tile in tiles):
+            return block
+    return ()
+
+
+def _packing(strides: Strides, block: Shape) -> Packing:
+    steps = strides[-len(block) - 1 :]
+    if all(outer == inner * length for outer, inner, length in zip(steps, steps[1:], block)):
+        return Packing.FLAT
+    return Packing.COPIED if steps[0] else Packing.REPEATED
 
 
 def _is_worthwhile(kernel: Kernel, sums: bool) -> bool:
@@ -198,8 +228,10 @@ def bind(kernel: Kernel, threads: int, in_place: bool) -> Binding | None:
     moving = [dtype for dtype, motion in inputs if motion in (Motion.DENSE, Motion.STRIDED)]
     touched = sum(dtype.itemsize for dtype in moving + [access.dtype for _, access in kernel.outputs])
     tiles = shared_tiles(kernel, threads, is_job)
+    block = _block(kernel.lengths, tiles)
+    packing = tuple([_packing(each, block) for each in strides if block])
     return Binding(
-        _order_for(Signature(len(kernel.lengths), tuple(inputs), nodes, outputs, reduced, sums, updated)),
+        _order_for(Signature(len(kernel.lengths), tuple(inputs), nodes, outputs, reduced, sums, updated, block, packing)),
         sources,
         integers,
         [access.offset for _, access in kernel.outputs],

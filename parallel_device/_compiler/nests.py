@@ -2,48 +2,54 @@
 
 A tile is computed in *chunks*. For each, every *nest* runs in turn: one vector loop over some nodes' formulas,
 then NumPy's own loops for the nodes that have none. Values cross between nests in chunk-sized buffers in scratch.
+Short rows are packed into such buffers first, so that the vector loops run across them.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from llvmlite import ir
 
 from .._program.types import DType
 from . import elements
 from .elements import INT, POINTER, WORD, advance, counting, declare, least, read, stored_type, type_of, variable
-from .native import Header, Motion, Signature, numpy_loop
-from .pool import ALIGNMENT
+from .lanes import Run, Step, stepping
+from .native import Header, Motion, Packing, Signature, numpy_loop
+from .packing import Rows, pack, unpack
+from .plan import BUFFER_BYTES, Plan, Value
 
-_CHUNK = 512
-_STREAMED_CHUNK = 64
 _LEAF = 128
 """The longest run that NumPy's pairwise summation does not split."""
 _EVERYTHING = 2**62
-_BUFFER_BYTES = 8 * _CHUNK + ALIGNMENT
-"""The gap keeps buffers from sharing cache sets, and NumPy's loops from taking them to overlap."""
-_WIDE = '"prefer-vector-width"="512"'
+_FAR, _STRIP = 256, 128
+"""An array whose stride has `_FAR` bytes is visited in strips of columns, so that the next row finds it in cache."""
+_MOST_HELD = 12
+"""A nest with more scalars than this reads each where it is used, because they would not stay in registers."""
+_WIDE = '"prefer-vector-width"="512"', '"min-legal-vector-width"="512"'
 """On Intel's cores, LLVM would leave half of each AVX-512 register unused. Other targets ignore this."""
-_MISFIT = INT(-(2**31))
+_MISFIT = -(2**31)
 """In a digest: a float did not fit the integer that it was cast to."""
 _NUMPY_LOOP = ir.FunctionType(ir.VoidType(), [POINTER] * 4)
 
 # Scratch starts with the flags raised so far and a digest. Then come the arguments of a NumPy loop, and the buffers.
 _FLAGS, _DIGEST, _CALL, _BUFFERS = 0, 4, 64, 256
 
-_Buffer = tuple[int, DType]
-"""It holds one argument or result of a node, converted to a dtype."""
+_Span = tuple[ir.Value, ir.Value]
+_Located = dict[int, tuple[ir.Value, list[ir.Value]]]
+"""For each array, by place: the address of one element, and the strides."""
 
 
 def _define(module: ir.Module, name: str, result: ir.Type, parameters: Sequence[ir.Type]) -> ir.IRBuilder:
     function = declare(module, name, result, *parameters)
     function.linkage = "" if name == "kernel" else "internal"
-    set.add(function.attributes, _WIDE)  # llvmlite's own `add` knows no attribute that has a value.
+    set.update(function.attributes, _WIDE)  # llvmlite's own `add` knows no attribute that has a value.
     return ir.IRBuilder(function.append_basic_block())
 
 
 def _buffer(out: ir.IRBuilder, scratch: ir.Value, number: int) -> ir.Value:
-    return advance(out, scratch, _BUFFERS + number * _BUFFER_BYTES)
+    return advance(out, scratch, _BUFFERS + number * BUFFER_BYTES)
 
 
 def _collect_flags(out: ir.IRBuilder, scratch: ir.Value) -> ir.Value:
@@ -79,245 +85,234 @@ def _sum_leaf(out: ir.IRBuilder, values: ir.Value, length: ir.Value, kind: ir.Ty
     return out.load(total)
 
 
+class _Store(NamedTuple):
+    value: Value
+    run: Run
+
+
+class _Nest:
+    """Writes one vector loop."""
+
+    def __init__(self, out: ir.IRBuilder, plan: Plan, number: int, run_of: Callable[[Value | int], Run]) -> None:
+        self._out, self._plan, self._run_of = out, plan, run_of
+        self._positions = [at for at, nest in enumerate(plan.nest_of) if nest == number and plan.terms[at] is not None]
+        self._values: dict[int, ir.Value] = {}
+        self._unused: dict[int, ir.Value] = {}
+        """The results that LLVM could skip, which would lose the flags that NumPy raises."""
+
+    def write(self, length: ir.Value, stores: list[_Store], digest: ir.Value, streams: ir.Value | None) -> None:
+        """Bits of the unused results are added to `digest`."""
+        plan, self._digest = self._plan, digest
+        if not (self._positions or stores):
+            return
+        args = [*[arg for at in self._positions for arg in plan.nodes[at].args], *[arg for (arg, _), _ in stores]]
+        read_here = [arg for arg in dict.fromkeys(args) if arg not in self._positions]
+        fixed = [arg for arg in read_here if arg < 0 and plan.motion_of(~arg) in (Motion.SCALAR, Motion.CONSTANT)]
+        self._runs = {arg: self._run_of(~arg if arg < 0 else (arg, plan.dtype_of(arg))) for arg in read_here}
+        self._fixed = set(fixed)
+        for arg in fixed if len(fixed) <= _MOST_HELD else ():
+            self._values[arg] = self._load(arg)
+        with stepping(self._out, plan.lanes, length) as step:
+            self._step: Step = step
+            ragged = [arg for arg in read_here if arg not in self._fixed and not self._runs[arg].is_padded]
+            for arg, value in zip(ragged, step.load([self._runs[arg] for arg in ragged])):
+                self._values[arg] = elements.loaded(self._out, value, plan.dtype_of(arg))
+                if plan.calls and arg < 0 and ~arg not in plan.packed and self._runs[arg].stride is None:
+                    step.prefetch(self._runs[arg], plan.chunk)  # It arrives while the other nests run.
+            self._compute([store for store in stores if store.run.is_padded])
+            self._note_unused(stores)
+            step.store([(store.run, self._to_store(store)) for store in stores if not store.run.is_padded], streams)
+
+    def _compute(self, stores: list[_Store]) -> None:
+        """Each of these stores comes as early as it can, to free a register."""
+        out, plan = self._out, self._plan
+        due: dict[int | None, list[_Store]] = {}
+        for store in stores:
+            due.setdefault(store.value[0] if store.value[0] in self._positions else None, []).append(store)
+        for position in [None, *self._positions]:
+            if position is not None and (term := plan.terms[position]) is not None:
+                node = plan.nodes[position]
+                result = elements.spell(out, term, list(map(self._value_of, node.args, node.loop)), node.loop[-2])
+                self._values[position] = elements.convert(out, result, node.loop[-1], node.dtype)
+                if node.dtype.kind == "f":
+                    self._unused[position] = self._values[position]
+                    for arg in node.args if elements.needs_every_argument(term) else ():
+                        self._unused.pop(arg, None)
+            for store in due.get(position, ()):
+                self._step.store_whole(store.run, self._to_store(store))
+
+    def _load(self, arg: int) -> ir.Value:
+        out, run = self._out, self._runs[arg]
+        if arg in self._fixed:
+            vector = elements.splat(out, read(out, run.start, 0, stored_type(run.dtype)), self._plan.lanes)
+        else:
+            vector = self._step.load_whole(run)
+        return elements.loaded(out, vector, run.dtype)
+
+    def _value_of(self, arg: int, wanted: DType) -> ir.Value:
+        out, dtype = self._out, self._plan.dtype_of(arg)
+        value = self._values[arg] if arg in self._values else self._load(arg)
+        if dtype.kind == "f" and wanted.kind in "iu":
+            fits, kind = elements.fits(out, value, wanted), elements.like(value, INT)
+            self._note(out.select(fits, kind(0), kind(_MISFIT)))
+            value = out.select(fits, value, value.type(0))
+        return elements.convert(out, value, dtype, wanted)
+
+    def _to_store(self, store: _Store) -> ir.Value:
+        return elements.stored(self._out, self._value_of(*store.value), store.value[1])
+
+    def _note(self, bits: ir.Value) -> None:
+        self._out.store(self._out.or_(self._out.load(self._digest), bits), self._digest)
+
+    def _note_unused(self, stores: list[_Store]) -> None:
+        out, kept = self._out, {arg for (arg, dtype), _ in stores if dtype.kind == "f"}
+        for value in [value for position, value in self._unused.items() if position not in kept]:
+            bits = out.trunc(elements.bits_of(out, value), elements.like(value, INT))
+            self._note(out.lshr(bits, bits.type(1)))
+
+
 class _Writer:
     """Writes the functions of one module."""
 
-    def __init__(self, signature: Signature, module: ir.Module) -> None:
-        self._signature, self._module = signature, module
-        nodes = self._nodes = signature.nodes
-        self._calls = [position for position, node in enumerate(nodes) if node.term is None]
-        self._arrays = [*signature.inputs, *[(nodes[node].dtype, motion) for node, motion in signature.outputs]]
-        self._nest_of = self._assign_nests()
-        self._can_stream = (
-            signature.loops == 1
-            and signature.reduced is None
-            and signature.updated is None
-            and not self._calls
-            and {motion for _, motion in signature.outputs} == {Motion.DENSE}
-        )
-        shared = [(call, nodes[call].loop[-1]) for call in self._calls]
-        for position, node in enumerate(nodes):
-            for arg, wanted in zip(node.args, node.loop):
-                if node.term is None and not self._is_passed_directly(arg, wanted):
-                    shared.append((arg, wanted))
-                if arg >= 0 and arg not in self._calls and self._nest_of[arg] != self._nest_of[position]:
-                    shared.append((arg, nodes[arg].dtype))
-        if self._can_stream:
-            shared += [(node, nodes[node].dtype) for node, _ in signature.outputs]
-        self._buffers: list[_Buffer] = list(dict.fromkeys(shared))
-        self.scratch_bytes = _BUFFERS + _BUFFER_BYTES * (len(self._buffers) + signature.sums)
-        self._last = max(self._nest_of[position] + (position in self._calls) for position in range(len(nodes)))
-        self._nests = [self._nest(number) for number in range(self._last + 1)]
+    def __init__(self, plan: Plan, module: ir.Module) -> None:
+        self._plan, self._signature, self._module = plan, plan.signature, module
+        self.scratch_bytes = _BUFFERS + BUFFER_BYTES * (len(plan.buffer_of) + plan.signature.sums)
 
-    def _assign_nests(self) -> list[int]:
-        """A call runs after the earliest nest that it can, and a formula in the latest, so that few values cross."""
-        ready: list[int] = []
-        for position, node in enumerate(self._nodes):
-            ready.append(max([ready[arg] for arg in node.args if arg >= 0], default=0) + (position in self._calls))
-        nests = [max(ready)] * len(ready)
-        for position in reversed(range(len(ready))):
-            if position in self._calls:
-                nests[position] = ready[position] - 1
-            for arg in self._nodes[position].args:
-                if arg >= 0:
-                    nests[arg] = min(nests[arg], nests[position])
-        return nests
-
-    def _is_passed_directly(self, arg: int, wanted: DType) -> bool:
-        """Whether a NumPy loop reads an input where it is. A scalar then has a stride of 0, as NumPy gives it."""
-        if arg >= 0:
-            return False
-        dtype, motion = self._arrays[~arg]
-        return dtype == wanted and (motion is Motion.SCALAR or self._signature.loops == 1)
-
-    def _nest(self, number: int) -> ir.Function:
-        """The innermost loop, of ``(length, *pointers, *strides)``: each array's, each buffer's, and the reduced's.
-
-        It returns a digest of the results that LLVM could skip, which would lose the flags that NumPy raises.
-        """
-        nodes, signature, count = self._nodes, self._signature, len(self._arrays)
-        places = count + len(self._buffers) + 1
-        out = _define(self._module, f"nest{number}", INT, [WORD, *[POINTER] * places, *[WORD] * count])
-        out.function.attributes.add("alwaysinline")
-        pointers, strides = out.function.args[1 : 1 + places], out.function.args[1 + places :]
-        for pointer in pointers:
-            pointer.add_attribute("noalias")
-        digest = variable(out, INT(0))
-        values: dict[int, tuple[ir.Value, DType]] = {}
-
-        def address(place: int, dtype: DType) -> ir.Value:
-            place = count - 1 if place == signature.updated else place  # Two pointers to it would not be `noalias`.
-            motion = self._arrays[place][1] if place < count else Motion.DENSE
-            if motion is Motion.STRIDED:
-                return advance(out, pointers[place], out.mul(index, strides[place]))
-            return (
-                advance(out, pointers[place], index, stored_type(dtype)) if motion is Motion.DENSE else pointers[place]
-            )
-
-        def value_of(arg: int, wanted: DType) -> ir.Value:
-            if arg not in values:
-                dtype = self._arrays[~arg][0] if arg < 0 else nodes[arg].dtype
-                dtype = nodes[arg].loop[-1] if arg in self._calls else dtype
-                place = ~arg if arg < 0 else count + self._buffers.index((arg, dtype))
-                values[arg] = elements.load(out, address(place, dtype), dtype), dtype
-            value, dtype = values[arg]
-            if dtype.kind == "f" and wanted.kind in "iu":
-                fits = elements.fits(out, value, wanted)
-                out.store(out.or_(out.load(digest), out.select(fits, INT(0), _MISFIT)), digest)
-                value = out.select(fits, value, value.type(0))
-            return elements.convert(out, value, dtype, wanted)
-
-        def first_seen(arg: int) -> int:
-            return self._nest_of[arg] + (arg in self._calls)
-
-        stores = [
-            (node, nodes[node].dtype, at) for at, (node, _) in enumerate(signature.outputs, len(signature.inputs))
-        ]
-        if signature.reduced is not None:
-            stores.append((signature.reduced, nodes[signature.reduced].dtype, places - 1))
-        late = None if signature.updated is None else count - 1  # Any nest may read what this replaces.
-        stores = [each for each in stores if (self._last if each[2] == late else first_seen(each[0])) == number]
-        for place, (arg, dtype) in enumerate([] if self._can_stream else self._buffers, count):
-            if arg < 0:
-                users = [call for call in self._calls if (arg, dtype) in zip(nodes[call].args, nodes[call].loop)]
-                is_due = number == min(self._nest_of[call] for call in users)
-            else:
-                is_due = number == first_seen(arg) and not (arg in self._calls and dtype == nodes[arg].loop[-1])
-            stores += [(arg, dtype, place)] * is_due
-        with counting(out, WORD(0), out.function.args[0]) as index:
-            unused = {}
-            for position, node in enumerate(nodes):
-                if (term := node.term) is None or self._nest_of[position] != number:
-                    continue
-                result = elements.spell(out, term, list(map(value_of, node.args, node.loop)), node.loop[-2])
-                values[position] = elements.convert(out, result, node.loop[-1], node.dtype), node.dtype
-                if node.dtype.kind == "f":
-                    unused[position] = values[position][0]
-                    for arg in node.args if elements.needs_every_argument(term) else ():
-                        unused.pop(arg, None)
-            for arg, dtype, place in stores:
-                elements.store(out, value_of(arg, dtype), address(place, dtype), dtype)
-                if dtype.kind == "f":
-                    unused.pop(arg, None)
-            for value in unused.values():
-                bits = out.lshr(out.trunc(elements.bits_of(out, value), INT), INT(1))
-                out.store(out.or_(out.load(digest), bits), digest)
-        out.ret(out.load(digest))
-        return out.function
-
-    def _addresses(self, out: ir.IRBuilder, index: Sequence[ir.Value]) -> tuple[list[ir.Value], list[list[ir.Value]]]:
-        """Where each array's element at `index` is, and its strides."""
-        args, count, loops = out.function.args[0], len(self._arrays), self._signature.loops
-        pointers, strides = [], []
-        for place, (_, motion) in enumerate(self._arrays):
-            strides.append([read(out, args, len(Header) + count + place * loops + loop) for loop in range(loops)])
-            pointer = advance(out, args, len(Header) + place, WORD)
+    def _locate(self, out: ir.IRBuilder, index: Sequence[ir.Value]) -> _Located:
+        """The arrays at an index into the outer loops, or into all."""
+        args, count, loops = out.function.args[0], len(self._plan.arrays), self._signature.loops
+        located = {}
+        for place, (_, motion) in enumerate(self._plan.arrays):
             if motion is not Motion.SCALAR:
-                pointer = out.load(pointer, typ=POINTER, align=1)
-                for position, stride in zip(index, strides[-1]):
+                strides = [read(out, args, len(Header) + count + place * loops + loop) for loop in range(loops)]
+                pointer = read(out, args, len(Header) + place, POINTER)
+                for position, stride in zip(index, strides):
                     pointer = advance(out, pointer, out.mul(position, stride))
-            pointers.append(pointer)
-        return pointers, strides
+                located[place] = pointer, strides
+        return located
 
-    def _chunk(
-        self,
-        out: ir.IRBuilder,
-        scratch: ir.Value,
-        arrays: tuple[list[ir.Value], list[list[ir.Value]]],
-        extent: tuple[ir.Value, ir.Value],
-        reduced: ir.Value,
-    ) -> None:
+    def _run_of(self, out: ir.IRBuilder, scratch: ir.Value, arrays: _Located, key: Value | int) -> Run:
+        """The start of a chunk, in a value's buffer or at a place."""
+        plan = self._plan
+        dtype = plan.arrays[key][0] if isinstance(key, int) else key[1]
+        if key in plan.buffer_of:
+            is_padded = plan.is_flat and not isinstance(key, int) and plan.filled_in[key] is not None
+            return Run(_buffer(out, scratch, plan.buffer_of[key]), dtype, None, is_padded)
+        assert isinstance(key, int)
+        if key not in arrays:
+            return Run(advance(out, out.function.args[0], len(Header) + key, WORD), dtype, WORD(0))
+        pointer, strides = arrays[key]
+        return Run(pointer, dtype, None if plan.motion_of(key) is Motion.DENSE else strides[-1])
+
+    def _stores(self, number: int) -> list[tuple[Value, Value | int]]:
+        """What a nest stores, and where."""
+        plan, signature = self._plan, self._signature
+        stores: list[tuple[Value, Value | int]] = [(key, key) for key, nest in plan.filled_in.items() if nest == number]
+        for place, (node, _) in enumerate(signature.outputs, len(signature.inputs)):
+            is_late = signature.updated is not None and place == len(plan.arrays) - 1  # Any nest may read it.
+            if number == (plan.nests - 1 if is_late else plan.first_seen(node)):
+                stores.append(((node, plan.nodes[node].dtype), place))
+        return stores
+
+    def _chunk(self, out: ir.IRBuilder, scratch: ir.Value, arrays: _Located, extent: _Span, reduced: ir.Value) -> None:
         """Run every nest over some rows and columns. The values of the reduced node go to `reduced`."""
-        (pointers, strides), (rows, columns) = arrays, extent
-        dtypes = [*[dtype for _, dtype in self._buffers], self._nodes[self._signature.reduced or 0].dtype]
-        buffers = [*[_buffer(out, scratch, number) for number in range(len(self._buffers))], reduced]
-        for number, nest in enumerate(self._nests):
-            with counting(out, WORD(0), rows) as row:
-                passed = [
-                    advance(out, pointer, out.mul(row, steps[-2]))
-                    if len(steps) > 1 and motion is not Motion.SCALAR
-                    else pointer
-                    for pointer, steps, (_, motion) in zip(pointers, strides, self._arrays)
-                ]
-                passed += [
-                    advance(out, at, out.mul(row, columns), stored_type(kind)) for at, kind in zip(buffers, dtypes)
-                ]
-                digest = out.call(nest, [columns, *passed, *[steps[-1] for steps in strides]])
-                out.store(
-                    out.or_(read(out, scratch, _DIGEST // 4, INT), digest), advance(out, scratch, _DIGEST), align=1
-                )
-            for call in [call for call in self._calls if self._nest_of[call] == number]:
-                node, operands = self._nodes[call], []
-                for arg, dtype in zip((*node.args, call), node.loop):
-                    if self._is_passed_directly(arg, dtype):
-                        operands.append((pointers[~arg], strides[~arg][-1]))
-                    else:
-                        operands.append((buffers[self._buffers.index((arg, dtype))], WORD(dtype.itemsize)))
-                self._call_numpy(out, scratch, call, operands, out.mul(rows, columns))
+        plan, (rows, columns) = self._plan, extent
+        length = out.mul(rows, columns)
+        digest, streams = variable(out, ir.VectorType(INT, plan.lanes)(0)), None
+        if plan.can_stream:
+            streams = out.trunc(read(out, out.function.args[0], Header.STREAMS.value), ir.IntType(1))
 
-    def _call_numpy(
-        self,
-        out: ir.IRBuilder,
-        scratch: ir.Value,
-        call: int,
-        operands: list[tuple[ir.Value, ir.Value]],
-        length: ir.Value,
-    ) -> None:
+        def run_of(key: Value | int) -> Run:
+            return in_row(self._run_of(out, scratch, arrays, key), key)
+
+        def in_row(run: Run, key: Value | int | None) -> Run:
+            if plan.is_flat or (isinstance(key, int) and key not in arrays):
+                return run
+            step = arrays[key][1][-2] if isinstance(key, int) else out.mul(columns, WORD(run.dtype.itemsize))
+            return run._replace(start=advance(out, run.start, out.mul(row, step)))
+
+        for number in range(plan.nests):
+            with counting(out, WORD(0), WORD(1) if plan.is_flat else rows) as row:
+                stores = [_Store(value, run_of(key)) for value, key in self._stores(number)]
+                if (node := self._signature.reduced) is not None and plan.first_seen(node) == number:
+                    run = Run(reduced, plan.nodes[node].dtype, None, self._signature.sums)
+                    stores.append(_Store((node, run.dtype), in_row(run, None)))
+                _Nest(out, plan, number, run_of).write(length if plan.is_flat else columns, stores, digest, streams)
+            for call in [call for call in plan.calls if plan.nest_of[call] == number]:
+                values = zip((*plan.nodes[call].args, call), plan.nodes[call].loop)
+                keys = [~value[0] if plan.is_passed_directly(*value) else value for value in values]
+                self._call_numpy(out, scratch, call, [self._run_of(out, scratch, arrays, key) for key in keys], length)
+        bits = out.load(digest)
+        fold = declare(out.module, f"llvm.vector.reduce.or.{elements.name_of(bits.type)}", INT, bits.type)
+        total = out.or_(read(out, scratch, _DIGEST // 4, INT), out.call(fold, [bits]))
+        out.store(total, advance(out, scratch, _DIGEST), align=1)
+
+    def _call_numpy(self, out: ir.IRBuilder, scratch: ir.Value, call: int, runs: list[Run], length: ir.Value) -> None:
         """``loop(char **pointers, npy_intp *length, npy_intp *strides, void *data)``."""
-        found, block = numpy_loop(self._nodes[call]), advance(out, scratch, _CALL)
+        found, block = numpy_loop(self._plan.nodes[call]), advance(out, scratch, _CALL)
         assert found is not None
-        for position, word in enumerate([*[each[0] for each in operands], length, *[each[1] for each in operands]]):
+        strides = [run.stride or WORD(run.dtype.itemsize) for run in runs]
+        for position, word in enumerate([*[run.start for run in runs], length, *strides]):
             out.store(word, advance(out, block, position, WORD), align=1)
         _collect_flags(out, scratch)
-        parts = [advance(out, block, position, WORD) for position in (0, len(operands), len(operands) + 1)]
+        parts = [advance(out, block, position, WORD) for position in (0, len(runs), len(runs) + 1)]
         out.call(
             out.inttoptr(WORD(found[0]), _NUMPY_LOOP.as_pointer()), [*parts, out.inttoptr(WORD(found[1]), POINTER)]
         )
 
-    def _map_tile(self, out: ir.IRBuilder, scratch: ir.Value, spans: list[tuple[ir.Value, ir.Value]]) -> None:
-        """Short rows share a chunk, so that NumPy's loops get long runs."""
+    def _chunk_shape(self, out: ir.IRBuilder, columns: ir.Value) -> _Span:
+        """The most rows and columns in a chunk. Short rows share one, so that NumPy's loops get long runs."""
+        plan = self._plan
+        width = WORD(plan.chunk if plan.calls else _EVERYTHING)
+        if not plan.is_flat and self._signature.reduced is None:
+            for place, (_, strides) in self._locate(out, []).items():
+                if plan.motion_of(place) is Motion.STRIDED:
+                    across, along = [out.add(stride, WORD(_FAR)) for stride in strides[-2:]]
+                    is_near, is_far = [out.icmp_unsigned(*each, WORD(2 * _FAR)) for each in (("<", across), (">", along))]
+                    width = out.select(out.and_(is_near, is_far), WORD(_STRIP), width)
+        return out.udiv(WORD(plan.chunk), least(out, columns, width)) if plan.calls else WORD(_EVERYTHING), width
+
+    def _reduced_at(self, out: ir.IRBuilder, scratch: ir.Value, done: ir.Value, extent: _Span) -> ir.Value:
+        """Where a chunk's values of the reduced node go, if `done` counts those of the tile so far."""
+        before, kind = out.load(done), stored_type(self._plan.nodes[self._signature.reduced or 0].dtype)
+        out.store(out.add(before, out.mul(*extent)), done)
+        return advance(out, advance(out, scratch, self.scratch_bytes), before, kind)
+
+    def _map_tile(self, out: ir.IRBuilder, scratch: ir.Value, spans: list[_Span]) -> None:
         *outer, (top, bottom), (left, right) = spans if len(spans) > 1 else [(WORD(0), WORD(1)), *spans]
-        width, height = WORD(_EVERYTHING), WORD(_EVERYTHING)
-        if self._calls:
-            width, height = WORD(_CHUNK), out.udiv(WORD(_CHUNK), least(out, out.sub(right, left), WORD(_CHUNK)))
-        if self._can_stream:
-            streams = out.trunc(read(out, out.function.args[0], Header.STREAMS.value), ir.IntType(1))
-            width = out.select(streams, WORD(_STREAMED_CHUNK), width)
-        done, kind = variable(out, WORD(0)), stored_type(self._nodes[self._signature.reduced or 0].dtype)
+        (height, width), done = self._chunk_shape(out, out.sub(right, left)), variable(out, WORD(0))
         with contextlib.ExitStack() as loops:
             index = [loops.enter_context(counting(out, *span)) for span in outer]
             row = loops.enter_context(counting(out, top, bottom, height))
             column = loops.enter_context(counting(out, left, right, width))
             extent = least(out, out.sub(bottom, row), height), least(out, out.sub(right, column), width)
-            pointers, strides = self._addresses(out, [*index, row, column][-len(spans) :])
-            reduced = advance(out, advance(out, scratch, self.scratch_bytes), out.load(done), kind)
-            out.store(out.add(out.load(done), out.mul(*extent)), done)
-            if self._can_stream:
-                is_whole = out.and_(streams, out.icmp_signed("==", extent[1], WORD(_STREAMED_CHUNK)))
-                with self._streamed(out, scratch, pointers, is_whole) as diverted:
-                    self._chunk(out, scratch, (diverted, strides), extent, reduced)
-            else:
-                self._chunk(out, scratch, (pointers, strides), extent, reduced)
+            arrays = self._locate(out, [*index, row, column][-len(spans) :])
+            self._chunk(out, scratch, arrays, extent, self._reduced_at(out, scratch, done, extent))
 
-    @contextlib.contextmanager
-    def _streamed(
-        self, out: ir.IRBuilder, scratch: ir.Value, pointers: list[ir.Value], streams: ir.Value
-    ) -> Iterator[list[ir.Value]]:
-        """If `streams`, a chunk's outputs are made in buffers, and copied out past the cache."""
-        first, line = len(self._signature.inputs), ir.VectorType(WORD, ALIGNMENT // 8)
-        pairs = [(_buffer(out, scratch, number), target) for number, target in enumerate(pointers[first:])]
-        yield [*pointers[:first], *[out.select(streams, buffer, target) for buffer, target in pairs]]
-        with out.if_then(streams):
-            for (buffer, target), (dtype, _) in zip(pairs, self._arrays[first:]):
-                for index in range(_STREAMED_CHUNK * dtype.itemsize // ALIGNMENT):
-                    stored = out.store(
-                        read(out, buffer, index, line), advance(out, target, index, line), align=ALIGNMENT
-                    )
-                    stored.set_metadata("nontemporal", self._module.add_metadata([INT(1)]))
+    def _map_short_rows(self, out: ir.IRBuilder, scratch: ir.Value, spans: list[_Span]) -> None:
+        plan, signature, block = self._plan, self._signature, self._signature.block
+        *outer, (top, bottom) = spans[: -len(block)]
+        height, done = WORD(plan.packed_rows()), variable(out, WORD(0))
+        outputs = [place for place in plan.packed if place >= len(signature.inputs)]
+        repeated = [place for place in plan.packed if signature.packing[place] is Packing.REPEATED]
+
+        def copy(how: Callable[[ir.IRBuilder, Rows], None], places: list[int], at: _Located, rows: ir.Value) -> None:
+            for place in places:
+                how(out, Rows(*at[place], *plan.arrays[place], _buffer(out, scratch, plan.buffer_of[place]), rows, block))
+
+        with contextlib.ExitStack() as loops:
+            index = [loops.enter_context(counting(out, *span)) for span in outer]
+            copy(pack, repeated, self._locate(out, index), least(out, out.sub(bottom, top), height))
+            row = loops.enter_context(counting(out, top, bottom, height))
+            arrays, rows = self._locate(out, [*index, row]), least(out, out.sub(bottom, row), height)
+            copy(pack, [place for place in plan.packed if place not in outputs + repeated], arrays, rows)
+            extent = rows, WORD(math.prod(block))
+            self._chunk(out, scratch, arrays, extent, self._reduced_at(out, scratch, done, extent))
+            copy(unpack, outputs, arrays, rows)
 
     def _summer(self) -> ir.Function:
         """A function of ``(args, scratch, start, length)``: the pairwise sum of a run of the reduced node."""
-        kind = type_of(self._nodes[self._signature.reduced or 0].dtype)
+        kind = type_of(self._plan.nodes[self._signature.reduced or 0].dtype)
         inner = _define(self._module, "sum_buffer", kind, [POINTER, WORD, WORD])
         values, first, count = inner.function.args
         _pairwise(inner, _LEAF, lambda: _sum_leaf(inner, advance(inner, values, first, kind), count, kind))
@@ -325,20 +320,19 @@ class _Writer:
         _, scratch, start, length = out.function.args
 
         def leaf() -> ir.Value:
-            buffer = _buffer(out, scratch, len(self._buffers))
-            self._chunk(out, scratch, self._addresses(out, [start]), (WORD(1), length), buffer)
-            if self._calls:
+            buffer = _buffer(out, scratch, len(self._plan.buffer_of))
+            self._chunk(out, scratch, self._locate(out, [start]), (WORD(1), length), buffer)
+            if self._plan.calls:
                 return out.call(inner.function, [buffer, WORD(0), length])
             return _sum_leaf(out, buffer, length, kind)
 
-        _pairwise(out, _CHUNK if self._calls else _LEAF, leaf)
+        _pairwise(out, self._plan.chunk if self._plan.calls else _LEAF, leaf)
         return out.function
 
     def write_entry(self) -> None:
         module, loops = self._module, self._signature.loops
         out = _define(module, "kernel", INT, [POINTER, WORD, WORD, POINTER])
         args, first_tile, end_tile, scratch = out.function.args
-        args.add_attribute("noalias")
         out.call(
             declare(module, "feclearexcept", INT, INT), [out.call(declare(module, "fetestexcept", INT, INT), [INT(-1)])]
         )
@@ -349,19 +343,21 @@ class _Writer:
             if self._signature.sums:
                 total = out.call(self._summer(), [args, scratch, spans[0][0], out.sub(spans[0][1], spans[0][0])])
                 out.store(total, advance(out, read(out, args, Header.SUMS.value, POINTER), tile, total.type))
+            elif self._signature.block:
+                self._map_short_rows(out, scratch, spans)
             else:
                 self._map_tile(out, scratch, spans)
-        if self._can_stream and module.triple.startswith("x86"):  # No plain fence orders non-temporal stores there.
+        if self._plan.can_stream and module.triple.startswith("x86"):  # No plain fence orders non-temporal stores there.
             out.call(declare(module, "llvm.x86.sse.sfence", ir.VoidType()), [])
-        elif self._can_stream:
+        elif self._plan.can_stream:
             out.fence("seq_cst")
-        out.ret(out.or_(_collect_flags(out, scratch), out.and_(read(out, scratch, _DIGEST // 4, INT), _MISFIT)))
+        out.ret(out.or_(_collect_flags(out, scratch), out.and_(read(out, scratch, _DIGEST // 4, INT), INT(_MISFIT))))
 
 
-def module_of(signature: Signature, triple: str) -> tuple[ir.Module, int]:
+def module_of(signature: Signature, triple: str, register_bytes: int) -> tuple[ir.Module, int]:
     """A module with the function ``kernel``, and the bytes of scratch that it needs."""
     module = ir.Module(context=ir.Context())
     module.triple = triple
-    writer = _Writer(signature, module)
+    writer = _Writer(Plan(signature, register_bytes), module)
     writer.write_entry()
     return module, writer.scratch_bytes

@@ -84,6 +84,12 @@ _ufunc(np.positive, fiu=A)
 _ufunc(np.absolute, f=exact("fabs", A), i=select(A < ZERO, -A, A), ub=A)
 for _each in (np.sqrt, np.fabs, np.floor, np.ceil, np.trunc, np.rint):
     _ufunc(_each, f=exact(_each.__name__, A))
+_SIGN = select(ZERO < A, ONE, select(A < ZERO, -ONE, ZERO))
+_ufunc(np.sign, f=select(equal(A, A), _SIGN, A), iu=_SIGN)
+_ufunc(np.signbit, f=exact("copysign", ONE, A) < ZERO)
+_ufunc(np.conjugate, fiu=A)
+_ufunc(np.left_shift, iu=A << B)
+_ufunc(np.right_shift, iu=A >> B)
 _ufunc(np.copysign, f=exact("copysign", A, B))
 _extremum(np.maximum, B < A)
 _extremum(np.minimum, A < B)
@@ -104,6 +110,21 @@ for _logical, _term in {np.logical_and: A & B, np.logical_or: A | B, np.logical_
     define(replace(MAP, formula={"b": _term}, loop=lambda operands, result: (_BOOL,) * len(operands)), _logical)
 
 
+_RAISED = select(A < B, B, A)
+_CLIP = select(C < _RAISED, C, _RAISED)
+
+
+def _clip_keeps_zeros() -> bool:
+    """Whether a zero that equals a scalar bound keeps its own sign. That depends on NumPy's version and build."""
+    zeros = [np.array([0.0, -0.0] * 67, dtype) for dtype in "fd"]
+    bounds = [pair for zero in (0.0, -0.0) for pair in ((zero, 1.0), (-1.0, zero))]
+    return all(np.clip(each, *pair).tobytes() == each.tobytes() for each in zeros for pair in bounds)
+
+
+CLIP_TO_SCALARS = select(equal(B, B), select(equal(C, C), _CLIP, C), B) if _clip_keeps_zeros() else None
+"""The formula for floats. With arrays as bounds, NumPy picks other zeros."""
+
+
 def _where_into(condition: Component, chosen: Component, other: Component, out: Array) -> None:
     out[...] = np.where(condition, chosen, other)
 
@@ -113,7 +134,7 @@ define(
     np.where,
 )
 define(replace(MAP, formula={"fiubc": A}, loop=lambda operands, result: (result,)), Cast)
-define(replace(MAP, into=np._core.umath.clip), np.clip)  # type: ignore[attr-defined]
+define(replace(MAP, formula={"iub": _CLIP}, into=np._core.umath.clip), np.clip)  # type: ignore[attr-defined]
 define(MAP, "ufunc")
 define(Op(infer=checked), "gufunc")
 define(Op(infer=by_miniature), "ufunc.reduce", "ufunc.accumulate", "ufunc.outer", scalar_power)

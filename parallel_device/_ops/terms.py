@@ -34,6 +34,12 @@ class Term:
     def __xor__(self, other: "Term") -> "Term":
         return Term("xor", (self, other))
 
+    def __lshift__(self, other: "Term") -> "Term":
+        return Term("shift_left", (self, other))
+
+    def __rshift__(self, other: "Term") -> "Term":
+        return Term("shift_right", (self, other))
+
     def __invert__(self) -> "Term":
         return Term("not", (self,))
 

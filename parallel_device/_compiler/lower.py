@@ -13,9 +13,9 @@ from .._program.program import Instruction, Line, Program
 from .._program.spec import Form
 from .._program.template import Operand
 from .._program.types import DType, Function, Shape, Strides
-from .flags import is_silent
-from .forms import Seen, accepts_write, infer_lines
+from .forms import Seen, infer_lines
 from .kernel import Access, Kernel, Node, Reduction, Scalar, Schedule, Write, ufunc_of
+from .stores import refuse_write, write_for
 from .tiles import coalesce, joining_for, tiles_of
 
 SMALLEST = 2**14
@@ -169,26 +169,8 @@ class _Draft:
         return None
 
     def _write_for(self, number: int, node: Node, args: list[Seen], target: Seen) -> Write | None:
-        """A write may read its base only if it can do without a replay, or can leave the base intact at no cost."""
-        assert isinstance(target.whole, Form) and isinstance(target.form, Form)
-        # In bytes, since the real parts of an array are as many as its elements.
-        covers = len({math.prod(form.shape) * form.dtype.itemsize for form in (target.form, target.whole)}) == 1
-        write = Write(target.register, self._last_reads[target.register] == number, covers)
         loads = list(dict.fromkeys([*self._loads, *[seen for seen in args if seen.register not in self._node_of]]))
-        reads = [position for position, seen in enumerate(loads) if seen.register == target.register]
-        if not reads:
-            return write
-
-        def dtype_of(arg: int) -> DType | type:
-            return self.nodes[arg].dtype if arg >= 0 else _dtype(loads[~arg].form)
-
-        is_aligned = [(loads[read].form, loads[read].offset) for read in reads] == [(target.form, target.offset)]
-        # Machine code gives up on a float that fits no integer, which would be too late.
-        conversions = zip([*[_dtype(seen.form) for seen in args], node.loop[-1]], [*node.loop[:-1], node.dtype])
-        may_give_up = any(np.dtype(source).kind == "f" and wanted.kind in "iu" for source, wanted in conversions)
-        if is_aligned and not may_give_up and all(is_silent(each, [*map(dtype_of, each.args)]) for each in self.nodes):
-            return write._replace(updated=reads[0])
-        return write._replace(needs_original=True) if covers else None
+        return write_for(self.nodes, loads, node, args, target, self._last_reads[target.register] == number)
 
     def _argument(self, seen: Seen) -> int:
         if seen.register in self._node_of:
@@ -200,13 +182,7 @@ class _Draft:
             return "the next write takes none of its results"
         if target.register in self._node_of:
             return "the next write changes one of its results"
-        forms = [form for form in (target.whole, target.form) if isinstance(form, Form)]
-        if any(overlaps_itself(form.shape, form.strides or (), form.dtype.itemsize) for form in forms):
-            return "the next write has a target that overlaps itself"
-        is_complex = any(np.dtype(_dtype(seen.form)).kind == "c" for seen in args)
-        if (is_complex and forms[-1].dtype.kind != "c") or not accepts_write(line, operands):
-            return "the next write may warn or raise"
-        return None
+        return refuse_write(line, operands, args, target)
 
     def _add_reduction(self, line: Line, operands: list[Seen]) -> str | None:
         instruction, form = line.instruction, operands[0].form

@@ -16,6 +16,7 @@ from .._runtime.team import Team
 from .._runtime.waiting import locked
 from . import background
 from .blocked import copy_into, run_blocked
+from .borders import bordered
 from .crew import Crew
 from .flags import collecting, echo
 from .kernel import Kernel, Outcome
@@ -146,7 +147,9 @@ class Engine:
         if kernel.write is None:
             return [self._new(access.form) for _, access in kernel.outputs]
         target = registers[kernel.write.base]
-        if not is_free:
+        if not is_free and kernel.write.box:
+            target, _ = bordered(target, kernel.write.box, self.allocate)
+        elif not is_free:
             target = empty_as(target, self.allocate) if kernel.write.covers else self.copy(target, together)
         return [*[self._new(access.form) for _, access in kernel.outputs[:-1]], target]
 

@@ -13,6 +13,7 @@ from .._ops.terms import Term
 from .._program.program import Instruction, Path
 from .._program.spec import Form
 from .._program.types import DType, Function, Shape, Strides
+from .borders import Box
 
 Tile = tuple[tuple[int, int], ...]
 """A start and a stop along each loop. Its elements follow each other in the order of the loops."""
@@ -92,6 +93,8 @@ class Write(NamedTuple):
     """The load that reads just the elements that are written. Only the last node can then raise a flag."""
     needs_original: bool = False
     """The base is read in some other way, or for a replay, so the new state needs a buffer of its own."""
+    box: Box | None = None
+    """It sets most elements, so a new buffer needs a copy of only those outside this."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ from .._program.layout import overlaps_itself
 from .._program.program import Line
 from .._program.spec import Form
 from .._program.types import DType
+from .borders import box_of
 from .flags import is_silent
 from .forms import Seen, accepts_write
 from .kernel import Node, Write
@@ -36,12 +37,13 @@ def write_for(
 ) -> Write | None:
     """How a kernel of `nodes` ends in a write by `node`. `loads` include those of the write's own `args`.
 
-    A write may read its base only if it can do without a replay, or can leave the base intact at no cost.
+    A write may read its base only if it can do without a replay, or can leave the base intact at little cost.
     """
     assert isinstance(target.whole, Form) and isinstance(target.form, Form)
     # In bytes, since the real parts of an array are as many as its elements.
     covers = len({math.prod(form.shape) * form.dtype.itemsize for form in (target.form, target.whole)}) == 1
-    write = Write(target.register, is_last_read, covers)
+    box = None if covers else box_of(target.whole, target.form, target.offset)
+    write = Write(target.register, is_last_read, covers, box=box)
     reads = [position for position, seen in enumerate(loads) if seen.register == target.register]
     if not reads:
         return write
@@ -55,4 +57,4 @@ def write_for(
     may_give_up = any(np.dtype(source).kind == "f" and wanted.kind in "iu" for source, wanted in conversions)
     if is_aligned and not may_give_up and all(is_silent(each, [*map(dtype_of, each.args)]) for each in nodes):
         return write._replace(updated=reads[0])
-    return write._replace(needs_original=True) if covers else None
+    return write._replace(needs_original=True) if covers or box else None

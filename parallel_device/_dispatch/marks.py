@@ -11,7 +11,7 @@ from .._compiler.kernel import Schedule
 from .._compiler.lower import lower
 from .._ops.call import Cast
 from .._ops.inference import result_forms
-from .._ops.maps import written_by_ufunc
+from .._ops.maps import overlay, written_by_ufunc
 from .._ops.record import Kind, op_of
 from .._program.program import Line, Program, instruction_of
 from .._program.spec import Form, Spec, form_of, spec_of
@@ -102,6 +102,8 @@ def _is_harmless(function: Function, examples: Sequence[Any]) -> bool:
         return False
     if type(function) is Cast:
         return "c" not in kinds
+    if function is overlay:
+        return True
     if function is operator.pow or getattr(np, function.__name__, None) is not function:
         return False
     if op.kind is Kind.REDUCTION:

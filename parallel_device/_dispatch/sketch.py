@@ -11,6 +11,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import Context, copy_context
+from functools import partial
 from time import perf_counter
 from types import CodeType
 from typing import Any, Protocol
@@ -29,7 +30,7 @@ from .backend import Backend
 from .marks import NUMBER_TYPES, Mark
 from .monitor import Monitor
 from .value import Request, Value
-from .window import LEAST_LOOP, MOST_STEPS
+from .window import LEAST_LOOP, MOST_STEPS, Changes
 
 LONGEST = 0.008
 """Seconds. Whoever settles a sketch holds the dispatch lock meanwhile."""
@@ -48,6 +49,14 @@ class Result(Protocol):
     """Where a sketched op's result goes: to `loose` if it is computed here, or to `value` if it becomes a step."""
 
     mark: Mark | None
+    loose: Any
+    value: Value
+
+
+class _Unwanted:
+    """The place of a result whose tensor has been written since."""
+
+    mark: Mark | None = None
     loose: Any
     value: Value
 
@@ -188,7 +197,7 @@ class Sketch:
             if mark is None or mark.is_read_again or mark.seconds > LONGEST:
                 return False
             # The value is most often a temporary, which only the interpreter still refers to.
-            kept = tuple([each for each in self._named() if self.entries[each][0] is not operands[0]])
+            kept = tuple([each for each in self._named() if self.entries[each][0] is not operands[-1]])
             if (registers := self._run(mark, (*kept, mark.register), is_write=True)) is None:
                 return False
             self._deliver(kept, registers)
@@ -196,6 +205,20 @@ class Sketch:
             return True
         finally:
             self.drop_operands()
+
+    def take_back(self) -> None:
+        """Forget the last op."""
+        self.entries.pop()
+        self.drop_operands()
+
+    def redirections(self, result: Result) -> Changes:
+        """What sends the last op's result to `result`, in place of any that it was waiting for."""
+        entries, changes = self.entries, Changes()
+        if result.mark is not None:
+            mark, _, place = entries[result.mark.register]
+            changes.append(partial(entries.__setitem__, mark.register, (mark, _Unwanted(), place)))
+        mark, _, place = entries[-1]
+        return [*changes, partial(entries.__setitem__, -1, (mark, result, place))]
 
     def drop_operands(self) -> None:
         """Forget what `mark_of` took in for a call that was not added."""

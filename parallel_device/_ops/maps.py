@@ -9,7 +9,7 @@ from .._program.types import Args, Array, Component, DType, Function, Kwargs
 from .call import Cast, scalar_power
 from .division.pieces import by_pieces
 from .inference import by_miniature, call_on, checked, empty_stand_in, forms_in, in_c_order
-from .record import Kind, Op, define
+from .record import Kind, Op, define, op_of
 from .terms import INFINITY, ONE, ZERO, A, B, C, Term, equal, exact, select
 
 
@@ -112,6 +112,24 @@ define(
     replace(MAP, formula={"fiubc": select(A, B, C)}, loop=lambda _, result: (_BOOL, result, result), into=_where_into),
     np.where,
 )
+
+
+def overlay(condition: Component, chosen: Component, other: Component, out: Component = None) -> Component:
+    """``np.where`` with ``out``, so that a masked write is one op, and undoes no other thread's write.
+
+    The condition is boolean, and the rest have one dtype.
+    """
+    if out is None:
+        return np.where(condition, chosen, other)
+    if np.may_share_memory(out, chosen) or np.may_share_memory(out, condition):
+        _where_into(condition, chosen, other, out)
+    else:  # With few elements chosen, this is several times quicker.
+        out[...] = other
+        np.copyto(out, chosen, where=condition)
+    return out
+
+
+define(replace(op_of(np.where), divide=None, into=overlay), overlay)
 define(replace(MAP, formula={"fiubc": A}, loop=lambda operands, result: (result,)), Cast)
 define(replace(MAP, into=np._core.umath.clip), np.clip)  # type: ignore[attr-defined]
 define(MAP, "ufunc")

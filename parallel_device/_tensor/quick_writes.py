@@ -1,4 +1,4 @@
-"""The quick path of writes, which go in place. The caller holds the dispatch lock.
+"""The quick path of writes, which go in place unless they can join the sketch. The caller holds the dispatch lock.
 
 Each gives `True` if it wrote. One that raises leaves the full path the values that it found.
 """
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from .._ops.call import Cast
+from .._ops.maps import overlay
 from .._program.types import Args, Array, Function, Kwargs
 from .._runtime.waiting import atomically
 from . import sketching
@@ -20,6 +21,7 @@ from .handle import DeviceCore, Handle
 from .keys import is_basic
 from .quick import Parts, on_device, unwrapped
 from .quick_views import entries_of, selection_work
+from .renewals import deferred, renewed, sketched_map
 from .sketching import SKETCHED
 
 _ndarray = np.ndarray
@@ -40,10 +42,37 @@ def _assigned_at_once(device: DeviceCore, tensor: Handle, key: object, value: ob
     dispatcher = device._dispatcher
     if not (isinstance(value, Handle) and value._ref.mark and value._device is device and is_basic(key)):
         return False
-    found, mark = claim(dispatcher, tensor._ref, settles=False), value._ref.mark
-    if type(found) is not _ndarray or mark is None:
+    ref, mark = tensor._ref, value._ref.mark
+    if ref.top().mark is None and type(found := claim(dispatcher, ref, settles=False)) is _ndarray:
+        return sketching.written(device, Cast(found.dtype), [mark], found[key])  # type: ignore[call-overload]
+    # Most often, sketched ops read the target.
+    if (spec := tensor._known_spec()) is None:
         return False
-    return sketching.written(device, Cast(found.dtype), [mark], found[key])  # type: ignore[call-overload]
+    is_whole = (key is Ellipsis or key == slice(None)) and mark.spec.dtype == spec.dtype
+    if is_whole and deferred(device, Cast(spec.dtype), tensor, (value,)):
+        return True
+    return value._ref.mark is mark and renewed(device, Cast(spec.dtype), ref, key, mark, is_update=False)
+
+
+def _updated_at_once(device: DeviceCore, ufunc: np.ufunc, tensor: Handle, other: object) -> bool:
+    """Update a tensor in the pass that computes it or the other operand."""
+    is_sketched = isinstance(other, Handle) and other._device is device and other._ref.mark is not None
+    if (is_sketched or tensor._ref.mark is not None) and deferred(device, ufunc, tensor, (tensor, other)):
+        return True
+    mark = other._ref.mark if is_sketched else None  # type: ignore[attr-defined]
+    return mark is not None and renewed(device, ufunc, tensor._ref, ..., mark, is_update=True)
+
+
+def overlaid(device: DeviceCore, tensor: Handle, mask: Handle, value: object) -> bool:
+    """``tensor[...] = np.where(mask, value, tensor)`` by the sketch."""
+    things, sketch = (mask, value, tensor), device._dispatcher.sketch
+    if deferred(device, overlay, tensor, things):
+        return True
+    if (result := sketched_map(device, overlay, things)) is None:
+        return False
+    if not (is_done := _assigned_at_once(device, tensor, ..., result)) and result._ref.mark is not None:
+        sketch.take_back()
+    return is_done
 
 
 def assigned(device: DeviceCore, tensor: Handle, key: Any, value: object) -> bool | None:
@@ -93,6 +122,8 @@ def _assign_parts(device: DeviceCore, arrays: list[Array], key: Any, is_view: bo
 def updated(device: DeviceCore, ufunc: np.ufunc, tensor: Handle, other: object) -> bool | None:
     """``ufunc(tensor, other, out=tensor)``."""
     dispatcher = device._dispatcher
+    if dispatcher.sketch.entries and _updated_at_once(device, ufunc, tensor, other):
+        return True
     if (found := claim(dispatcher, tensor._ref)) is None or (source := operand(device, other)) is None:
         return None
     if type(found) is list:

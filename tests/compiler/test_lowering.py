@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from programs import record
 
+from parallel_device._compiler.borders import Box
 from parallel_device._compiler.kernel import Kernel, Write
 from parallel_device._compiler.lower import MOST_NODES, SMALLEST, lower
 from parallel_device._compiler.tiles import TILE, extent_of
@@ -96,6 +97,9 @@ def test_a_reduction_shares_the_pass_and_its_operand_is_not_stored(function, opt
     assert (kernel.stores, kernel.reduction.joining) == ((2,), joining)
 
 
+INSIDE = Box(LONG.shape, ((1, LONG.shape[0] - 1),))
+
+
 def smooth(u, v):
     u[1:-1] = 0.5 * (v[2:] + v[:-2])
     return [u]
@@ -104,7 +108,7 @@ def smooth(u, v):
 def test_a_write_shares_the_pass():
     (kernel,) = lowered(smooth, LONG, LONG)
     ((_, target),) = kernel.outputs
-    assert (kernel.stores, kernel.write, target.offset) == ((2,), Write(~0, True), 8)
+    assert (kernel.stores, kernel.write, target.offset) == ((2,), Write(~0, True, box=INSIDE), 8)
     assert [load.offset for load in kernel.loads[:2]] == [16, 0]
     assert set(kernel.reads) == {~0, ~1, ~2}
 
@@ -114,11 +118,12 @@ def test_a_base_that_is_read_later_is_not_given_up():
         before = type(u)(u.recorder, u.home.copy())
         return [*smooth(u, v), before + 1]
 
-    assert lowered(function, LONG, LONG)[0].write == Write(~0, False)
+    assert lowered(function, LONG, LONG)[0].write == Write(~0, False, box=INSIDE)
 
 
 def test_a_write_that_would_spoil_a_replay_or_raise_runs_by_itself():
-    assert passes(lambda u: smooth(u, u), LONG) == [(0, 1), (2,)]
+    assert passes(lambda u: smooth(u, u), LONG) == [(0, 1, 2)]  # A new buffer costs only its two ends.
+    assert passes(lambda u: [np.add(u[1::2] * 2, 1, out=u[::2])], LONG) == [(0,), (1,)]
     assert passes(lambda k, a: [np.add(a * 2, 1, out=k)], dense_form(LONG.shape, np.dtype(int)), LONG) == [(0,), 1]
     assert passes(lambda u, a, b: [np.add(a * 2, b, out=u)], LONG, LONG, SMALL) == [(0,), 1]
 

@@ -331,14 +331,14 @@ def test_a_write_allocates_nothing_of_the_size_of_its_target(statement, fusion):
 @pytest.mark.parametrize("fusion", ["blocked", "off"])
 def test_a_stencil_needs_no_more_memory_than_in_numpy(fusion):
     with pdev.ParallelDevice(1, fusion=fusion) as dev:
-        u = dev.shard(np.ones(2**20))
-        u[0] = 0
+        host = np.ones(2**20)
 
         def sweep():
+            u = dev.shard(host)  # Counted, since a write may let its buffer go for another.
             for _ in range(5):
                 u[1:-1] = u[2:] + u[:-2]
 
-        assert peak_of(dev, sweep) < 1.5 * u.nbytes
+        assert peak_of(dev, sweep) < 2.5 * host.nbytes
 
 
 @pytest.mark.parametrize("part", ["real", "imag"])

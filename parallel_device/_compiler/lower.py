@@ -13,6 +13,7 @@ from .._program.program import Instruction, Line, Program
 from .._program.spec import Form
 from .._program.template import Operand
 from .._program.types import DType, Function, Shape, Strides
+from .chains import chained
 from .forms import Seen, infer_lines
 from .kernel import Access, Kernel, Node, Reduction, Scalar, Schedule, Write, ufunc_of
 from .stores import refuse_write, write_for
@@ -30,6 +31,7 @@ _COPIES = (Method("copy"), np.copy)
 @functools.lru_cache(maxsize=512)
 def lower(program: Program, inputs: tuple[Form | type, ...], *, maps_only: bool = False) -> Schedule:
     """The stages that run a program on one device. With `maps_only`, no kernel writes or reduces."""
+    program = program if maps_only else chained(program, inputs, SMALLEST)
     last_reads = program.last_reads()
     stages: list[int | Kernel] = []
     draft = _Draft(last_reads, maps_only)

@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._ops.maps import overlay
 from .._program.types import Array, Component, DType
 from .._runtime.team import Team
 from .addresses import DATA, Scratch, word_at
@@ -40,6 +41,7 @@ _FORMATS = {"b1": "?7x", "f4": "f4x", "f8": "d", "i8": "q", "u8": "Q"}
 _FORMATS |= {"i1": "b7x", "i2": "h6x", "i4": "i4x", "u1": "B7x", "u2": "H6x", "u4": "I4x"}
 """How `struct` puts a scalar of each dtype in a word."""
 _NO_SUMS = np.empty(0)
+_CHOICES = (np.where, overlay)
 
 
 class Header(enum.IntEnum):
@@ -137,7 +139,7 @@ def _motion(access: Access) -> Motion:
 
 def _is_worthwhile(kernel: Kernel, sums: bool) -> bool:
     """On one flat call, or on calls alone, NumPy's loops are as good as ours for one thread."""
-    if len(kernel.nodes) == 1 and len(kernel.lengths) == 1 and not sums and kernel.nodes[0].function is not np.where:
+    if len(kernel.nodes) == 1 and len(kernel.lengths) == 1 and not sums and kernel.nodes[0].function not in _CHOICES:
         return False
     return any(node.term is not None for node in kernel.nodes)
 

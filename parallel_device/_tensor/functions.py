@@ -20,7 +20,7 @@ from .._ops.record import Kind, Op, op_of
 from .._ops.views import einsum_view
 from .._program.template import per_device, substitute
 from .._program.types import Args, Function, Kwargs, Shape
-from . import quick, views
+from . import masked, quick, views
 from .apply import apply, elementwise
 from .handle import DeviceCore, Handle, Tensor
 from .operands import as_array, concrete, target
@@ -128,6 +128,8 @@ def _view(device: DeviceCore, function: Function, /, *args: object, **kwargs: ob
 def _write(device: DeviceCore, function: Function, array: object, /, *args: object, **kwargs: object) -> None:
     if not isinstance(array, Handle):
         into_host_array(function, (array, *args), kwargs)
+    elif masked.copied(function, array, args, kwargs):
+        return
     elif function is np.copyto:
         copyto(array, *args, **kwargs)
     else:

@@ -14,6 +14,7 @@ from .._program.program import View, view_of
 from .._program.spec import Form, Spec, form_of, spec_of
 from .._program.template import leaves_of, substitute
 from .._program.types import Args
+from . import masked
 from .apply import apply
 from .contents import SCALARS, wrap
 from .costs import SMALL, SMALL_PARTS
@@ -179,6 +180,8 @@ def setitem(tensor: Handle, key: object, value: object) -> None:
     # ``x[key] += y`` ends by assigning the view that it has just written to itself.
     is_own_view = isinstance(value, Handle) and value._ref.parent is ref and not value._ref.is_opaque
     if is_own_view and value._ref.key is key and ref.writable and device._dispatcher.closed is None:  # type: ignore[attr-defined]
+        return None
+    if type(key) is device._tensor_type and masked.selected(tensor, key, value, takes_arrays=False):
         return None
     if attempt(device, assigned, tensor, key, value):
         return None

@@ -13,7 +13,7 @@ from .._program.layout import read_only
 from .._program.spec import Form
 from .._program.template import leaves_of, substitute
 from .._program.types import Args, Function, Kwargs
-from . import quick
+from . import masked, quick
 from .apply import apply, elementwise
 from .handle import DeviceCore, Handle
 from .indexing import check_fits, check_index
@@ -68,6 +68,8 @@ def call_ufunc(device: DeviceCore, ufunc: np.ufunc, method: str, inputs: Args, k
 
     if not outs or any(out is None for out in outs):
         outs = _complete(device, function, inputs, kwargs, outs or (None,) * ufunc.nout)
+    if is_map and kwargs.keys() == {"where"} and masked.computed(ufunc, inputs, outs[0], kwargs["where"]):
+        return outs[0]
     is_plain = is_map and not kwargs and quick.is_numeric(ufunc)
     if is_plain and quick.attempt(device, written, ufunc, outs[0], (inputs, {"out": outs[0]})):
         return outs[0]

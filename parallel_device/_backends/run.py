@@ -1,9 +1,11 @@
 """Running a program on one slot. The caller holds the slot's execution mutex."""
 
+import contextvars
+import copy
 import functools
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,8 +18,9 @@ from .._program.spec import Form, form_of
 from .._program.types import Component
 from .._runtime.batch import Binding
 from .._runtime.exceptions import caught
-from .._runtime.step import Step
+from .._runtime.step import Cell, Step
 from .._runtime.waiting import wait_for
+from .recipes import Recipe, compute_together, recipe_for
 from .slot import LocalSlot
 
 Report = Callable[[int, list[Step], float], None]
@@ -25,7 +28,12 @@ Stages = list[tuple[int | Kernel, frozenset[int]]]
 """Each with the registers that nothing reads after it."""
 
 _NUMBERS = frozenset({bool, int, float, complex})
+_PROGRAM_ENDS = "the program ends"
+_REPLAYED = "it was run op by op, as after a floating-point error or a failure"
 _bugs: list[str] = []
+
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
 
 
 def _lines_of(stage: int | Kernel) -> Sequence[int]:
@@ -59,6 +67,21 @@ def _complain(error: Exception) -> None:
         _bugs.append(message)
 
 
+def _evaluate(slot: LocalSlot, program: Program, inputs: list[Component]) -> list[Component]:
+    """Run lines that have been run before, outside any batch. The run has a copy of the slot, and so needs no mutex."""
+    steps = [Step(0, "recompute", ("", 0), _QUIET) for _ in program.lines]
+    count = slot.index + 1
+    for step in steps:
+        step.outputs.append(cell := Cell([None] * count))
+        cell.is_awaited = True
+    sources = [each if type(each) in _NUMBERS else (Cell([each] * count), ()) for each in inputs]
+    Run(copy.copy(slot), steps, Binding(program, sources), Exception).run(lambda *report: None)
+    for step in steps:
+        for error in step.errors.values():
+            raise error
+    return [step.outputs[0].parts[slot.index] for step in steps]
+
+
 class Run:
     """One run of a program, which has a step for each line. A register is `None` if its step has failed."""
 
@@ -72,20 +95,20 @@ class Run:
         self._program = binding.program
         self._catch = catch
         self._is_sound = True
+        self._recipe: Recipe | None = None
         self._registers = self._take(binding)
 
     def _take(self, binding: Binding) -> list[Component]:
         """Fetch the inputs. Cells let go of what no later step can read, so reference counts tell what is spent."""
-        slot, inputs, cells = self._slot, list[Component](), []
+        slot, inputs = self._slot, list[Component]()
+        cells = {~place: source[0] for place, source in enumerate(binding.sources) if type(source) is tuple}
+        self._prepare(cells.values())
         for source in binding.sources:
             if type(source) is not tuple:
                 inputs.append(source)
                 continue
-            cells.append(cell := source[0])
-            if (maker := cell.step) is not None and maker.is_led and slot.index and not self._steps[0].is_led:
-                wait_for(lambda: not maker.reports_due, (maker.waiters,))
             try:
-                if cell.is_doomed() or cell.parts[slot.index] is None:
+                if source[0].is_doomed() or source[0].entries()[slot.index] is None:
                     self._is_sound = False
                     inputs.append(None)
                 else:
@@ -93,21 +116,37 @@ class Run:
             except self._catch as error:  # It is the error of each step that reads this input.
                 self._is_sound = False
                 inputs.append(error)
-        spent = [cell for cell in cells if not cell.is_needed_after(self._steps[-1].id)]
+        spent = {register: cell for register, cell in cells.items() if not cell.is_needed_after(self._steps[-1].id)}
         # Slots that are behind may still have to read their own.
         is_last = self._shares and spent and slot.home.is_oldest(self._steps[0])
-        for cell in spent:
+        for cell in spent.values():
             if is_last:
-                cell.parts = [None] * self._shares
+                cell.parts, cell.deferred = [None] * self._shares, None
             else:
-                cell.parts[slot.index] = None
-        return binding.program.registers(inputs)
+                cell.entries()[slot.index] = None
+        registers = binding.program.registers(inputs)
+        if binding.may_defer and self._is_sound and slot.fuses:
+            alone = functools.partial(_evaluate, slot.slots[slot.index])
+            self._recipe = recipe_for(binding.program, self._steps, registers, spent, alone)
+        return registers
+
+    def _prepare(self, cells: Collection[Cell]) -> None:
+        """Wait for the inputs that the leader is still making, and compute those that were deferred."""
+        slot = self._slot
+        for cell in cells if slot.index and not self._steps[0].is_led else ():
+            if (maker := cell.step) is not None and maker.is_led:
+                wait_for(lambda: not maker.reports_due, (maker.waiters,))
+        if deferred := [cell for cell in cells if cell.deferred]:
+            # An error comes again when its input is fetched, and is then that of the steps that read it.
+            caught(self._catch, compute_together, deferred, slot.index, functools.partial(_evaluate, slot))
 
     def _stages(self) -> Stages:
         program, slot = self._program, self._slot
         if slot.fuses and self._is_sound and program.lines[0].instruction.is_data:
             inputs = self._registers[: ~program.inputs : -1]
             forms: tuple[Any, ...] = tuple([type(each) if type(each) in _NUMBERS else form_of(each) for each in inputs])
+            if self._recipe is not None:
+                program = program._replace(kept=program.kept - self._recipe.registers)
             try:
                 return _lowered(program, forms, slot.fuses_only_maps)
             except Exception as error:
@@ -123,9 +162,12 @@ class Run:
             if isinstance(stage, int):
                 self._guarded(steps[stage], self._run_line, stage, dying)
             elif not self._run_kernel(stage):  # Op by op, every error and warning comes from where NumPy's would.
+                self._explain(stage.lines[0], _REPLAYED)
                 rest = [*stage.lines, *(each for each, _ in reversed(stages))]
                 stages = _with_lifetimes(self._program, rest)[::-1]
                 continue
+            else:
+                self._explain(stage.lines[-1], stage.reason)
             self._deliver(_lines_of(stage), dying)
             if not stages:
                 return functools.partial(report, self._slot.index, steps[reported:], began)
@@ -136,6 +178,12 @@ class Run:
                     reported += 1
                 report(self._slot.index, steps[first:reported], began)
                 began = time.perf_counter()
+
+    def _explain(self, number: int, reason: str) -> None:
+        """Tell profiles why a kernel ended."""
+        if reason == _PROGRAM_ENDS and self._steps[-1].sent_because:
+            reason = f"{reason}, because {self._steps[-1].sent_because}"
+        vars(self._steps[number]).setdefault("endings", {})[self._slot.index] = reason
 
     def _guarded(self, step: Step, function: Callable[..., None], *args: object) -> None:
         # The context is a copy, since two threads cannot enter one.
@@ -149,10 +197,13 @@ class Run:
             for register, cell in zip(program.lines[number].results, self._steps[number].outputs):
                 if register not in program.kept:
                     continue
+                part, recipe = registers[register], self._recipe
+                if part is None and recipe and register in recipe.registers and not self._steps[number].aborted:
+                    part, cell.deferred = recipe.defer(register), cell.parts
                 if self._shares:
-                    cell.parts = [registers[register]] * self._shares
+                    cell.parts[:] = [part] * self._shares
                 else:
-                    cell.parts[index] = registers[register]
+                    cell.parts[index] = part
         for register in dying:
             registers[register] = None
 

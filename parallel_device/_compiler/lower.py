@@ -22,7 +22,7 @@ SMALLEST = 2**14
 """Below this many elements, a kernel costs more than it saves."""
 LARGEST = 2**36
 """Beyond this many, even a list of its tiles is too long."""
-MOST_NODES = 128
+MOST_NODES = 512
 
 _COPIES = (Method("copy"), np.copy)
 

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -30,25 +30,30 @@ from . import prompt, recording
 from .admission import Admission
 from .backend import Backend
 from .monitor import Monitor
-from .pace import AHEAD, AWAITED, BRIEF, LONGEST_WINDOW, Pace
+from .pace import AHEAD, AWAITED, BRIEF, Pace
 from .publish import new_values, read_inputs, written_values
 from .sketch import Sketch
 from .value import Request, Value
-from .window import MOST_STEPS, Changes, Window
+from .window import MOST_STEPS, UNFUSIBLE, WAITED, Changes, Window
 
 T = TypeVar("T")
 
 _HEAD_START_SECONDS = 1e-4
+_STEPS_A_LOOK = 32
 
 LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
 
 
-def call_site() -> Site:
-    """The innermost line that is the user's."""
+def locate() -> tuple[Site, Hashable]:
+    """The innermost line that is the user's, and which of its instructions is running."""
     frame = sys._getframe(2)
-    while frame.f_code.co_filename.startswith(LIBRARIES) and frame.f_back is not None:
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
+    while (code := frame.f_code).co_filename.startswith(LIBRARIES) and (caller := frame.f_back) is not None:
+        frame = caller
+    return (code.co_filename, frame.f_lineno), (id(code), frame.f_lasti)
+
+
+def call_site() -> Site:
+    return locate()[0]
 
 
 class Dispatcher:
@@ -123,21 +128,22 @@ class Dispatcher:
     def dispatch(self, op: Request) -> list[Value]:
         """Give an op to every device. Waits only at the in-flight limits, or if its error has to be raised here."""
         try:
-            site, window = call_site(), self._window
+            (site, place), window = locate(), self._window
             is_prompt = op.is_awaited and (not self.is_async or (self._is_prompt and prompt.is_prompt(op)))
             can_wait = self._fuses and (op.fusible or op.small) and op.instruction.is_data
-            if window.work and not (can_wait and len(window.work) < MOST_STEPS and window.seconds < LONGEST_WINDOW):
-                self.flush(BRIEF)
+            if window.work and (reason := window.reason_to_cut(place, self._pace.backlog) if can_wait else UNFUSIBLE):
+                self.flush(BRIEF, reason)
             if self._pace.backlog > AHEAD and not window.work and self.admission.op_limit < math.inf:
                 self.block(lambda: self._pace.backlog <= AHEAD or self.functions, self.changed)
             while (outputs := self.try_dispatch(op, site, can_wait)) is None:
                 self.block(partial(self.locked, self._has_room), self.changed)
+            window.places[place] = len(window.work) - 1
             if is_prompt or (self._is_prompt and op.step.aborted):
                 self._finish(op.step, outputs)
             elif not can_wait:
-                self.flush(BRIEF)
+                self.flush(BRIEF, UNFUSIBLE)
             elif op.small and len(window.work) == len(self.in_flight) == 1 and self.allows_quick:
-                self.flush(BRIEF)  # A small write on idle devices.
+                self.flush(BRIEF, "a small write found the devices idle")
         except KeyboardInterrupt:
             self.interrupt()
             raise
@@ -175,7 +181,7 @@ class Dispatcher:
             raise DeviceClosedError(self.closed)
         self.settle()
         if self.admission.is_full(len(self.in_flight), self.last_id):
-            atomically(*self._window.sends())
+            atomically(*self._window.sends("an in-flight limit was reached"))
             return None
         return self._add_step(op, site, contextvars.copy_context(), can_wait)
 
@@ -234,10 +240,10 @@ class Dispatcher:
             atomically(*changes, *window.opens(work, is_whole, can_join))
             window.seconds = step.seconds
         else:
-            atomically(*changes, *window.sends(), *self.backend.launchers(Batch([work], is_whole)))
+            atomically(*changes, *window.sends(UNFUSIBLE), *self.backend.launchers(Batch([work], is_whole)))
         self._pace.backlog += step.seconds
 
-    def flush(self, patience: float = 0.0) -> None:
+    def flush(self, patience: float = 0.0, reason: str = WAITED) -> None:
         """Start the steps that are held back. If they are all there is, and take at most `patience`, do them here.
 
         Inside a dispatch, it is left to the housekeeping thread.
@@ -248,21 +254,21 @@ class Dispatcher:
         is_alone = len(window.work) == len(self.in_flight)
         # A debugger's trace function can raise at any line, and no signal handler holds that back.
         if is_alone and window.seconds <= patience and self.allows_quick and sys.gettrace() is None:
-            return shielded(self._lead)
-        self.locked(lambda: atomically(*window.sends()))
+            return shielded(self._lead, reason)
+        self.locked(lambda: atomically(*window.sends(reason)))
         if is_alone and 0 < patience < window.seconds and patience == BRIEF:
             # A caller that goes on dispatching would keep the GIL, and the workers from starting, for milliseconds.
             time.sleep(_HEAD_START_SECONDS)
         return None
 
-    def _lead(self) -> None:
+    def _lead(self, reason: str) -> None:
         window, run = self._window, None
         with self.lock:
             if window.work and len(window.work) == len(self.in_flight):
-                run = self.backend.lend_lead(window.batch())
+                run = self.backend.lend_lead(window.batch(reason))
                 window.work.clear()
             else:
-                atomically(*window.sends())
+                atomically(*window.sends(reason))
         if run is not None:
             run()
 
@@ -272,13 +278,16 @@ class Dispatcher:
             self.block(lambda: not self.in_flight, self.changed, AWAITED)
         return not self.in_flight
 
-    def flush_if_silent(self, seen: int) -> int:
-        """Start what is held back if op `seen` is still the last. Returns the last one's id, or 0 if none is held."""
+    def flush_if_silent(self, seen: int, looks: int) -> int:
+        """Start what is held back if op `seen` has been the last for enough `looks`. Gives the last id, or 0 if none.
+
+        The longer a formula, the more is lost by cutting it only because its thread was off the core for a moment.
+        """
         held = self._window.work[-1:]
         last = held[0][0].id if held else self.last_id if self.sketch.entries else 0
-        if last and last == seen:
+        if last and last == seen and looks * _STEPS_A_LOOK >= len(self._window.work):
             self.locked(self.settle)
-            self.flush()
+            self.flush(reason="no op came for a moment")
         return last
 
     def stop_watching(self) -> bool:
@@ -342,6 +351,8 @@ class Dispatcher:
         self.monitor.ops_fused += step.fused
         for cell in step.outputs:
             cell.failure = failure
+            if cell.deferred:
+                del cell.parts
             cell.step = None
         self.admission.release(step, len(self.in_flight) == 1)
         for hook in step.on_retire:
@@ -366,7 +377,7 @@ class Dispatcher:
             self.ledger.reports += 1
 
         self.locked(cancel)
-        self.flush()
+        self.flush(reason="ops were cancelled")
 
     def interrupt(self) -> None:
         """After Ctrl-C: cancel the unfinished functions, and so what depends on them. Other ops finish."""

@@ -51,13 +51,14 @@ class Lifecycle:
     def _keep_house(self) -> None:
         dispatcher = self._dispatcher
         while dispatcher.keeper.get():
-            seen = idle = 0
+            seen = idle = looks = 0
             # It goes on looking for a while: waking it for each window would cost the caller more.
             while dispatcher.keeper.empty() and not (
                 idle > _IDLE_LOOKS and dispatcher.locked(dispatcher.stop_watching)
             ):
                 time.sleep(SILENCE_SECONDS)
-                seen = dispatcher.flush_if_silent(seen)
+                last = dispatcher.flush_if_silent(seen, looks)
+                seen, looks = last, looks + 1 if last == seen else 1
                 idle = 0 if seen else idle + 1
         self._refuse_ops()
         wait_for(lambda: not dispatcher.in_flight, (dispatcher.changed,))
@@ -75,7 +76,7 @@ class Lifecycle:
         dispatcher.locked(vars(dispatcher).update, {"closed": _CLOSED, "allows_quick": False})
         dispatcher.locked(dispatcher.settle)
         dispatcher.queues.close_all()
-        dispatcher.flush()
+        dispatcher.flush(reason="the device was closed")
         wake(dispatcher.changed)
 
     def _print_unreported(self) -> None:

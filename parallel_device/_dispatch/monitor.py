@@ -14,6 +14,8 @@ class Span(NamedTuple):
     began: float
     ended: float
     steps: list[tuple[int, str, Site]]
+    reason: str
+    """Why its kernel ended where it did, if it has one."""
 
 
 class Trace:
@@ -30,9 +32,11 @@ class Trace:
             {"ph": "M", "name": "thread_name", "pid": 1, "tid": index + 1, "args": {"name": name}}
             for index, name in enumerate(names)
         ]
-        for device, began, ended, steps in self.spans:
+        for device, began, ended, steps, reason in self.spans:
             ids, ops, sites = zip(*steps)
-            details = {"step_ids": ids, "call_sites": list(dict.fromkeys(f"{file}:{line}" for file, line in sites))}
+            details: dict[str, object] = {"step_ids": ids, "call_sites": list(dict.fromkeys(f"{file}:{line}" for file, line in sites))}
+            if reason:
+                details["reason"] = reason
             name = ops[0] if len(ops) == 1 else f"fused({', '.join(ops)})"
             timing = {"ts": max(began - self.origin, 0) * 1e6, "dur": (ended - began) * 1e6}
             events.append({"ph": "X", "name": name, "pid": 1, "tid": device + 1, **timing, "args": details})
@@ -56,4 +60,5 @@ class Monitor:
         for trace in self.traces:
             if described := [(step.id, step.name, step.site) for step in steps if step.id > trace.after]:
                 indices = range(len(self.busy_seconds)) if is_shared else [index]
-                trace.spans += [Span(each, began, ended, described) for each in indices]
+                reason = "; ".join([step.endings[index] for step in steps if step.endings and index in step.endings])
+                trace.spans += [Span(each, began, ended, described, reason) for each in indices]

@@ -11,8 +11,10 @@ BRIEF = 0.004
 AWAITED = 0.03
 """The same for a caller that is about to wait anyway. It bounds how late Ctrl-C can be."""
 LONGEST_WINDOW = 0.3
+"""A window that should take longer is cut where a loop comes round, or anywhere once the backlog is `FULL`."""
 AHEAD = 0.7
 """With this much unfinished, no new window is opened, so that what Ctrl-C leaves to finish is about a second."""
+FULL = AHEAD + LONGEST_WINDOW
 
 _FORMULA_RATE, _LOOP_RATE, _PLAIN_RATE = 4e-10, 8e-9, 2e-8
 _OVERHEAD = 5e-6

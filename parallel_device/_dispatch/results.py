@@ -74,6 +74,8 @@ async def wait_step_async(dispatcher: Dispatcher, step: Step | None) -> None:
 
 def wait_cells(dispatcher: Dispatcher, cells: Sequence[Cell], timeout: float | None = None) -> None:
     """Wait for cells, and raise the preferred one of their errors."""
+    for cell in cells:
+        cell.is_awaited = True
     if steps := [step for cell in cells if (step := cell.step) is not None]:
         wait_step(dispatcher, max(steps, key=lambda step: step.id), timeout)
     if failed := [(rank(cell.failure.status), cell) for cell in cells if cell.failure is not None]:
@@ -129,7 +131,7 @@ def _if_finished(
     """`components` if there is nothing to wait for, or none. The dispatch lock keeps writes out, in place of holds."""
     for value in values:
         cell = value.cell
-        if cell.step or cell.failure or cell.moved_to:
+        if cell.step or cell.failure or cell.moved_to or (cell.deferred and cell.is_deferred()):
             return []
     return components(dispatcher, values, indices)
 

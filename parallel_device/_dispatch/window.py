@@ -1,17 +1,23 @@
 """The window: steps that are held back so that they can be fused. Called under the dispatch lock."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 
 from .._runtime.batch import Batch, Work
 from .backend import Backend
+from .pace import FULL, LONGEST_WINDOW
 
 Changes = list[Callable[[], object]]
 """Calls written in C, to be made `atomically`."""
 
-MOST_STEPS = 128
+MOST_STEPS = 512
 LEAST_LOOP = 24
 """With this many ops held back, a loop is cut where it comes round to the first."""
+LONG_TURN = 128
+"""The same for steps, whose arrays are larger, so that a pass saved is worth more. A turn this long is always cut."""
+
+WAITED = "the caller waited"
+UNFUSIBLE = "the next op cannot be fused"
 
 
 class Window:
@@ -25,18 +31,32 @@ class Window:
         self.seconds = 0.0
         self.is_watched = False
         """The housekeeping thread is looking at it now and then."""
+        self.places: dict[Hashable, int] = {}
+        """For each instruction of the user's code: the position of the latest step that it dispatched."""
 
-    def batch(self) -> Batch:
-        return Batch(self.work.copy(), self.is_whole)
+    def reason_to_cut(self, place: Hashable, backlog: float) -> str | None:
+        """Why it should be sent before it takes an op from `place`. Cut as a loop comes round, turns share kernels."""
+        count, is_long = len(self.work), self.seconds >= LONGEST_WINDOW
+        if (count >= LONG_TURN or is_long) and (latest := self.places.get(place)) is not None:
+            if count - latest >= LONG_TURN or place == next(iter(self.places)):
+                return "a loop came round"
+        if count >= MOST_STEPS:
+            return f"the window holds {MOST_STEPS} ops"
+        return "about a second of work was waiting" if is_long and backlog >= FULL else None
 
-    def sends(self) -> Changes:
+    def batch(self, reason: str) -> Batch:
+        self.work[-1][0].sent_because = reason
+        return Batch(self.work.copy(), self.is_whole, self._backend.runs_inline and len(self.work) > 1)
+
+    def sends(self, reason: str) -> Changes:
         """What launches its steps and empties it."""
-        return [*self._backend.launchers(self.batch()), self.work.clear] if self.work else []
+        return [*self._backend.launchers(self.batch(reason)), self.work.clear] if self.work else []
 
     def opens(self, work: Work, is_whole: bool, can_grow: bool) -> Changes:
         """What starts it afresh with one step, having sent any others."""
+        is_other_kind = can_grow and is_whole is not self.is_whole
         return [
-            *self.sends(),
-            partial(vars(self).update, is_whole=is_whole, can_grow=can_grow),
+            *self.sends("ops on whole and on sharded tensors alternate" if is_other_kind else UNFUSIBLE),
+            partial(vars(self).update, is_whole=is_whole, can_grow=can_grow, places={}),
             partial(self.work.append, work),
         ]

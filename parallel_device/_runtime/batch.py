@@ -17,13 +17,16 @@ class Binding(NamedTuple):
     """It has a line for each step."""
     sources: list[tuple[Cell, Path] | Number]
     """Where each of its inputs comes from."""
+    may_defer: bool = False
+    """Kept results that nothing has asked for may be left as recipes."""
 
 
 class Batch:
-    def __init__(self, work: list[Work], is_whole: bool = False) -> None:
+    def __init__(self, work: list[Work], is_whole: bool = False, may_defer: bool = False) -> None:
         self.work = work
         self.is_whole = is_whole
         """Its arrays are replicated, and it is computed once."""
+        self._may_defer = may_defer
         self._binding: Binding | None = None
         self._lock = threading.Lock()
 
@@ -61,5 +64,5 @@ class Batch:
             lines.append(Line(instruction, tuple(operands), tuple(range(first, len(results)))))
         last = self.work[-1][0].id
         kept = frozenset([register for cell, register in results.items() if cell.is_needed_after(last)])
-        self._binding = Binding(Program(tuple(lines), len(sources), kept), sources)
+        self._binding = Binding(Program(tuple(lines), len(sources), kept), sources, self._may_defer)
         return self._binding

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from .._program.program import Path, follow
 from .._program.types import Array, Component, DType, Shape
 from .device import Device
-from .step import Cell, Step, Unplaced
+from .step import Cell, Deferred, Step, Unplaced
 
 if TYPE_CHECKING:
     from .rendezvous import Group
@@ -49,8 +49,10 @@ class Slot(Device):
 
     def fetch(self, cell: Cell, path: Path) -> Component:
         """Its component of a cell, seen through some views."""
-        array = cell.parts[self.index]
-        if type(array) is Unplaced:
+        array = (entries := cell.entries())[self.index]
+        if type(array) is Deferred:
+            array = entries[self.index] = array.read()
+        elif type(array) is Unplaced:
             array = self.to_device(array.host)
             self.synchronize([array])
             cell.parts[self.index] = array

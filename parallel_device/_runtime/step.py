@@ -6,7 +6,7 @@ The host fills in a step before publishing it. Worker `i` then touches only entr
 
 import contextvars
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from .._program.program import Path
 from .._program.types import Array, Component
@@ -32,9 +32,50 @@ class Unplaced:
         self.host = host
 
 
+class Maker(Protocol):
+    """What can compute deferred components."""
+
+    def compute(self, parts: Sequence["Deferred"]) -> None:
+        """`fill` each of them."""
+
+
+class Deferred:
+    """A component that was computed but not stored. It is computed again if something reads it."""
+
+    array: Component
+
+    def __init__(self, recipe: Maker, register: int, was_read: set[int]) -> None:
+        self.recipe: Maker | None = recipe
+        """Until it has its array."""
+        self.register = register
+        self._was_read = was_read
+
+    def fill(self, array: Component) -> None:
+        """Give it its array, unless another thread has."""
+        vars(self).setdefault("array", array)
+        self.recipe = None
+
+    def read(self) -> Component:
+        self._was_read.add(self.register)
+        if (recipe := self.recipe) is not None:
+            recipe.compute([self])
+        return self.array
+
+
+class _ComputedParts:
+    """Stands in for the `parts` of a retired cell that has deferred ones, so that no reader meets a `Deferred`."""
+
+    def __get__(self, cell: "Cell", owner: type) -> list[Component]:
+        if (entries := cell.deferred) is not None:
+            vars(cell).setdefault("parts", [part.read() if type(part) is Deferred else part for part in entries])
+            cell.deferred = None
+        return cell.parts
+
+
 class Cell:
     """Storage for one result: a component per device, filled in by the workers."""
 
+    parts: list[Component] = _ComputedParts()  # type: ignore[assignment]
     # Defaults live on the class: most cells of small ops never set any of them.
     step: "Step | None" = None
     """The step that produces it, until that is retired."""
@@ -51,9 +92,21 @@ class Cell:
     """Its shapes and strides were known at dispatch."""
     snapshot_bytes = 0
     """Host memory copied to make it."""
+    is_awaited = False
+    """Somebody has waited for it."""
+    deferred: list[Component] | None = None
+    """Its components, while some may be `Deferred`. Retiring then takes `parts` away until somebody asks."""
 
     def __init__(self, parts: list[Component]) -> None:
         self.parts = parts
+
+    def entries(self) -> list[Component]:
+        """`parts`, with nothing computed."""
+        return self.deferred or self.parts
+
+    def is_deferred(self) -> bool:
+        """Whether asking for `parts` would compute something."""
+        return any([type(part) is Deferred and part.recipe is not None for part in self.deferred or ()])
 
     def is_doomed(self) -> bool:
         """Whether it has failed or is going to."""
@@ -79,6 +132,10 @@ class Step:
     salvage: dict[int, Sequence[Component]] | None = None
     """If it is a write that may be survived: what each device's targets held when it failed."""
     fused = False
+    sent_because = ""
+    """On the last step of a window: why that was sent."""
+    endings: dict[int, str] | None = None
+    """On the last step of a kernel: why that ended there, by slot."""
     aborted = False
     cancelled_by_user = False
     done = False

@@ -79,6 +79,8 @@ def _taken_now(dispatcher: Dispatcher, value: Value, spec: Spec) -> Value | None
     cell = value.cell
     if not dispatcher.allows_quick or recording.open_recorders or cell.step or cell.failure or cell.moved_to:
         return None
+    if cell.deferred and cell.is_deferred():
+        return None
     try:
         parts = [follow(cell.parts[0], value.path, 0)] * dispatcher.count if value.replicated else [*value.parts()]
     except Exception:  # The full path will meet it again, and treat it as any other error.

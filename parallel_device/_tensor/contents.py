@@ -34,7 +34,7 @@ def contents(ref: Reference) -> Contents:
                 return found
         value = ref.value if type(ref) is Reference else ref.get()  # A variable has a history to consult.
         cell = value.cell
-        if cell.step is not None or cell.failure is not None:
+        if cell.step is not None or cell.failure is not None or (cell.deferred and cell.is_deferred()):
             return None
         parts = value.parts() if value.path else cell.parts
         return parts[0] if value.replicated else parts

@@ -188,7 +188,7 @@ class Link:
         return part.key
 
     def _order(self, batch: Batch, messages: list[Any]) -> Order:
-        program, sources = batch.bind()
+        program, sources, _ = batch.bind()
         order, last_id = Order([], [], {}, []), batch.work[-1][0].id
         for source in sources:
             if isinstance(source, tuple):

@@ -1,5 +1,6 @@
 """What each line of a program reads and gives on one device, found without data."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 from .._ops.call import Cast
 from .._ops.inference import result_forms
 from .._program.layout import hollow, overlaps_itself
-from .._program.program import Line, Path, Program, follow
+from .._program.program import Instruction, Line, Path, Program, follow
 from .._program.spec import Form, form_of
 from .._program.template import fill
 
@@ -43,16 +44,22 @@ def _after_write(base: Form | type | None) -> Form | None:
     return Form(base.shape, base.dtype, base.strides if is_kept else None)
 
 
+@functools.lru_cache(maxsize=1024)
+def _results_of(instruction: Instruction, *forms: Form | type) -> list[Form] | None:
+    """A long formula makes the same few calls again and again."""
+    examples = [form if isinstance(form, Form) else form(1) for form in forms]
+    if isinstance(instruction.function, Cast):  # Only the layout matters, and a complex stand-in could warn.
+        examples = [each._replace(dtype=np.dtype(float)) if each.dtype.kind == "c" else each for each in examples]
+    return result_forms(instruction, examples)
+
+
 def _infer(line: Line, forms: dict[int, Form | type]) -> tuple[list[Seen], list[Form]] | None:
     operands = [seen for register, path in line.operands if (seen := _see(register, path, forms.get(register)))]
     if len(operands) < len(line.operands):
         return None
     if line.instruction.targets:
         return operands, []
-    examples = [seen.form if isinstance(seen.form, Form) else seen.form(1) for seen in operands]
-    if isinstance(line.instruction.function, Cast):  # Only the layout matters, and a complex stand-in could warn.
-        examples = [each._replace(dtype=np.dtype(float)) if each.dtype.kind == "c" else each for each in examples]
-    results = result_forms(line.instruction, examples)
+    results = _results_of(line.instruction, *[seen.form for seen in operands])
     return None if results is None or len(results) != len(line.results) else (operands, results)
 
 

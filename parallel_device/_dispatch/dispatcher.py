@@ -31,7 +31,7 @@ from .admission import Admission
 from .backend import Backend
 from .monitor import Monitor
 from .pace import AHEAD, AWAITED, BRIEF, Pace
-from .publish import new_values, read_inputs, written_values
+from .publish import hold_for_tapes, new_values, read_inputs, written_values
 from .sketch import Sketch
 from .value import Request, Value
 from .window import MOST_STEPS, UNFUSIBLE, WAITED, Changes, Window
@@ -39,7 +39,6 @@ from .window import MOST_STEPS, UNFUSIBLE, WAITED, Changes, Window
 T = TypeVar("T")
 
 _HEAD_START_SECONDS = 1e-4
-_STEPS_A_LOOK = 32
 
 LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
 
@@ -179,11 +178,46 @@ class Dispatcher:
     def _publish(self, op: Request, site: Site, can_wait: bool) -> list[Value] | None:
         if self.closed is not None:
             raise DeviceClosedError(self.closed)
-        self.settle()
+        if self.sketch.entries:
+            self.settle()
         if self.admission.is_full(len(self.in_flight), self.last_id):
             atomically(*self._window.sends("an in-flight limit was reached"))
             return None
-        return self._add_step(op, site, contextvars.copy_context(), can_wait)
+        context = contextvars.copy_context()
+        return (can_wait and self._join(op, site, context)) or self._add_step(op, site, context, can_wait)
+
+    def _join(self, op: Request, site: Site, context: contextvars.Context) -> list[Value] | None:
+        """`_add_step`, spelled out for most steps of a formula: one large result, for the window that is open."""
+        window = self._window
+        if op.small or op.targets or op.recorders or op.replicated or op.on_retire or len(op.specs) != 1:
+            return None
+        if (spec := op.specs[0]) is None or not (window.work and window.can_grow):
+            return None
+        size, replicated, inputs = spec.size, True, []
+        for value in op.inputs:
+            cell, known = value.cell, value.spec
+            if known is None or cell.moved_to is not None or cell.snapshot_bytes:
+                return None
+            inputs.append((cell, value.path))
+            replicated &= value.replicated
+            if known.size > size:
+                size = known.size
+        if window.is_whole is not (is_whole := replicated and self.backend.runs_inline):
+            return None
+        self.last_id = number = self.last_id + 1
+        step = op.step = Step(number, op.name, site, context)
+        for cell, _ in inputs:
+            cell.last_use = number
+        result = Value(cell := Cell([None] * self.count), spec, replicated)
+        cell.step, step.inputs, step.outputs = step, inputs, [cell]
+        step.is_led, step.reports_due = is_whole, 1 if is_whole else self.count
+        step.size = size = size * step.reports_due
+        step.seconds = seconds = self._pace.guess(op, size)
+        work = step, op.instruction, op.scalars
+        atomically(partial(self.in_flight.append, step), partial(window.work.append, work))
+        window.seconds += seconds
+        self._pace.backlog += seconds
+        return [result]
 
     def _publish_sketched(self, op: Request, site: Site, context: contextvars.Context) -> list[Value]:
         return self._add_step(op, site, context, True)
@@ -199,8 +233,8 @@ class Dispatcher:
         else:
             outputs = new_values(op, step, self.count, replicated)
         step.on_retire = op.on_retire
-        for cell in [*[cell for cell, _ in step.inputs], *step.outputs] if op.recorders else ():
-            cell.holds += 1
+        if op.recorders:
+            hold_for_tapes(step)
 
         function = op.instruction.function
         is_routine = isinstance(function, Routine)
@@ -272,20 +306,21 @@ class Dispatcher:
         if run is not None:
             run()
 
+    def may_catch_up(self) -> bool:
+        """Whether the unfinished steps are all built in, and short."""
+        return self._pace.backlog <= BRIEF and self.allows_quick
+
     def catch_up(self) -> bool:
-        """Finish the unfinished steps, if they are built in and short. Returns whether there are none left."""
-        if self.in_flight and self.allows_quick and self._pace.backlog <= BRIEF:
+        """Finish the unfinished steps, if it may. Returns whether there are none left."""
+        if self.in_flight and self.may_catch_up():
             self.block(lambda: not self.in_flight, self.changed, AWAITED)
         return not self.in_flight
 
-    def flush_if_silent(self, seen: int, looks: int) -> int:
-        """Start what is held back if op `seen` has been the last for enough `looks`. Gives the last id, or 0 if none.
-
-        The longer a formula, the more is lost by cutting it only because its thread was off the core for a moment.
-        """
+    def flush_if_silent(self, seen: int) -> int:
+        """Start what is held back if op `seen` is still the last. Returns the last one's id, or 0 if none is held."""
         held = self._window.work[-1:]
         last = held[0][0].id if held else self.last_id if self.sketch.entries else 0
-        if last and last == seen and looks * _STEPS_A_LOOK >= len(self._window.work):
+        if self._window.has_waited(bool(last) and last == seen):
             self.locked(self.settle)
             self.flush(reason="no op came for a moment")
         return last
@@ -354,7 +389,8 @@ class Dispatcher:
             if cell.deferred:
                 del cell.parts
             cell.step = None
-        self.admission.release(step, len(self.in_flight) == 1)
+        if self.admission.snapshot_bytes:
+            self.admission.release(step, len(self.in_flight) == 1)
         for hook in step.on_retire:
             hook(failure)
         step.forget_arguments()
@@ -364,7 +400,8 @@ class Dispatcher:
             self.functions.remove(step)
             self.review_quick()
         step.done = True
-        wake(step.waiters)
+        if step.waiters:
+            wake(step.waiters)
 
     def cancel(self, steps: Sequence[Step] | None = None) -> None:
         """Cancel steps on the user's behalf, by default all that are unfinished."""

@@ -51,14 +51,13 @@ class Lifecycle:
     def _keep_house(self) -> None:
         dispatcher = self._dispatcher
         while dispatcher.keeper.get():
-            seen = idle = looks = 0
+            seen = idle = 0
             # It goes on looking for a while: waking it for each window would cost the caller more.
             while dispatcher.keeper.empty() and not (
                 idle > _IDLE_LOOKS and dispatcher.locked(dispatcher.stop_watching)
             ):
                 time.sleep(SILENCE_SECONDS)
-                last = dispatcher.flush_if_silent(seen, looks)
-                seen, looks = last, looks + 1 if last == seen else 1
+                seen = dispatcher.flush_if_silent(seen)
                 idle = 0 if seen else idle + 1
         self._refuse_ops()
         wait_for(lambda: not dispatcher.in_flight, (dispatcher.changed,))

@@ -34,7 +34,10 @@ class Trace:
         ]
         for device, began, ended, steps, reason in self.spans:
             ids, ops, sites = zip(*steps)
-            details: dict[str, object] = {"step_ids": ids, "call_sites": list(dict.fromkeys(f"{file}:{line}" for file, line in sites))}
+            details: dict[str, object] = {
+                "step_ids": ids,
+                "call_sites": list(dict.fromkeys(f"{file}:{line}" for file, line in sites)),
+            }
             if reason:
                 details["reason"] = reason
             name = ops[0] if len(ops) == 1 else f"fused({', '.join(ops)})"

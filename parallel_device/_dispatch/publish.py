@@ -36,6 +36,11 @@ def new_values(request: Request, step: Step, count: int, replicated: bool) -> li
     return outputs
 
 
+def hold_for_tapes(step: Step) -> None:
+    for cell in [*[cell for cell, _ in step.inputs], *step.outputs]:
+        cell.holds += 1
+
+
 def written_values(request: Request, step: Step, count: int, replicated: bool, changes: Changes) -> list[Value]:
     """The values that a write makes. Adds the rebinding to `changes`."""
     outputs = []

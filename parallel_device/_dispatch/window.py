@@ -16,6 +16,8 @@ LEAST_LOOP = 24
 LONG_TURN = 128
 """The same for steps, whose arrays are larger, so that a pass saved is worth more. A turn this long is always cut."""
 
+_STEPS_A_LOOK = 32
+
 WAITED = "the caller waited"
 UNFUSIBLE = "the next op cannot be fused"
 
@@ -33,6 +35,15 @@ class Window:
         """The housekeeping thread is looking at it now and then."""
         self.places: dict[Hashable, int] = {}
         """For each instruction of the user's code: the position of the latest step that it dispatched."""
+        self._silent_looks = 0
+
+    def has_waited(self, is_silent: bool) -> bool:
+        """Count a look by the housekeeping thread, which needs no lock. True once it has been silent long enough.
+
+        The longer a formula, the more is lost by cutting it only because its thread was off the core for a moment.
+        """
+        self._silent_looks = self._silent_looks + 1 if is_silent else 0
+        return is_silent and self._silent_looks * _STEPS_A_LOOK >= len(self.work)
 
     def reason_to_cut(self, place: Hashable, backlog: float) -> str | None:
         """Why it should be sent before it takes an op from `place`. Cut as a loop comes round, turns share kernels."""

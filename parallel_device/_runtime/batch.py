@@ -11,6 +11,9 @@ from .waiting import locked
 Work = tuple[Step, Instruction, tuple[Number, ...]]
 """A step, what it computes, and the scalars that follow its inputs as operands."""
 
+_new_tuple = tuple.__new__
+"""It makes a named tuple in a third of the time that its class takes."""
+
 
 class Binding(NamedTuple):
     program: Program
@@ -58,10 +61,11 @@ class Batch:
             for scalar in scalars:
                 operands.append((~len(sources), ()))
                 sources.append(scalar)
-            first = len(results)
+            made: tuple[int, ...] = ()
             for cell in step.outputs:
-                results[cell] = len(results)
-            lines.append(Line(instruction, tuple(operands), tuple(range(first, len(results)))))
+                results[cell] = register = len(results)
+                made += (register,)
+            lines.append(_new_tuple(Line, (instruction, tuple(operands), made)))
         last = self.work[-1][0].id
         kept = frozenset([register for cell, register in results.items() if cell.is_needed_after(last)])
         self._binding = Binding(Program(tuple(lines), len(sources), kept), sources, self._may_defer)

@@ -108,7 +108,7 @@ def dispatch_map(device: DeviceCore, function: Function, args: Sequence[object])
     """`elementwise` as a step."""
     dispatcher = device._dispatcher
     # Without this, every op that follows from one step would be a step too, however small.
-    is_free = dispatcher.in_flight and quick.caught_up(device, args, only_whole=True)
+    is_free = dispatcher.in_flight and dispatcher.may_catch_up() and quick.caught_up(device, args, only_whole=True)
     if is_free and (result := quick.attempt(device, quick.mapped, function, args)) is not None:
         return result
     inputs: list[Value] = []

@@ -1,14 +1,18 @@
 """Counters and traces."""
 
+import functools
 import inspect
 import json
+import operator
 import threading
 
 import numpy as np
 import pytest
-from support import occupied
+from support import PATIENCE, occupied
 
 import parallel_device as pdev
+from parallel_device._dispatch.window import Window
+from parallel_device._runtime.waiting import wait_for
 
 
 def events(path, phase="X"):
@@ -99,3 +103,55 @@ def test_a_body_that_raises_leaves_a_trace_of_what_had_finished(dev, tmp_path):
 def test_a_bad_path_fails_before_the_work(dev, tmp_path):
     with pytest.raises(FileNotFoundError), dev.profile(tmp_path / "missing" / "trace"):
         pytest.fail("the body ran")
+
+
+def _two_shapes(x):
+    return (x + 1) * 2, (x[1:] + 1) * 2
+
+
+def _long_loop(x):
+    for _ in range(100):
+        x = x * 0.5 + 1
+    return x
+
+
+def _one_long_formula(x):
+    return functools.reduce(operator.add, range(514), x * 1)
+
+
+ENDS = "the program ends, because "
+
+
+@pytest.mark.parametrize("place", ["shard", "replicate"])
+@pytest.mark.parametrize(
+    ("program", "spans"),
+    [
+        (lambda x: x * x + 1, [(2, ENDS + "the caller waited")]),
+        (lambda x: np.sort(x * x + 1), [(2, ENDS + "the next op cannot be fused"), (1, None)]),
+        (_two_shapes, [(2, "the next map has another shape"), (2, ENDS + "the caller waited")]),
+        (_long_loop, [(128, ENDS + "a loop came round"), (72, ENDS + "the caller waited")]),
+        (_one_long_formula, [(512, ENDS + "the window holds 512 ops"), (3, ENDS + "the caller waited")]),
+    ],
+)
+def test_a_kernel_says_why_it_ended(tmp_path, monkeypatch, place, program, spans):
+    monkeypatch.setattr(Window, "has_waited", lambda self, is_silent: False)
+    with pdev.ParallelDevice(2, fusion="blocked") as dev:
+        x = getattr(dev, place)(np.ones(2**17 + 2))
+        with dev.profile(tmp_path / "trace"):
+            _ = program(x)
+    for track in (1, 2):
+        found = [each["args"] for each in events(tmp_path / "trace") if each["tid"] == track]
+        assert [(len(each["step_ids"]), each.get("reason")) for each in found] == spans
+
+
+def test_a_trace_tells_of_silence_and_of_replays(dev, tmp_path):
+    x = dev.shard(np.zeros(2**18))
+    with dev.profile(tmp_path / "trace"):
+        y = x * x + 1
+        step = y._ref.value.cell.step
+        assert step is None or wait_for(lambda: step.done, (step.waiters,), PATIENCE)
+        with np.errstate(divide="call", call=lambda *_: None):
+            (1 / x + y).wait()
+    reasons = " ".join(each["args"].get("reason", "") for each in events(tmp_path / "trace"))
+    assert ENDS + "no op came for a moment" in reasons
+    assert "op by op" in reasons

@@ -6,7 +6,7 @@ import functools
 import time
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -126,7 +126,7 @@ class Run:
                 cell.entries()[slot.index] = None
         registers = binding.program.registers(inputs)
         if binding.may_defer and self._is_sound and slot.fuses:
-            alone = functools.partial(_evaluate, slot.slots[slot.index])
+            alone = functools.partial(_evaluate, cast(LocalSlot, slot.slots[slot.index]))
             self._recipe = recipe_for(binding.program, self._steps, registers, spent, alone)
         return registers
 

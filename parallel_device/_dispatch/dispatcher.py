@@ -31,7 +31,7 @@ from .admission import Admission
 from .backend import Backend
 from .monitor import Monitor
 from .pace import AHEAD, AWAITED, BRIEF, Pace
-from .publish import hold_for_tapes, new_values, read_inputs, written_values
+from .publish import hold_for_tapes, new_values, plain_inputs, read_inputs, written_values
 from .sketch import Sketch
 from .value import Request, Value
 from .window import MOST_STEPS, UNFUSIBLE, WAITED, Changes, Window
@@ -189,26 +189,16 @@ class Dispatcher:
     def _join(self, op: Request, site: Site, context: contextvars.Context) -> list[Value] | None:
         """`_add_step`, spelled out for most steps of a formula: one large result, for the window that is open."""
         window = self._window
-        if op.small or op.targets or op.recorders or op.replicated or op.on_retire or len(op.specs) != 1:
+        if not (window.work and window.can_grow) or (found := plain_inputs(op)) is None:
             return None
-        if (spec := op.specs[0]) is None or not (window.work and window.can_grow):
-            return None
-        size, replicated, inputs = spec.size, True, []
-        for value in op.inputs:
-            cell, known = value.cell, value.spec
-            if known is None or cell.moved_to is not None or cell.snapshot_bytes:
-                return None
-            inputs.append((cell, value.path))
-            replicated &= value.replicated
-            if known.size > size:
-                size = known.size
+        inputs, size, replicated = found
         if window.is_whole is not (is_whole := replicated and self.backend.runs_inline):
             return None
         self.last_id = number = self.last_id + 1
         step = op.step = Step(number, op.name, site, context)
         for cell, _ in inputs:
             cell.last_use = number
-        result = Value(cell := Cell([None] * self.count), spec, replicated)
+        result = Value(cell := Cell([None] * self.count), op.specs[0], replicated)
         cell.step, step.inputs, step.outputs = step, inputs, [cell]
         step.is_led, step.reports_due = is_whole, 1 if is_whole else self.count
         step.size = size = size * step.reports_due

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from .._program.program import Path
 from .._runtime.step import Cell, Step
 from .value import Lineage, Request, Value
 from .window import Changes
@@ -21,6 +22,24 @@ def read_inputs(request: Request, step: Step) -> bool:
         if value.spec is not None and value.spec.size > step.size:
             step.size = value.spec.size
     return replicated
+
+
+def plain_inputs(request: Request) -> tuple[list[tuple[Cell, Path]], int, bool] | None:
+    """A step's inputs and size, and whether all are replicated. `None` unless it just gives one large, known result."""
+    if request.small or request.targets or request.recorders or request.replicated or request.on_retire:
+        return None
+    if len(request.specs) != 1 or (spec := request.specs[0]) is None:
+        return None
+    inputs, size, replicated = [], spec.size, True
+    for value in request.inputs:
+        cell, known = value.cell, value.spec
+        if known is None or cell.moved_to is not None or cell.snapshot_bytes:
+            return None
+        inputs.append((cell, value.path))
+        replicated &= value.replicated
+        if known.size > size:
+            size = known.size
+    return inputs, size, replicated
 
 
 def new_values(request: Request, step: Step, count: int, replicated: bool) -> list[Value]:

@@ -130,13 +130,13 @@ class Dispatcher:
             (site, place), window = locate(), self._window
             is_prompt = op.is_awaited and (not self.is_async or (self._is_prompt and prompt.is_prompt(op)))
             can_wait = self._fuses and (op.fusible or op.small) and op.instruction.is_data
-            if window.work and (reason := window.reason_to_cut(place, self._pace.backlog) if can_wait else UNFUSIBLE):
+            if window.work and (reason := window.cut_before(op, place, can_wait, self._pace.backlog)):
                 self.flush(BRIEF, reason)
             if self._pace.backlog > AHEAD and not window.work and self.admission.op_limit < math.inf:
                 self.block(lambda: self._pace.backlog <= AHEAD or self.functions, self.changed)
             while (outputs := self.try_dispatch(op, site, can_wait)) is None:
                 self.block(partial(self.locked, self._has_room), self.changed)
-            window.places[place] = len(window.work) - 1
+            window.note(place)
             if is_prompt or (self._is_prompt and op.step.aborted):
                 self._finish(op.step, outputs)
             elif not can_wait:
@@ -375,10 +375,9 @@ class Dispatcher:
         failure = self._conclude(step) if step.outlines or step.is_doomed() else None
         self.monitor.ops_fused += step.fused
         for cell in step.outputs:
-            cell.failure = failure
             if cell.deferred:
                 del cell.parts
-            cell.step = None
+            cell.failure, cell.step = failure, None
         if self.admission.snapshot_bytes:
             self.admission.release(step, len(self.in_flight) == 1)
         for hook in step.on_retire:

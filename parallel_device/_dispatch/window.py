@@ -6,6 +6,7 @@ from functools import partial
 from .._runtime.batch import Batch, Work
 from .backend import Backend
 from .pace import FULL, LONGEST_WINDOW
+from .value import Request
 
 Changes = list[Callable[[], object]]
 """Calls written in C, to be made `atomically`."""
@@ -35,7 +36,15 @@ class Window:
         """The housekeeping thread is looking at it now and then."""
         self.places: dict[Hashable, int] = {}
         """For each instruction of the user's code: the position of the latest step that it dispatched."""
+        self.first_place: Hashable = None
         self._silent_looks = 0
+
+    def note(self, place: Hashable) -> None:
+        """Told where the latest op came from. With no lock, another thread's op can only move a cut."""
+        if count := len(self.work):
+            self.places[place] = count - 1
+            if count == 1:
+                self.first_place = place
 
     def has_waited(self, is_silent: bool) -> bool:
         """Count a look by the housekeeping thread, which needs no lock. True once it has been silent long enough.
@@ -45,11 +54,18 @@ class Window:
         self._silent_looks = self._silent_looks + 1 if is_silent else 0
         return is_silent and self._silent_looks * _STEPS_A_LOOK >= len(self.work)
 
-    def reason_to_cut(self, place: Hashable, backlog: float) -> str | None:
-        """Why it should be sent before it takes an op from `place`. Cut as a loop comes round, turns share kernels."""
+    def cut_before(self, op: Request, place: Hashable, can_wait: bool, backlog: float) -> str | None:
+        """Why it has to be sent before an op, if it has. What that op reads must then be stored."""
+        reason = self._reason_to_cut(place, backlog) if can_wait else UNFUSIBLE
+        for value in op.inputs if reason else ():
+            value.cell.is_awaited = True
+        return reason
+
+    def _reason_to_cut(self, place: Hashable, backlog: float) -> str | None:
+        """Cut where a loop comes round, its turns share their kernels."""
         count, is_long = len(self.work), self.seconds >= LONGEST_WINDOW
         if (count >= LONG_TURN or is_long) and (latest := self.places.get(place)) is not None:
-            if count - latest >= LONG_TURN or place == next(iter(self.places)):
+            if count - latest >= LONG_TURN or place == self.first_place:
                 return "a loop came round"
         if count >= MOST_STEPS:
             return f"the window holds {MOST_STEPS} ops"
@@ -68,6 +84,6 @@ class Window:
         is_other_kind = can_grow and is_whole is not self.is_whole
         return [
             *self.sends("ops on whole and on sharded tensors alternate" if is_other_kind else UNFUSIBLE),
-            partial(vars(self).update, is_whole=is_whole, can_grow=can_grow, places={}),
+            partial(vars(self).update, is_whole=is_whole, can_grow=can_grow, places={}, first_place=None),
             partial(self.work.append, work),
         ]

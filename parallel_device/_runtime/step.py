@@ -93,7 +93,7 @@ class Cell:
     snapshot_bytes = 0
     """Host memory copied to make it."""
     is_awaited = False
-    """Somebody has waited for it."""
+    """Somebody has waited for it, or is about to read it."""
     deferred: list[Component] | None = None
     """Its components, while some may be `Deferred`. Retiring then takes `parts` away until somebody asks."""
 

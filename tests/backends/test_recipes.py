@@ -172,3 +172,11 @@ def test_a_recipe_does_not_keep_more_than_it_saves(dev, place, stores):
     total = place(DATA) + place(DATA) + place(DATA)
     assert_array_equal(value(total * 2), (DATA + DATA + DATA) * 2)
     assert passes(stores, total) == [2]
+
+
+def test_what_the_op_that_ends_a_window_reads_is_stored(dev, place, stores):
+    z = place(DATA) - 1
+    squares, total = z * z, np.cumsum(z)
+    assert_array_equal(value(squares), (DATA - 1) ** 2)
+    assert_array_equal(value(total)[:9], np.cumsum(DATA - 1)[:9])
+    assert passes(stores, z) == [2]

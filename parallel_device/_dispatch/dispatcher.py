@@ -312,7 +312,7 @@ class Dispatcher:
         last = held[0][0].id if held else self.last_id if self.sketch.entries else 0
         if self._window.has_waited(bool(last) and last == seen):
             self.locked(self.settle)
-            self.flush(reason="no op came for a moment")
+            self.flush(0.0, "no op came for a moment")
         return last
 
     def stop_watching(self) -> bool:
@@ -403,7 +403,7 @@ class Dispatcher:
             self.ledger.reports += 1
 
         self.locked(cancel)
-        self.flush(reason="ops were cancelled")
+        self.flush(0.0, "ops were cancelled")
 
     def interrupt(self) -> None:
         """After Ctrl-C: cancel the unfinished functions, and so what depends on them. Other ops finish."""

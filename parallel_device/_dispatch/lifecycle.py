@@ -75,7 +75,7 @@ class Lifecycle:
         dispatcher.locked(vars(dispatcher).update, {"closed": _CLOSED, "allows_quick": False})
         dispatcher.locked(dispatcher.settle)
         dispatcher.queues.close_all()
-        dispatcher.flush(reason="the device was closed")
+        dispatcher.flush(0.0, "the device was closed")
         wake(dispatcher.changed)
 
     def _print_unreported(self) -> None:

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -30,11 +30,11 @@ from . import prompt, recording
 from .admission import Admission
 from .backend import Backend
 from .monitor import Monitor
-from .pace import AHEAD, AWAITED, BRIEF, LONGEST_WINDOW, Pace
-from .publish import new_values, read_inputs, written_values
+from .pace import AHEAD, AWAITED, BRIEF, Pace
+from .publish import hold_for_tapes, new_values, plain_inputs, read_inputs, written_values
 from .sketch import Sketch
 from .value import Request, Value
-from .window import MOST_STEPS, Changes, Window
+from .window import MOST_STEPS, UNFUSIBLE, WAITED, Changes, Window
 
 T = TypeVar("T")
 
@@ -43,12 +43,16 @@ _HEAD_START_SECONDS = 1e-4
 LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
 
 
-def call_site() -> Site:
-    """The innermost line that is the user's."""
+def locate() -> tuple[Site, Hashable]:
+    """The innermost line that is the user's, and which of its instructions is running."""
     frame = sys._getframe(2)
-    while frame.f_code.co_filename.startswith(LIBRARIES) and frame.f_back is not None:
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
+    while (code := frame.f_code).co_filename.startswith(LIBRARIES) and (caller := frame.f_back) is not None:
+        frame = caller
+    return (code.co_filename, frame.f_lineno), (id(code), frame.f_lasti)
+
+
+def call_site() -> Site:
+    return locate()[0]
 
 
 class Dispatcher:
@@ -123,21 +127,22 @@ class Dispatcher:
     def dispatch(self, op: Request) -> list[Value]:
         """Give an op to every device. Waits only at the in-flight limits, or if its error has to be raised here."""
         try:
-            site, window = call_site(), self._window
+            (site, place), window = locate(), self._window
             is_prompt = op.is_awaited and (not self.is_async or (self._is_prompt and prompt.is_prompt(op)))
             can_wait = self._fuses and (op.fusible or op.small) and op.instruction.is_data
-            if window.work and not (can_wait and len(window.work) < MOST_STEPS and window.seconds < LONGEST_WINDOW):
-                self.flush(BRIEF)
+            if window.work and (reason := window.cut_before(op, place, can_wait, self._pace.backlog)):
+                self.flush(BRIEF, reason)
             if self._pace.backlog > AHEAD and not window.work and self.admission.op_limit < math.inf:
                 self.block(lambda: self._pace.backlog <= AHEAD or self.functions, self.changed)
             while (outputs := self.try_dispatch(op, site, can_wait)) is None:
                 self.block(partial(self.locked, self._has_room), self.changed)
+            window.note(place)
             if is_prompt or (self._is_prompt and op.step.aborted):
                 self._finish(op.step, outputs)
             elif not can_wait:
-                self.flush(BRIEF)
+                self.flush(BRIEF, UNFUSIBLE)
             elif op.small and len(window.work) == len(self.in_flight) == 1 and self.allows_quick:
-                self.flush(BRIEF)  # A small write on idle devices.
+                self.flush(BRIEF, "a small write found the devices idle")
         except KeyboardInterrupt:
             self.interrupt()
             raise
@@ -173,11 +178,36 @@ class Dispatcher:
     def _publish(self, op: Request, site: Site, can_wait: bool) -> list[Value] | None:
         if self.closed is not None:
             raise DeviceClosedError(self.closed)
-        self.settle()
+        if self.sketch.entries:
+            self.settle()
         if self.admission.is_full(len(self.in_flight), self.last_id):
-            atomically(*self._window.sends())
+            atomically(*self._window.sends("an in-flight limit was reached"))
             return None
-        return self._add_step(op, site, contextvars.copy_context(), can_wait)
+        context = contextvars.copy_context()
+        return (can_wait and self._join(op, site, context)) or self._add_step(op, site, context, can_wait)
+
+    def _join(self, op: Request, site: Site, context: contextvars.Context) -> list[Value] | None:
+        """`_add_step`, spelled out for most steps of a formula: one large result, for the window that is open."""
+        window = self._window
+        if not (window.work and window.can_grow) or (found := plain_inputs(op)) is None:
+            return None
+        inputs, size, replicated = found
+        if window.is_whole is not (is_whole := replicated and self.backend.runs_inline):
+            return None
+        self.last_id = number = self.last_id + 1
+        step = op.step = Step(number, op.name, site, context)
+        for cell, _ in inputs:
+            cell.last_use = number
+        result = Value(cell := Cell([None] * self.count), op.specs[0], replicated)
+        cell.step, step.inputs, step.outputs = step, inputs, [cell]
+        step.is_led, step.reports_due = is_whole, 1 if is_whole else self.count
+        step.size = size = size * step.reports_due
+        step.seconds = seconds = self._pace.guess(op, size)
+        work = step, op.instruction, op.scalars
+        atomically(partial(self.in_flight.append, step), partial(window.work.append, work))
+        window.seconds += seconds
+        self._pace.backlog += seconds
+        return [result]
 
     def _publish_sketched(self, op: Request, site: Site, context: contextvars.Context) -> list[Value]:
         return self._add_step(op, site, context, True)
@@ -193,8 +223,8 @@ class Dispatcher:
         else:
             outputs = new_values(op, step, self.count, replicated)
         step.on_retire = op.on_retire
-        for cell in [*[cell for cell, _ in step.inputs], *step.outputs] if op.recorders else ():
-            cell.holds += 1
+        if op.recorders:
+            hold_for_tapes(step)
 
         function = op.instruction.function
         is_routine = isinstance(function, Routine)
@@ -234,10 +264,10 @@ class Dispatcher:
             atomically(*changes, *window.opens(work, is_whole, can_join))
             window.seconds = step.seconds
         else:
-            atomically(*changes, *window.sends(), *self.backend.launchers(Batch([work], is_whole)))
+            atomically(*changes, *window.sends(UNFUSIBLE), *self.backend.launchers(Batch([work], is_whole)))
         self._pace.backlog += step.seconds
 
-    def flush(self, patience: float = 0.0) -> None:
+    def flush(self, patience: float = 0.0, reason: str = WAITED) -> None:
         """Start the steps that are held back. If they are all there is, and take at most `patience`, do them here.
 
         Inside a dispatch, it is left to the housekeeping thread.
@@ -248,27 +278,31 @@ class Dispatcher:
         is_alone = len(window.work) == len(self.in_flight)
         # A debugger's trace function can raise at any line, and no signal handler holds that back.
         if is_alone and window.seconds <= patience and self.allows_quick and sys.gettrace() is None:
-            return shielded(self._lead)
-        self.locked(lambda: atomically(*window.sends()))
+            return shielded(self._lead, reason)
+        self.locked(lambda: atomically(*window.sends(reason)))
         if is_alone and 0 < patience < window.seconds and patience == BRIEF:
             # A caller that goes on dispatching would keep the GIL, and the workers from starting, for milliseconds.
             time.sleep(_HEAD_START_SECONDS)
         return None
 
-    def _lead(self) -> None:
+    def _lead(self, reason: str) -> None:
         window, run = self._window, None
         with self.lock:
             if window.work and len(window.work) == len(self.in_flight):
-                run = self.backend.lend_lead(window.batch())
+                run = self.backend.lend_lead(window.batch(reason))
                 window.work.clear()
             else:
-                atomically(*window.sends())
+                atomically(*window.sends(reason))
         if run is not None:
             run()
 
+    def may_catch_up(self) -> bool:
+        """Whether the unfinished steps are all built in, and short."""
+        return self._pace.backlog <= BRIEF and self.allows_quick
+
     def catch_up(self) -> bool:
-        """Finish the unfinished steps, if they are built in and short. Returns whether there are none left."""
-        if self.in_flight and self.allows_quick and self._pace.backlog <= BRIEF:
+        """Finish the unfinished steps, if it may. Returns whether there are none left."""
+        if self.in_flight and self.may_catch_up():
             self.block(lambda: not self.in_flight, self.changed, AWAITED)
         return not self.in_flight
 
@@ -276,9 +310,9 @@ class Dispatcher:
         """Start what is held back if op `seen` is still the last. Returns the last one's id, or 0 if none is held."""
         held = self._window.work[-1:]
         last = held[0][0].id if held else self.last_id if self.sketch.entries else 0
-        if last and last == seen:
+        if self._window.has_waited(bool(last) and last == seen):
             self.locked(self.settle)
-            self.flush()
+            self.flush(0.0, "no op came for a moment")
         return last
 
     def stop_watching(self) -> bool:
@@ -341,9 +375,11 @@ class Dispatcher:
         failure = self._conclude(step) if step.outlines or step.is_doomed() else None
         self.monitor.ops_fused += step.fused
         for cell in step.outputs:
-            cell.failure = failure
-            cell.step = None
-        self.admission.release(step, len(self.in_flight) == 1)
+            if cell.deferred:
+                del cell.parts
+            cell.failure, cell.step = failure, None
+        if self.admission.snapshot_bytes:
+            self.admission.release(step, len(self.in_flight) == 1)
         for hook in step.on_retire:
             hook(failure)
         step.forget_arguments()
@@ -353,7 +389,8 @@ class Dispatcher:
             self.functions.remove(step)
             self.review_quick()
         step.done = True
-        wake(step.waiters)
+        if step.waiters:
+            wake(step.waiters)
 
     def cancel(self, steps: Sequence[Step] | None = None) -> None:
         """Cancel steps on the user's behalf, by default all that are unfinished."""
@@ -366,7 +403,7 @@ class Dispatcher:
             self.ledger.reports += 1
 
         self.locked(cancel)
-        self.flush()
+        self.flush(0.0, "ops were cancelled")
 
     def interrupt(self) -> None:
         """After Ctrl-C: cancel the unfinished functions, and so what depends on them. Other ops finish."""

@@ -11,19 +11,25 @@ from .waiting import locked
 Work = tuple[Step, Instruction, tuple[Number, ...]]
 """A step, what it computes, and the scalars that follow its inputs as operands."""
 
+_new_tuple = tuple.__new__
+"""It makes a named tuple in a third of the time that its class takes."""
+
 
 class Binding(NamedTuple):
     program: Program
     """It has a line for each step."""
     sources: list[tuple[Cell, Path] | Number]
     """Where each of its inputs comes from."""
+    may_defer: bool = False
+    """Kept results that nothing has asked for may be left as recipes."""
 
 
 class Batch:
-    def __init__(self, work: list[Work], is_whole: bool = False) -> None:
+    def __init__(self, work: list[Work], is_whole: bool = False, may_defer: bool = False) -> None:
         self.work = work
         self.is_whole = is_whole
         """Its arrays are replicated, and it is computed once."""
+        self._may_defer = may_defer
         self._binding: Binding | None = None
         self._lock = threading.Lock()
 
@@ -55,11 +61,12 @@ class Batch:
             for scalar in scalars:
                 operands.append((~len(sources), ()))
                 sources.append(scalar)
-            first = len(results)
+            made: tuple[int, ...] = ()
             for cell in step.outputs:
-                results[cell] = len(results)
-            lines.append(Line(instruction, tuple(operands), tuple(range(first, len(results)))))
+                results[cell] = register = len(results)
+                made += (register,)
+            lines.append(_new_tuple(Line, (instruction, tuple(operands), made)))
         last = self.work[-1][0].id
         kept = frozenset([register for cell, register in results.items() if cell.is_needed_after(last)])
-        self._binding = Binding(Program(tuple(lines), len(sources), kept), sources)
+        self._binding = Binding(Program(tuple(lines), len(sources), kept), sources, self._may_defer)
         return self._binding

@@ -79,6 +79,8 @@ def _taken_now(dispatcher: Dispatcher, value: Value, spec: Spec) -> Value | None
     cell = value.cell
     if not dispatcher.allows_quick or recording.open_recorders or cell.step or cell.failure or cell.moved_to:
         return None
+    if cell.deferred and cell.is_deferred():
+        return None
     try:
         parts = [follow(cell.parts[0], value.path, 0)] * dispatcher.count if value.replicated else [*value.parts()]
     except Exception:  # The full path will meet it again, and treat it as any other error.
@@ -106,7 +108,7 @@ def dispatch_map(device: DeviceCore, function: Function, args: Sequence[object])
     """`elementwise` as a step."""
     dispatcher = device._dispatcher
     # Without this, every op that follows from one step would be a step too, however small.
-    is_free = dispatcher.in_flight and quick.caught_up(device, args, only_whole=True)
+    is_free = dispatcher.in_flight and dispatcher.may_catch_up() and quick.caught_up(device, args, only_whole=True)
     if is_free and (result := quick.attempt(device, quick.mapped, function, args)) is not None:
         return result
     inputs: list[Value] = []

@@ -9,14 +9,17 @@ import numpy as np
 import optree
 
 from .._backends import transport
+from .._dispatch import recording
 from .._dispatch.value import Request
-from .._ops.collectives import AllGather, AllReduce, AllToAll, Broadcast, Collective, Halo, Permute, ReduceScatter
+from .._ops.collectives import AllGather, AllReduce, AllToAll, Broadcast, Collective, Halo, Margins, Permute, ReduceScatter, along
 from .._ops.global_reduce import GlobalReduce
 from .._program.program import Instruction
 from .._program.spec import Spec, dense_form, spec_of
 from .._program.trees import flatten
 from .._runtime.slot import current
-from .._tensor.apply import SMALL
+from .._ops.inference import moves_in_order
+from .._tensor import costs
+from .._tensor.apply import SMALL, apply
 from .._tensor.handle import Handle
 from .._tensor.operands import host_array
 from .functions import running_slot
@@ -140,7 +143,23 @@ def halo(x: Tree, width: int, axis: int = 0, mode: str = "constant", constant_va
     ends = np.ravel(constant_values).tolist()
     if len(ends) not in (1, 2):
         raise ValueError(f"constant_values must be one value, or a pair for the two ends: got {constant_values!r}.")
-    return collect(Halo(operator.index(width), operator.index(axis), mode, (ends[0], ends[-1])), x)
+    options = width, axis, _, _ = operator.index(width), operator.index(axis), mode, (ends[0], ends[-1])
+    if not (width and _is_worth_joining(x)):
+        return collect(Halo(*options), x)
+    # Unlike a collective, a join fuses with the maps that read it, and then copies nothing.
+    margins = collect(Margins(*options), x)
+    parts = [along(margins, axis, slice(width)), x, along(margins, axis, slice(width, None))]
+    return cast(Tree, apply(cast(Handle, x)._device, np.concatenate, (parts, axis), name=Halo.name))
+
+
+def _is_worth_joining(x: object) -> bool:
+    """Whether it is one large tensor, of which ``np.concatenate`` gives the dtype and layout that a collective does."""
+    if not isinstance(x, Handle) or _first_tensor([x]) is None or recording.open_recorders:
+        return False
+    spec = x._value_on(x._device).spec
+    if spec is None or spec.total <= costs.SMALL or not spec.dtype.isnative:
+        return False
+    return spec.dtype.kind in "biufc" and moves_in_order(spec.forms)
 
 
 def global_reduce(

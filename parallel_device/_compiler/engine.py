@@ -18,7 +18,7 @@ from . import background
 from .blocked import copy_into, run_blocked
 from .crew import Crew
 from .flags import collecting, echo
-from .kernel import Kernel, Outcome
+from .kernel import Kernel, Mosaic, Outcome, Part
 from .native import Binding, Code, Order, bind, run_native, run_reducing
 from .pool import Pool
 from .tiles import join
@@ -101,6 +101,8 @@ class Engine:
         for register, form in kernel.forms:
             if not _has_form(registers[register], form):
                 return False
+        if isinstance(kernel, Mosaic):
+            return kernel.launch(registers, self._new, lambda part, own: self.launch(part, own, heeds, together))
         team = self.team if together and not self.team.is_busy else self._alone
         write, is_free, in_place = kernel.write, False, False
         if write is not None:
@@ -143,6 +145,8 @@ class Engine:
         return functools.partial(echo, kernel.nodes[-1], flags) if is_heeded else True
 
     def _outputs(self, kernel: Kernel, registers: list[Component], is_free: bool, together: bool) -> list[Component]:
+        if isinstance(kernel, Part):
+            return [registers[register] for register in kernel.stores]
         if kernel.write is None:
             return [self._new(access.form) for _, access in kernel.outputs]
         target = registers[kernel.write.base]

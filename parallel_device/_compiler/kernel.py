@@ -12,7 +12,7 @@ from .._ops.record import op_of
 from .._ops.terms import Term
 from .._program.program import Instruction, Path
 from .._program.spec import Form
-from .._program.types import DType, Function, Shape, Strides
+from .._program.types import Array, Component, DType, Function, Shape, Strides
 
 Tile = tuple[tuple[int, int], ...]
 """A start and a stop along each loop. Its elements follow each other in the order of the loops."""
@@ -139,6 +139,34 @@ class Kernel:
     def dtype_of(self, arg: int) -> DType | type:
         """The dtype of a node's argument, before it is converted."""
         return self.nodes[arg].dtype if arg >= 0 else self.loads[~arg].dtype
+
+
+class Part(Kernel):
+    """One box of a mosaic. The arrays that it stores into are in their registers already."""
+
+
+@dataclass(frozen=True, eq=False)
+class Mosaic(Kernel):
+    """Maps and index maps, computed box by box. Its own loads and outputs only name whole arrays."""
+
+    parts: tuple[Part, ...]
+    sources: tuple[int | np.generic, ...]
+    """What the parts find in their registers: one of the program's, or a constant."""
+
+    def launch(
+        self, registers: list[Component], allocate: Callable[[Form], Array], run: Callable[[Part, list[Component]], object]
+    ) -> bool:
+        """Set its `stores`, unless `run` is false for a part. Its inputs stay as they are, for a replay."""
+        try:
+            results = {access.register: allocate(access.form) for _, access in self.outputs}
+        except MemoryError:
+            return False
+        own = [results.get(each, registers[each]) if isinstance(each, int) else each for each in self.sources]
+        if not all(run(part, own) for part in self.parts):
+            return False
+        for register, result in results.items():
+            registers[register] = result
+        return True
 
 
 Outcome = bool | Callable[[], None]

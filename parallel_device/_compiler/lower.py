@@ -16,6 +16,7 @@ from .._program.types import DType, Function, Shape, Strides
 from .flags import is_silent
 from .forms import Seen, accepts_write, infer_lines
 from .kernel import Access, Kernel, Node, Reduction, Scalar, Schedule, Write, ufunc_of
+from .mosaics import find_mosaics
 from .tiles import coalesce, joining_for, tiles_of
 
 SMALLEST = 2**14
@@ -33,7 +34,20 @@ def lower(program: Program, inputs: tuple[Form | type, ...], *, maps_only: bool 
     last_reads = program.last_reads()
     stages: list[int | Kernel] = []
     draft = _Draft(last_reads, maps_only)
-    for number, (line, known) in enumerate(zip(program.lines, infer_lines(program, inputs))):
+    inferred = infer_lines(program, inputs)
+
+    def node_of(number: int) -> Node | None:
+        alone, known = _Draft(last_reads, maps_only), inferred[number]
+        return alone.nodes[0] if known and alone.add(number, program.lines[number], *known) is None else None
+
+    mosaics = {} if maps_only else find_mosaics(program, inferred, node_of, SMALLEST)
+    for number, (line, known) in enumerate(zip(program.lines, inferred)):
+        if mosaic := mosaics.get(number):
+            if draft.nodes:
+                stages.append(draft.finish("the next lines read results at other indices"))
+                draft = _Draft(last_reads, maps_only)
+            stages += [mosaic] * (number == mosaic.lines[-1])
+            continue
         if known and _is_small(*known) and not line.instruction.targets and not draft.feeds(line):
             stages.append(number)  # Ahead of the kernel, which can then go on.
             continue

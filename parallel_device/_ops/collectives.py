@@ -343,6 +343,11 @@ class Halo(Collective):
         return along(prepared, self.axis, self._borrowed(target, shapes)[source])
 
     def assemble(self, pieces: Pieces, own: Component, target: int, shapes: Shapes, out: Component) -> Component:
+        before, after = self.sides(pieces, own, target, shapes)
+        return join([*before, own, *after], self.axis, out)
+
+    def sides(self, pieces: Pieces, own: Component, target: int, shapes: Shapes) -> tuple[Pieces, Pieces]:
+        """What goes before a shard, and what after it."""
         received = dict(zip(self.sources(target, shapes), pieces))
         used = dict.fromkeys(received, 0)
         margins = self.margins(target, shapes)
@@ -356,4 +361,16 @@ class Halo(Collective):
                 else:
                     side.append(along(received[device], self.axis, slice(used[device], used[device] + length)))
                     used[device] += length
-        return join([*sides[0], own, *sides[1]], self.axis, out)
+        return sides
+
+
+@dataclass(frozen=True)
+class Margins(Halo):
+    """A halo without the shard in its middle."""
+
+    def result(self, shapes: Shapes, dtype: DType, names: Sequence[str]) -> tuple[Shapes, DType]:
+        return [resized(shape, self.axis, 2 * self.width) for shape in super().result(shapes, dtype, names)[0]], dtype
+
+    def assemble(self, pieces: Pieces, own: Component, target: int, shapes: Shapes, out: Component) -> Component:
+        before, after = self.sides(pieces, own, target, shapes)
+        return join([*before, *after], self.axis, out)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from .._program.layout import miniature
+from .._program.readings import Reading
 from .._program.spec import Form
 from .._program.types import Args, Array, DType, Function, Kwargs, Shape, Strides
 from .._runtime.team import Team
@@ -72,6 +73,8 @@ class Op:
     """For a map that takes no ``out``: the same call with one."""
     divide: Callable[[Team, Function, Args, Kwargs], object] | None = None
     """Makes a call on NumPy's arrays with a team, and with NumPy's bits. Gives `NotImplemented` if it will not."""
+    reads: Callable[..., Reading | None] | None = None
+    """For an index map: from its result's form and its arguments, as readings, the reading of its result."""
     fold: np.ufunc | None = None
     """The ufunc that a reduction folds its entries with, if that is all it does."""
 

@@ -207,6 +207,8 @@ def apply(
     is_small = is_small and all(counted(each, is_whole) <= limit for each in (*(specs or ()), *(results or ())))
     replicated = [False] * count if capture.varies else None
     request = Request(name or name_of(function), instruction, capture.values, results or [None] * count, replicated)
+    if op.reads and results:  # Copying a smaller array costs less than making steps of the maps that follow.
+        is_fusible = counted(results[0], is_whole) > costs.SMALL
     request.small, request.fusible = is_small, is_fusible
     tensors = [device._wrap(value) for value in dispatcher.dispatch(request)]
     return tensors[0] if structure is None else structure.unflatten(tensors)

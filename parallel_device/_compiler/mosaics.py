@@ -12,9 +12,10 @@ import numpy as np
 from .._ops.call import Cast
 from .._ops.record import op_of
 from .._program.affine import affine_of, is_dense
+from .._program.layout import order_of
 from .._program.program import Line, Program
 from .._program.readings import Joined, Mapped, Moved, Reading, Stored, arranged, broadcast, cut, joined
-from .._program.spec import Form
+from .._program.spec import Form, dense_form
 from .._program.template import fill
 from .._program.types import DType
 from .boxes import Cutter, TooManyBoxes
@@ -175,8 +176,13 @@ class _Finder:
         reading = self._taken[seen.register][2]
         if not seen.path:
             return reading
-        affine = affine_of(whole, form, seen.offset)
-        return None if affine is None else Moved(form.shape, form.dtype, reading, affine)
+        if affine := affine_of(whole, form, seen.offset):
+            return Moved(form.shape, form.dtype, reading, affine)
+        # It merges axes, which is affine only in the place that an element has in memory.
+        order = order_of(whole.strides or ())
+        flat = arranged(reading, np.argsort(order).tolist(), tuple([whole.shape[axis] for axis in order])).flat
+        affine = flat and affine_of(dense_form(flat.shape, flat.dtype), form, seen.offset)
+        return Moved(form.shape, form.dtype, flat, affine) if flat and affine else None
 
     def _reading_of(self, number: int, line: Line, operands: list[Seen], results: list[Form]) -> Reading | None:
         instruction = line.instruction
@@ -232,7 +238,8 @@ class _Finder:
             for shape in dict.fromkeys([form.shape for _, form, _ in stored]):
                 cutter.store([each for each in stored if each[1].shape == shape])
             for mapped in reversed(maps):
-                cutter.cover(mapped)
+                if mapped.flat is mapped or mapped.flat not in found:  # Or else its flat twin is covered.
+                    cutter.cover(mapped)
         except TooManyBoxes:
             return None
         loads: dict[int, Access | Scalar] = {}

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from .._program.readings import Filled, Mapped, Reading, arranged, broadcast, cut, joined, replaced
+from .._program.readings import Filled, Mapped, Reading, arranged, broadcast, cut, folded, joined, replaced
 from .._program.spec import Form
 from .._program.types import DType, Function
 from .call import Cast
@@ -35,10 +35,13 @@ def _rule_for(*functions: Function) -> Callable[[Rule], Rule]:
 
 @_rule_for(np.roll)
 def _roll(result: Form, a: Reading, shift: Any, axis: Any = None) -> Reading | None:
-    if np.asarray(shift).dtype.kind != "i" or (axis is None and len(a.shape) > 1):
+    if np.asarray(shift).dtype.kind != "i":
         return None
+    if axis is None:
+        flat = a.flat and _roll(result, a.flat, shift, 0)
+        return flat and folded(flat, a.shape)
     shifts = [0] * len(a.shape)
-    axes = normalize_axis_tuple(0 if axis is None else axis, len(a.shape), allow_duplicate=True)
+    axes = normalize_axis_tuple(axis, len(a.shape), allow_duplicate=True)
     for offset, rolled in zip(*np.broadcast_arrays(shift, axes)):
         shifts[rolled] += int(offset)
     for rolled, (offset, length) in enumerate(zip(shifts, a.shape)):
@@ -97,9 +100,9 @@ def _diff(result: Form, a: Reading, n: int = 1, axis: int = -1) -> Reading | Non
 
 @_rule_for(np.outer)
 def _outer(result: Form, a: Reading, b: Reading) -> Reading | None:
-    if len(a.shape) > 1 or len(b.shape) > 1:
+    if a.flat is None or b.flat is None:
         return None
-    factors = arranged(a, [0], result.shape), arranged(b, [1], result.shape)
+    factors = arranged(a.flat, [0], result.shape), arranged(b.flat, [1], result.shape)
     return Mapped(result.shape, result.dtype, np.multiply, factors, (result.dtype,) * 3)
 
 
@@ -111,9 +114,8 @@ def _converted(part: Reading, dtype: DType) -> Reading:
 def _concatenate(result: Form, parts: Sequence[Reading], axis: int | None = 0, **options: object) -> Reading | None:
     if options or not isinstance(parts, list | tuple) or len(parts) > _MOST_PARTS:
         return None
-    if any(len(part.shape) != len(result.shape) for part in parts):  # They are flattened first.
-        return None
-    return joined([_converted(part, result.dtype) for part in parts], (axis or 0) % len(result.shape))
+    found = [_converted(each, result.dtype) for part in parts if (each := part.flat if axis is None else part)]
+    return joined(found, (axis or 0) % len(result.shape)) if len(found) == len(parts) else None
 
 
 @_rule_for(np.append)

@@ -1,12 +1,14 @@
 """Readings: what each element of an array is, in terms of elements of others. They hold no arrays."""
 
 import functools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from .affine import Affine, picking
+from .layout import dense_strides, normalized
 from .spec import Form
 from .types import DType, Function, Shape, Strides
 
@@ -23,6 +25,19 @@ class Reading:
     def work(self) -> Work:
         return frozenset()
 
+    @functools.cached_property
+    def flat(self) -> "Reading | None":
+        """Its elements in C order along one axis, if that is affine in the arrays that it reads."""
+        return self if len(self.shape) == 1 else self._flattened((math.prod(self.shape),))
+
+    def _flattened(self, shape: Shape) -> "Reading | None":
+        return replace(self, shape=shape)
+
+    def _one_step(self, steps: Strides) -> int | None:
+        """The one step that visits the same places as a step for each axis."""
+        step = next((step for step, length in zip(steps[::-1], self.shape[::-1]) if length > 1), 0)
+        return step if normalized(self.shape, steps) == dense_strides(self.shape, step) else None
+
 
 @dataclass(frozen=True, eq=False)
 class Stored(Reading):
@@ -32,6 +47,10 @@ class Stored(Reading):
     whole: Form
     offset: int
     strides: Strides
+
+    def _flattened(self, shape: Shape) -> Reading | None:
+        stride = self._one_step(self.strides)
+        return None if stride is None else replace(self, shape=shape, strides=(stride,))
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +69,11 @@ class Moved(Reading):
     def work(self) -> Work:
         return frozenset([(mapped, (*moves, self.affine)) for mapped, moves in self.source.work])
 
+    def _flattened(self, shape: Shape) -> Reading | None:
+        steps = tuple([(step,) for step in map(self._one_step, self.affine.steps) if step is not None])
+        is_affine = len(steps) == len(self.source.shape)
+        return replace(self, shape=shape, affine=self.affine._replace(steps=steps)) if is_affine else None
+
 
 @dataclass(frozen=True, eq=False)
 class Joined(Reading):
@@ -59,6 +83,10 @@ class Joined(Reading):
     @functools.cached_property
     def work(self) -> Work:
         return max([part.work for part in self.parts], key=len)
+
+    def _flattened(self, shape: Shape) -> Reading | None:
+        parts = [part.flat for part in self.parts if part.flat]
+        return joined(parts, 0) if self.axis == 0 and len(parts) == len(self.parts) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +101,11 @@ class Mapped(Reading):
     def work(self) -> Work:
         return frozenset([(self, ())]).union(*[arg.work for arg in self.args if isinstance(arg, Reading)])
 
+    def _flattened(self, shape: Shape) -> Reading | None:
+        args = [arg if isinstance(arg, int) else arg.flat for arg in self.args]
+        found = tuple([arg for arg in args if arg is not None])
+        return replace(self, shape=shape, args=found) if len(found) == len(args) else None
+
 
 def arranged(source: Reading, axes: Sequence[int], shape: Shape) -> Reading:
     """`source` with its axes at some positions of `shape`, and repeated along the others."""
@@ -84,6 +117,11 @@ def arranged(source: Reading, axes: Sequence[int], shape: Shape) -> Reading:
 
 def broadcast(source: Reading, shape: Shape) -> Reading:
     return arranged(source, range(len(shape) - len(source.shape), len(shape)), shape)
+
+
+def folded(flat: Reading, shape: Shape) -> Reading:
+    """``flat.reshape(shape)``."""
+    return flat if len(shape) == 1 else Moved(shape, flat.dtype, flat, Affine((0,), (dense_strides(shape, 1),)))
 
 
 def replaced(values: Shape, axis: int, value: int) -> Shape:

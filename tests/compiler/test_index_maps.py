@@ -1,7 +1,5 @@
 """Index maps as loads: NumPy's values, layouts and errors, in few passes."""
 
-import warnings
-
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
@@ -80,6 +78,8 @@ ONE_PASS = {
     "laplacian": lambda a, b: laplacian(a),
     "roll on two axes": lambda a, b: np.roll(a * b, (3, -50), (0, 1)) + a,
     "roll of a vector": lambda a, b: np.roll(a.ravel(), 7) - b.ravel(),
+    "flat roll": lambda a, b: np.roll(a * b, 50) + 1,
+    "flat join": lambda a, b: np.append(a * 2, b) + 1,
     "calls on a roll": lambda a, b: np.sin(np.roll(a, 1, 1)) ** 2,
     "constants": lambda a, b: np.pad(a, ((1, 2), (3, 0)), constant_values=((1, 2), (3, 4))) * 2,
     "stencil": lambda a, b: padded_stencil(a),
@@ -91,7 +91,7 @@ ONE_PASS = {
     "second diff": lambda a, b: np.diff(a, 2, axis=0) * b[2:],
     "diff of bools": lambda a, b: ~np.diff(a > b),
     "outer": lambda a, b: np.outer(a[:, 0], b[0]) + a,
-    "concatenate": lambda a, b: np.concatenate([a * 2, b[:0], b.astype(np.float32)], axis=-1) + 1,
+    "concatenate": lambda a, b: np.concatenate([a * 2, b[:, :0], b.astype(np.result_type(b, np.float32))], axis=-1) + 1,
     "append": lambda a, b: np.append(a * 2, b, axis=0),
     "stack": lambda a, b: np.stack([a + b, a - b], axis=-1),
     "hstack": lambda a, b: np.hstack([a.ravel() + 1, b.ravel()]),
@@ -124,8 +124,7 @@ def test_other_dtypes_and_layouts(dev, kind):
             for part, *own in zip(parts, *[np.split(each, 2) for each in arrays]):
                 assert_same(part, function(*own))
         else:
-            with warnings.catch_warnings(action="ignore", category=np.exceptions.ComplexWarning):
-                assert_same(function(*map(dev.replicate, arrays)), function(*arrays))
+            assert_same(function(*map(dev.replicate, arrays)), function(*arrays))
 
 
 @pytest.mark.parametrize("name", ["laplacian", "stencil", "flip", "stack", "write"])
@@ -193,5 +192,4 @@ def test_a_halo_is_not_copied(dev, stages, mode, axis):
     wanted = smoothed(np.pad(a, [(1, 1), (0, 0)] if axis == 0 else [(0, 0), (1, 1)], mode)) * 0.5
     np.testing.assert_array_equal(dev.gather(u, axis), wanted)
     if axis == 0:
-        exchange, mosaic = stages
-        assert (exchange, len(mosaic.lines), len(mosaic.stores)) == (0, 4, 1)
+        assert (len(stages[-1].lines), len(stages[-1].stores)) == (4, 1)

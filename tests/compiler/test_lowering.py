@@ -54,7 +54,7 @@ def test_small_lines_run_by_themselves_and_ahead_of_a_kernel():
     ("function", "stages", "reason"),
     [
         (lambda a: [a * 2, a[1:] * 2], [(0,), (1,)], "another shape"),
-        (lambda a: [(a * 2)[::-1] + a], [(0,), (1,)], "view of a result"),
+        (lambda a: [(a * 2)[::2] + a[::2]], [(0,), (1,)], "view of a result"),
         (lambda a: [np.sort(a * 2) + 1], [(0,), 1, (2,)], "neither"),
         (lambda a: [np.nonzero(a * 2) * 2, a + 1], [(0,), 1, 2, (3,)], "not known"),
         (lambda a: [(a * 2 + a[1:]) * 2], [(0,), 1, 2], "not known"),

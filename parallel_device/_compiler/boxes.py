@@ -1,18 +1,20 @@
 """Cutting readings into boxes on which every load is affine, and making a kernel of each box."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
-
-import numpy as np
 
 from .._ops.call import Cast
 from .._program.affine import Affine, Box, dot, into, size_of, without
 from .._program.layout import order_of
 from .._program.readings import Filled, Joined, Mapped, Moved, Reading, Stored, replaced
-from .._program.spec import Form
+from .._program.spec import Form, dense_form
 from .._program.types import DType, Shape, Strides
 from .kernel import Access, Node, Part, Scalar
 from .tiles import coalesce, tiles_of
+
+_LONGEST_FILL = 2**14
+"""The longest row that is filled with a constant, to be loaded as an array is."""
 
 Root = tuple[Reading, Access | None]
 """What a kernel computes, and the whole array that it goes to, if any."""
@@ -47,6 +49,7 @@ class _Builder:
     def __init__(self, cutter: "Cutter", box: Box) -> None:
         self._cutter, self._whole, self.shape = cutter, into(box), tuple(map(len, box))
         self._loads: dict[Access | Scalar, int] = {}
+        self._constants: dict[Scalar, Filled] = {}
         self._nodes: dict[Node, int] = {}
         self._outputs: dict[int, Access] = {}
         self.computed: dict[tuple[Mapped, Affine], int] = {}
@@ -77,7 +80,9 @@ class _Builder:
             else:
                 reading, affine = self._part_of(reading, affine)
         if isinstance(reading, Filled):
-            return self._load(Scalar(self._cutter.place_of(reading), reading.dtype))
+            scalar = Scalar(self._cutter.place_of(Filled((), reading.dtype, reading.value)), reading.dtype)
+            self._constants[scalar] = reading
+            return self._load(scalar)
         if isinstance(reading, Stored):
             (offset, strides), place = _through(reading.strides, affine), self._cutter.place_of(reading.register)
             return self._load(Access(place, reading.whole, (), reading.dtype, reading.offset + offset, strides))
@@ -103,16 +108,35 @@ class _Builder:
         origin = replaced(affine.origin, axis, affine.origin[axis] - joints[number])
         return reading.parts[number], affine._replace(origin=origin)
 
-    def finish(self) -> Part:
+    def _loops(self) -> tuple[Shape, list[int]]:
         arrays = [*self._outputs.values(), *[load for load in self._loads if isinstance(load, Access)]]
-        lengths: Shape = (1,)
-        fastest = [0]
-        if max(self.shape) > 1:
-            order = order_of(arrays[0].strides) if arrays else range(len(self.shape))
-            lengths, fastest = coalesce(self.shape, order, [access.strides for access in arrays])
+        order = order_of(arrays[0].strides) if arrays else range(len(self.shape))
+        return coalesce(self.shape, order, [each.strides for each in arrays]) if max(self.shape) > 1 else ((), [])
+
+    def finish(self, largest: "_Builder") -> Part:
+        """A thin box takes the loops and kinds of load that the largest has, so that its machine code serves both."""
+        (lengths, fastest), (_, usual) = self._loops(), largest._loops()
+        if len(fastest) < len(usual) and self.shape[usual[-1]] == 1:
+            lengths, fastest = (*lengths, 1), [*fastest, usual[-1]]
+        missing = max(len(usual), 1) - len(fastest)
+        lengths, fastest = (1,) * missing + lengths, [0] * missing + fastest
 
         def in_loops(access: Access) -> Access:
             return access._replace(strides=tuple([access.strides[axis] for axis in fastest]))
+
+        def load_like(load: Access | Scalar, model: Access | Scalar | None) -> Access | Scalar:
+            if isinstance(load, Access):
+                load = in_loops(load)
+            if not (isinstance(model, Access) and usual and model.strides[usual[-1]] == model.dtype.itemsize):
+                return load
+            if isinstance(load, Access):
+                is_free = lengths[-1] == 1
+                return load._replace(strides=(*load.strides[:-1], load.dtype.itemsize)) if is_free else load
+            if (constant := self._constants.get(load)) is None or lengths[-1] > _LONGEST_FILL:
+                return load
+            row = dense_form(lengths[-1:], constant.dtype, scalar=False)
+            place = self._cutter.place_of(Filled(row.shape, row.dtype, constant.value))
+            return Access(place, row, (), row.dtype, 0, (0,) * (len(lengths) - 1) + (row.dtype.itemsize,))
 
         return Part(
             lines=(),
@@ -120,7 +144,7 @@ class _Builder:
             shape=self.shape,
             lengths=lengths,
             tiles=tiles_of(self.shape, lengths, None),
-            loads=tuple([in_loops(load) if isinstance(load, Access) else load for load in self._loads]),
+            loads=tuple(map(load_like, self._loads, itertools.chain(largest._loads, itertools.repeat(None)))),
             nodes=tuple(self._nodes),
             outputs=tuple([(node, in_loops(access)) for node, access in self._outputs.items()]),
             write=None,
@@ -159,9 +183,9 @@ class Cutter:
             self._add([(mapped, None)], box)
 
     def _add(self, roots: Sequence[Root], whole: Box) -> None:
-        pending = [whole]
+        pending, built = [whole], list[_Builder]()
         while pending:
-            if len(self.parts) + len(pending) > self._most_boxes:
+            if len(self.parts) + len(built) + len(pending) > self._most_boxes:
                 raise TooManyBoxes
             builder = _Builder(self, box := pending.pop())
             try:
@@ -170,13 +194,12 @@ class Cutter:
             except _Straddles as cut:
                 pending += _halves(box, cut.axis, cut.length)
                 continue
-            self.parts.append(builder.finish())
+            built.append(builder)
             for mapped, affine in builder.computed:
                 if (image := affine.image(builder.shape)) is not None:
                     self._covered.setdefault(mapped, []).append(image)
-
-    def sources(self) -> tuple[int | np.generic, ...]:
-        return tuple([each.value if isinstance(each, Filled) else each for each in self.places])
+        largest = max(built, key=lambda each: math.prod(each.shape))
+        self.parts += [builder.finish(largest) for builder in built]
 
 
 def _halves(box: Box, axis: int, length: int) -> Iterator[Box]:

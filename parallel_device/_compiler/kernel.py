@@ -11,6 +11,7 @@ from .._ops.call import Cast
 from .._ops.record import op_of
 from .._ops.terms import Term
 from .._program.program import Instruction, Path
+from .._program.readings import Filled
 from .._program.spec import Form
 from .._program.types import Array, Component, DType, Function, Shape, Strides
 
@@ -141,6 +142,10 @@ class Kernel:
         return self.nodes[arg].dtype if arg >= 0 else self.loads[~arg].dtype
 
 
+def _filled(constant: Filled) -> Component:
+    return np.full(constant.shape, constant.value) if constant.shape else constant.value
+
+
 class Part(Kernel):
     """One box of a mosaic. The arrays that it stores into are in their registers already."""
 
@@ -150,7 +155,7 @@ class Mosaic(Kernel):
     """Maps and index maps, computed box by box. Its own loads and outputs only name whole arrays."""
 
     parts: tuple[Part, ...]
-    sources: tuple[int | np.generic, ...]
+    sources: tuple[int | Filled, ...]
     """What the parts find in their registers: one of the program's, or a constant."""
 
     def launch(
@@ -161,7 +166,7 @@ class Mosaic(Kernel):
             results = {access.register: allocate(access.form) for _, access in self.outputs}
         except MemoryError:
             return False
-        own = [results.get(each, registers[each]) if isinstance(each, int) else each for each in self.sources]
+        own = [results.get(each, registers[each]) if isinstance(each, int) else _filled(each) for each in self.sources]
         if not all(run(part, own) for part in self.parts):
             return False
         for register, result in results.items():

@@ -259,7 +259,7 @@ class _Finder:
             write=None,
             reduction=None,
             parts=tuple(cutter.parts),
-            sources=cutter.sources(),
+            sources=tuple(cutter.places),
         )
 
 

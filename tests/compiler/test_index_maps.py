@@ -56,7 +56,7 @@ def padded_stencil(u, *args, **kwargs):
 
 
 def written(a, b):
-    c = a.copy()
+    c = a + 1
     c[1:-1, 2:] = np.roll(b, 2, 1)[1:-1, 2:] * 3
     return c
 
@@ -127,13 +127,13 @@ def test_other_dtypes_and_layouts(dev, kind):
             assert_same(function(*map(dev.replicate, arrays)), function(*arrays))
 
 
-@pytest.mark.parametrize("name", ["laplacian", "stencil", "flip", "stack", "write"])
-def test_machine_code(stages, name):
+@pytest.mark.parametrize(("name", "signatures"), [("laplacian", 1), ("stencil", 1), ("flip", 1), ("stack", 2)])
+def test_thin_boxes_share_the_machine_code_of_the_largest(stages, name, signatures):
     pytest.importorskip("llvmlite")
     with forced("compiled"), open_team(2) as dev:
         result = ONE_PASS[name](*map(dev.replicate, grids()))
         assert_same(result, ONE_PASS[name](*grids()))
-        assert dev.stats()["kernels_compiled"]
+        assert dev.stats()["kernels_compiled"] == signatures
 
 
 def test_each_turn_of_a_stencil_is_one_pass(dev, stages):

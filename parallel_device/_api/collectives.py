@@ -11,13 +11,24 @@ import optree
 from .._backends import transport
 from .._dispatch import recording
 from .._dispatch.value import Request
-from .._ops.collectives import AllGather, AllReduce, AllToAll, Broadcast, Collective, Halo, Margins, Permute, ReduceScatter, along
+from .._ops.collectives import (
+    AllGather,
+    AllReduce,
+    AllToAll,
+    Broadcast,
+    Collective,
+    Halo,
+    Margins,
+    Permute,
+    ReduceScatter,
+    along,
+)
 from .._ops.global_reduce import GlobalReduce
+from .._ops.inference import moves_in_order
 from .._program.program import Instruction
 from .._program.spec import Spec, dense_form, spec_of
 from .._program.trees import flatten
 from .._runtime.slot import current
-from .._ops.inference import moves_in_order
 from .._tensor import costs
 from .._tensor.apply import SMALL, apply
 from .._tensor.handle import Handle

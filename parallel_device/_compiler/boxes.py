@@ -76,7 +76,7 @@ class _Builder:
         """The node or load that has the box's elements of a reading."""
         while isinstance(reading, Moved | Joined):
             if isinstance(reading, Moved):
-                reading, affine = reading.source, affine.then(reading.affine)
+                affine, reading = affine.then(reading.affine), reading.source
             else:
                 reading, affine = self._part_of(reading, affine)
         if isinstance(reading, Filled):

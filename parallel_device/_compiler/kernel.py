@@ -159,7 +159,10 @@ class Mosaic(Kernel):
     """What the parts find in their registers: one of the program's, or a constant."""
 
     def launch(
-        self, registers: list[Component], allocate: Callable[[Form], Array], run: Callable[[Part, list[Component]], object]
+        self,
+        registers: list[Component],
+        allocate: Callable[[Form], Array],
+        run: Callable[[Part, list[Component]], object],
     ) -> bool:
         """Set its `stores`, unless `run` is false for a part. Its inputs stay as they are, for a replay."""
         try:

@@ -82,7 +82,10 @@ def _written(base: Reading, value: Reading, target: Seen) -> Reading | None:
     for axis, span in enumerate(box):
         slabs.append(cut(slabs[-1], axis, span.start, len(span)))
     for axis, span in reversed(list(enumerate(box))):
-        before, after = cut(slabs[axis], axis, 0, span.start), cut(slabs[axis], axis, span.stop, whole.shape[axis] - span.stop)
+        before, after = (
+            cut(slabs[axis], axis, 0, span.start),
+            cut(slabs[axis], axis, span.stop, whole.shape[axis] - span.stop),
+        )
         value = joined([before, value, after], axis)
     return value
 
@@ -181,20 +184,25 @@ class _Finder:
         # It merges axes, which is affine only in the place that an element has in memory.
         order = order_of(whole.strides or ())
         flat = arranged(reading, np.argsort(order).tolist(), tuple([whole.shape[axis] for axis in order])).flat
-        affine = flat and affine_of(dense_form(flat.shape, flat.dtype), form, seen.offset)
+        affine = affine_of(dense_form((_size(whole),), whole.dtype), form, seen.offset)
         return Moved(form.shape, form.dtype, flat, affine) if flat and affine else None
 
     def _reading_of(self, number: int, line: Line, operands: list[Seen], results: list[Form]) -> Reading | None:
         instruction = line.instruction
         if (rule := op_of(instruction.function).reads) is None:
             reading = self._map_of(number, line, operands, results)
-        elif instruction.targets or None in (readings := list(map(self._read, operands))):
-            return None
-        elif _size(results[0]) < self._smallest or not is_dense(results[0]):
+        elif (
+            instruction.targets
+            or None in (readings := list(map(self._read, operands)))
+            or _size(results[0]) < self._smallest
+            or not is_dense(results[0])
+        ):
             return None
         else:
             try:
-                reading = rule(results[0], *fill(instruction.args, readings, 0), **fill(instruction.kwargs, readings, 0))
+                reading = rule(
+                    results[0], *fill(instruction.args, readings, 0), **fill(instruction.kwargs, readings, 0)
+                )
             except (ArithmeticError, TypeError, ValueError):  # Run by itself, the line reports it as NumPy does.
                 return None
         older: dict[Reading, None] = dict.fromkeys([each for _, _, each in self._taken.values()])

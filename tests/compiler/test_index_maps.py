@@ -1,5 +1,7 @@
 """Index maps as loads: NumPy's values, layouts and errors, in few passes."""
 
+import random
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
@@ -193,3 +195,40 @@ def test_a_halo_is_not_copied(dev, stages, mode, axis):
     np.testing.assert_array_equal(dev.gather(u, axis), wanted)
     if axis == 0:
         assert (len(stages[-1].lines), len(stages[-1].stores)) == (4, 1)
+
+
+def random_op(rng, a, earlier):
+    axis, width = rng.randrange(a.ndim), rng.randrange(3)
+    other = rng.choice([each for each in earlier if each.shape == a.shape] or [a])
+    key = (slice(None),) * axis + (slice(width, rng.choice([None, -1])),)
+    choices = [
+        lambda: np.roll(a, rng.randint(-3, 3), rng.choice([axis, None])),
+        lambda: np.pad(a, (width, 1), rng.choice(["constant", "edge", "wrap", "reflect", "symmetric"])),
+        lambda: np.concatenate([a, other], axis),
+        lambda: np.diff(a, axis=axis),
+        lambda: a[key],
+        lambda: np.flip(a, axis),
+        lambda: a.T,
+        lambda: a.reshape(a.shape[::-1]),
+        lambda: a * other,
+        lambda: a - other,
+        lambda: 3 / (abs(a) + 1),
+        lambda: np.where(a > 4, a, other),
+        lambda: np.tanh(a),
+    ]
+    return rng.choice(choices)()
+
+
+def random_program(seed, *arrays):
+    """A chain of index maps and arithmetic, which also uses its earlier results."""
+    rng, earlier = random.Random(seed), [*arrays]
+    for _ in range(6):
+        earlier.append(random_op(rng, earlier[-1], earlier))
+    return earlier[-1] + 1, rng.choice(earlier)
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_random_programs(dev, seed):
+    arrays = grids(["float64", "float32", "int32"][seed % 3], [SHAPE, (1500,), (11, 12, 13), (300, 14)][seed % 4])
+    for got, wanted in zip(random_program(seed, *map(dev.replicate, arrays)), random_program(seed, *arrays)):
+        assert_same(got, wanted)

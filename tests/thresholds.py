@@ -7,7 +7,7 @@ import pytest
 
 import parallel_device as pdev
 from parallel_device._backends import local, run
-from parallel_device._compiler import lower, native, tiles
+from parallel_device._compiler import bands, lower, native, tiles
 from parallel_device._dispatch import lifecycle
 from parallel_device._ops.division import axes
 
@@ -22,7 +22,7 @@ _DIVIDED = _QUEUED | {
     },
 }
 _FUSED = _DIVIDED | {
-    "_compiler.lower": {"SMALLEST": 16},  # A compiled sum needs that many.
+    "_compiler": {"SMALLEST": 16, "BAND_BYTES": 256},  # A compiled sum needs that many.
     "_compiler.blocked": {"_SHORTEST_COPY": 64},
     # NumPy sums up to 128 values without halving, so no tile may be shorter.
     "_compiler.tiles": {"TILE": 256, "_SHORTEST_NATIVE": 128, "_SHORTEST_CALL": 128, "_GRAIN": 64},
@@ -54,7 +54,7 @@ def patient_window():
 
 
 def _forget_plans():
-    for cached in (lower.lower, run._lowered, tiles.shared_tiles, native.bind):
+    for cached in (lower.lower, run._lowered, tiles.shared_tiles, native.bind, bands.plan):
         cached.cache_clear()
 
 

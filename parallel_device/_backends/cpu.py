@@ -12,7 +12,9 @@ from functools import partial
 import numpy as np
 
 from .._compiler.flags import collecting
-from .._compiler.kernel import Kernel, Outcome, Schedule
+from .._compiler.kernel import Kernel, Outcome, Schedule, Section
+from .._compiler.engine import Engine
+from .._compiler.shortcuts import take_shortcut
 from .._dispatch.backend import Home, Options
 from .._ops.call import as_component
 from .._ops.division.moves import copied
@@ -40,6 +42,14 @@ DIVIDED = 2**16
 
 _POOLED_PRODUCT = 2**14
 _PORTED_BYTES = 2**22
+
+
+def _launch(
+    engine: Engine, stage: Kernel | Section, registers: list[Component], heeds: Callable[[set[str]], bool], together: bool
+) -> Outcome:
+    if isinstance(stage, Section):
+        return take_shortcut(engine, stage, registers, heeds, together)
+    return engine.launch(stage, registers, heeds, together)
 
 
 class CpuSlot(LocalSlot):
@@ -78,8 +88,8 @@ class CpuSlot(LocalSlot):
                 kwargs = {"out": self.allocate(shape, dtype)}
         return function(*args, **kwargs)
 
-    def launch(self, kernel: Kernel, registers: list[Component], heeds: Callable[[set[str]], bool]) -> Outcome:
-        return self.engine.launch(kernel, registers, heeds)
+    def launch(self, kernel: Kernel | Section, registers: list[Component], heeds: Callable[[set[str]], bool]) -> Outcome:
+        return _launch(self.engine, kernel, registers, heeds, together=False)
 
     def writable(self, registers: list[Component], base: int, is_spent: bool) -> Component:
         if is_spent and self.engine.is_exclusive(registers, base):
@@ -104,8 +114,8 @@ class _LeadSlot(CpuSlot):
         result = _divided(self.engine.team, function, args, kwargs) if self.step.size >= DIVIDED else NotImplemented
         return super().call(function, args, kwargs) if result is NotImplemented else result
 
-    def launch(self, kernel: Kernel, registers: list[Component], heeds: Callable[[set[str]], bool]) -> Outcome:
-        return self.engine.launch(kernel, registers, heeds, together=True)
+    def launch(self, kernel: Kernel | Section, registers: list[Component], heeds: Callable[[set[str]], bool]) -> Outcome:
+        return _launch(self.engine, kernel, registers, heeds, together=True)
 
 
 def _unheard(index: int, steps: list[Step], began: float) -> None:
@@ -188,7 +198,13 @@ class CpuBackend(LocalBackend):
         last, fused = stages[-1], 0
         if is_write and not (isinstance(last, Kernel) and last.write and not last.write.needs_original):
             return None
-        for stage in stages:
+        for stage in (left := iter(stages)):
+            if isinstance(stage, Section):
+                if take_shortcut(self.engine, stage, registers, heeded.intersection, together=True):
+                    fused += len(stage.lines) > 1 and len(stage.lines)
+                    for _ in range(stage.spared):
+                        next(left)
+                continue
             if isinstance(stage, int):
                 if not self._compute_line(lines[stage], registers).isdisjoint(heeded):
                     return None

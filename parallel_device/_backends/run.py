@@ -10,8 +10,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from .._compiler.kernel import Kernel
+from .._compiler.kernel import PROGRAM_ENDS, Kernel, Section, Stage, lines_of
 from .._compiler.lower import lower
+from .._compiler.sections import sectioned
 from .._ops.functions import outline_of
 from .._program.program import Line, Program, follow
 from .._program.spec import Form, form_of
@@ -24,11 +25,10 @@ from .recipes import Recipe, compute_together, recipe_for
 from .slot import LocalSlot
 
 Report = Callable[[int, list[Step], float], None]
-Stages = list[tuple[int | Kernel, frozenset[int]]]
+Stages = list[tuple[Stage, frozenset[int]]]
 """Each with the registers that nothing reads after it."""
 
 _NUMBERS = frozenset({bool, int, float, complex})
-_PROGRAM_ENDS = "the program ends"
 _REPLAYED = "it was run op by op, as after a floating-point error or a failure"
 _bugs: list[str] = []
 
@@ -36,14 +36,10 @@ _QUIET = contextvars.Context()
 _QUIET.run(np.seterr, all="ignore")
 
 
-def _lines_of(stage: int | Kernel) -> Sequence[int]:
-    return (stage,) if isinstance(stage, int) else stage.lines
-
-
-def _with_lifetimes(program: Program, schedule: Sequence[int | Kernel]) -> Stages:
+def _with_lifetimes(program: Program, schedule: Sequence[Stage]) -> Stages:
     last = {}
     for position, stage in enumerate(schedule):
-        for line in (program.lines[number] for number in _lines_of(stage)):
+        for line in (program.lines[number] for number in lines_of(stage)):
             last.update(dict.fromkeys([*line.results, *(register for register, _ in line.operands)], position))
     dying: list[set[int]] = [set() for _ in schedule]
     for register, position in last.items():
@@ -55,7 +51,7 @@ def _with_lifetimes(program: Program, schedule: Sequence[int | Kernel]) -> Stage
 def _lowered(program: Program, inputs: tuple[Form | type, ...], maps_only: bool) -> Stages:
     varies = any(view.varies for line in program.lines for _, path in line.operands for view in path)
     schedule = range(len(program.lines)) if varies else lower(program, inputs, maps_only=maps_only)
-    return _with_lifetimes(program, schedule)
+    return _with_lifetimes(program, schedule if varies or maps_only else sectioned(program, tuple(schedule)))
 
 
 def _complain(error: Exception) -> None:
@@ -161,6 +157,11 @@ class Run:
             stage, dying = stages.pop()
             if isinstance(stage, int):
                 self._guarded(steps[stage], self._run_line, stage, dying)
+            elif isinstance(stage, Section):
+                if not self._run_kernel(stage):
+                    continue
+                dying = dying.union(*[stages.pop()[1] for _ in range(stage.spared)])
+                self._explain(stage.lines[-1], stage.reason)
             elif not self._run_kernel(stage):  # Op by op, every error and warning comes from where NumPy's would.
                 self._explain(stage.lines[0], _REPLAYED)
                 rest = [*stage.lines, *(each for each, _ in reversed(stages))]
@@ -168,10 +169,10 @@ class Run:
                 continue
             else:
                 self._explain(stage.lines[-1], stage.reason)
-            self._deliver(_lines_of(stage), dying)
+            self._deliver(lines_of(stage), dying)
             if not stages:
                 return functools.partial(report, self._slot.index, steps[reported:], began)
-            finished.update(_lines_of(stage))
+            finished.update(lines_of(stage))
             if reported in finished:
                 first = reported
                 while reported in finished:
@@ -181,7 +182,7 @@ class Run:
 
     def _explain(self, number: int, reason: str) -> None:
         """Tell profiles why a kernel ended."""
-        if reason == _PROGRAM_ENDS and self._steps[-1].sent_because:
+        if reason == PROGRAM_ENDS and self._steps[-1].sent_because:
             reason = f"{reason}, because {self._steps[-1].sent_because}"
         vars(self._steps[number]).setdefault("endings", {})[self._slot.index] = reason
 
@@ -207,7 +208,7 @@ class Run:
         for register in dying:
             registers[register] = None
 
-    def _run_kernel(self, kernel: Kernel) -> bool:
+    def _run_kernel(self, kernel: Kernel | Section) -> bool:
         steps = [self._steps[number] for number in kernel.lines]
         if any([step.aborted for step in steps]) or not (self._is_sound or self._has(kernel.reads)):
             return False
@@ -222,10 +223,10 @@ class Run:
             self._guarded(steps[0], _complain, error)
             outcome = False
         if not outcome:
-            if kernel.write and isinstance(self._registers[kernel.write.base], BaseException):
+            if isinstance(kernel, Kernel) and kernel.write and isinstance(self._registers[kernel.write.base], BaseException):
                 self._is_sound = False  # A write in place broke off, so the lines that read its base fail.
             return False
-        if callable(outcome):
+        if callable(outcome) and isinstance(kernel, Kernel):
             written, self._registers[kernel.stores[-1]] = self._registers[kernel.stores[-1]], None
             self._guarded(steps[-1], self._confirm, outcome, kernel.stores[-1], written)
         for step in steps if len(steps) > 1 else ():

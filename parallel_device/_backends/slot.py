@@ -8,7 +8,7 @@ import numpy as np
 import optree
 
 from .._compiler.engine import Engine
-from .._compiler.kernel import Kernel, Outcome
+from .._compiler.kernel import Kernel, Outcome, Section
 from .._dispatch.backend import Backend, Options
 from .._ops.call import as_component
 from .._program.program import Instruction
@@ -65,7 +65,7 @@ class LocalSlot(Slot):
             return (self.adopt(result),)
         return [self.adopt(part) for part in optree.tree_leaves(result)] if instruction.results else ()
 
-    def launch(self, kernel: Kernel, registers: list[Component], heeds: Callable[[set[str]], bool]) -> Outcome:
+    def launch(self, kernel: Kernel | Section, registers: list[Component], heeds: Callable[[set[str]], bool]) -> Outcome:
         """Set the registers that a kernel stores. False if its lines have to be run one by one instead."""
         return False
 

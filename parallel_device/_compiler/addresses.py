@@ -12,6 +12,10 @@ DATA = object.__basicsize__
 """``word_at(id(array) + DATA).value`` is C's ``PyArray_DATA(array)``. ``array.ctypes.data`` takes ten times as long."""
 
 
+def address_of(array: Array) -> int:
+    return word_at(id(array) + DATA).value
+
+
 class Scratch:
     """Aligned memory that is kept from one use to the next."""
 

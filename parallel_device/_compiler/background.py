@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from .._runtime.waiting import locked
 from .native import Code, Order, Signature
@@ -20,7 +20,7 @@ _held_for_fork = contextlib.ExitStack()
 
 
 @functools.cache
-def _load_compiler() -> Callable[[Signature], Code] | None:
+def _load_compiler() -> Callable[[Hashable], Code] | None:
     """`None` if llvmlite is missing or too old, or the system refuses executable memory."""
     try:
         from . import jit

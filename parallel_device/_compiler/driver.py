@@ -88,6 +88,20 @@ def _write_spin(module: ir.Module) -> None:
     out.ret(INT(0))
 
 
+def wait_until(out: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
+    """Spin until a word has a value, which a thread that is at work is about to give it."""
+    _write_spin(out.module)
+    again, after = out.append_basic_block(), out.append_basic_block()
+    out.branch(again)
+    out.position_at_end(again)
+    seen = _get(out, address)
+    with out.if_then(out.icmp_unsigned("!=", seen, value)):
+        _call(out, "spin", address, seen, WORD(1), WORD(1))
+        out.branch(again)
+    out.branch(after)
+    out.position_at_end(after)
+
+
 def _write_watch(module: ir.Module) -> None:
     """``watch(board, seat, address, value)``: wait until the word changes from `value`, or the seat's bell rings."""
     out = _define(module, "watch", _VOID, POINTER, WORD, POINTER, WORD)

@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,11 +45,11 @@ def is_installed() -> bool:
 class _Heat:
     """How much an engine has run the kernels of one signature, until it asks for their code."""
 
-    work: int = 0
+    work: float = 0
     is_requested: bool = False
 
 
-def _has_form(array: Component, form: Form) -> bool:
+def has_form(array: Component, form: Form) -> bool:
     if type(array) is not np.ndarray or array.shape != form.shape or array.dtype != form.dtype:
         return False
     return array.strides == form.strides or normalized(array.shape, array.strides) == form.strides
@@ -69,7 +69,7 @@ class Engine:
         self._alone = Team(1, self.allocate)
         self._crew: Crew | None = None
         self._lock = threading.RLock()
-        self._heat: Callable[[Order], _Heat] = functools.lru_cache(maxsize=256)(lambda order: _Heat())
+        self._heat: Callable[[Hashable], _Heat] = functools.lru_cache(maxsize=512)(lambda key: _Heat())
 
     def rest(self) -> None:
         """Let the pooled buffers go."""
@@ -100,11 +100,11 @@ class Engine:
         With `is_granted`, it writes the base itself, and only by machine code, which Ctrl-C cannot break off.
         """
         for register, form in kernel.forms:
-            if not _has_form(registers[register], form):
+            if not has_form(registers[register], form):
                 return False
         if isinstance(kernel, Mosaic):
-            return kernel.launch(registers, self._new, lambda part, own: self.launch(part, own, heeds, together))
-        team = self.team if together and not self.team.is_busy else self._alone
+            return kernel.launch(registers, self.new, lambda part, own: self.launch(part, own, heeds, together))
+        team = self.team_for(together)
         write, is_free, in_place = kernel.write, False, False
         if write is not None:
             # A replay writes the same elements again, so the base's own buffer will do even if this run fails.
@@ -117,7 +117,7 @@ class Engine:
             in_place = is_free and write.updated is not None
         is_idle = in_place and kernel.is_copy  # As ``x[1:] += y`` ends, by assigning a view to itself.
         binding = bind(kernel, team.size, in_place) if self._compiles and not is_idle else None
-        code = binding and self._code_for(kernel, binding.order)
+        code = binding and self.code_for(binding.order, math.prod(kernel.shape) * len(kernel.nodes), len(kernel.nodes))
         if is_granted and not code:
             return False
         try:
@@ -149,18 +149,18 @@ class Engine:
         if isinstance(kernel, Part):
             return [registers[register] for register in kernel.stores]
         if kernel.write is None:
-            return [self._new(access.form) for _, access in kernel.outputs]
+            return [self.new(access.form) for _, access in kernel.outputs]
         target = registers[kernel.write.base]
         if not is_free and kernel.write.box:
             target, _ = bordered(target, kernel.write.box, self.allocate)
         elif not is_free:
             target = empty_as(target, self.allocate) if kernel.write.covers else self.copy(target, together)
-        return [*[self._new(access.form) for _, access in kernel.outputs[:-1]], target]
+        return [*[self.new(access.form) for _, access in kernel.outputs[:-1]], target]
 
-    def _new(self, form: Form) -> Array:
+    def new(self, form: Form) -> Array:
         """Memory for a result, laid out as NumPy would."""
         array = self.allocate(form.shape, form.dtype)
-        if array.strides == form.strides or _has_form(array, form):
+        if array.strides == form.strides or has_form(array, form):
             return array
         order = order_of(form.strides or ())
         return array.reshape([form.shape[axis] for axis in order]).transpose(np.argsort(order))
@@ -178,14 +178,11 @@ class Engine:
         """Fill in `results`, and add the reduction's. False if the tiles do not decide that."""
         partials = None
         if binding and code:
-            if team.size > 1 and self._crew is None:
-                crew = Crew(code.driver, team.size)
-                team.move_to(crew)
-                self._crew = crew
+            crew = self.crew_of(team, code)
             if binding.sizes:
                 partials = run_reducing(code, kernel, binding, registers, results, team, flags)
             else:
-                partials = run_native(code, binding, registers, results, self._crew if team.size > 1 else None, flags)
+                partials = run_native(code, binding, registers, results, crew, flags)
             if partials is not None and kernel.reduction is None:
                 return True
         with collecting(flags):
@@ -196,14 +193,32 @@ class Engine:
             results.append(join(kernel, partials))
         return results[-1] is not None
 
-    def _code_for(self, kernel: Kernel, order: Order) -> Code | None:
-        """Machine code, if there is some. A kernel that has earned it asks for it."""
-        heat = self._heat(order)
-        if not heat.is_requested:
-            spent, work = heat.work, math.prod(kernel.shape) * len(kernel.nodes)
-            heat.work += work
-            if spent >= HOT * max(len(kernel.nodes) / _USUAL_NODES, 1) or work >= HUGE:
-                locked(self._lock, self._request, order)
+    def team_for(self, together: bool) -> Team:
+        return self.team if together and not self.team.is_busy else self._alone
+
+    def crew_of(self, team: Team, code: Code) -> Crew | None:
+        """What runs native jobs for a team of more than one."""
+        if team.size > 1 and self._crew is None:
+            crew = Crew(code.driver, team.size)
+            team.move_to(crew)
+            self._crew = crew
+        return self._crew if team.size > 1 else None
+
+    def is_hot(self, key: Hashable, work: float, nodes: int = 1) -> bool:
+        """Count some element operations, and say whether what they are spent on has earned machine code."""
+        heat = self._heat(key)
+        spent = heat.work
+        heat.work += work
+        return self._compiles and (spent >= HOT * max(nodes / _USUAL_NODES, 1) or (work >= HUGE and spent >= 0))
+
+    def cool(self, key: Hashable, work: float) -> None:
+        """It has to do this much more before it is hot again."""
+        self._heat(key).work = -work
+
+    def code_for(self, order: Order, work: float, nodes: int = 1) -> Code | None:
+        """Machine code, if there is some. What has earned it asks for it."""
+        if not self._heat(order).is_requested and self.is_hot(order, work, nodes):
+            locked(self._lock, self._request, order)
         if order.errors:
             raise order.errors.pop()
         return order.code

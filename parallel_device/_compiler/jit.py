@@ -5,7 +5,7 @@ import functools
 import itertools
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -13,6 +13,9 @@ import numpy as np
 from llvmlite import ir
 
 from .addresses import DATA, word_at
+from .band_driver import band_module
+from .fold_nests import fold_module
+from .folds import FoldSignature
 from .crew import Driver
 from .driver import driver_module
 from .flags import DIVISIONS
@@ -28,7 +31,7 @@ _SPIN_SECONDS = 150e-6
 _numbers = itertools.count()
 
 
-def start() -> Callable[[Signature], Code]:
+def start() -> Callable[[Hashable], Code]:
     """The function that compiles. Raises ImportError or OSError if there can be none in this process."""
     if tuple(map(int, re.findall(r"\d+", llvmlite.__version__)[:2])) < _OLDEST:  # Numba may have pinned it.
         raise ImportError(f"llvmlite {llvmlite.__version__} is older than {_OLDEST[0]}.{_OLDEST[1]}.")
@@ -78,13 +81,20 @@ def _link(source: ir.Module, *names: str) -> llvm.ResourceTracker:
     return library.link(linker, f"library{next(_numbers)}")
 
 
-def _compile(signature: Signature, flag_bits: dict[str, int]) -> Code:
-    source, scratch_bytes = module_of(signature, _toolchain()[0].triple, _register_bytes())
+def _source_of(signature: Hashable, triple: str) -> tuple[ir.Module, int]:
+    """A module with the function ``kernel``, and the bytes of scratch that it needs."""
+    if isinstance(signature, Signature):
+        return module_of(signature, triple, _register_bytes())
+    return fold_module(signature, triple) if isinstance(signature, FoldSignature) else band_module(triple), 0
+
+
+def _compile(signature: Hashable, flag_bits: dict[str, int]) -> Code:
+    source, scratch_bytes = _source_of(signature, _toolchain()[0].triple)
     tracker = _link(source, "kernel")
     return Code(_ENTRY(tracker["kernel"]), tracker["kernel"], scratch_bytes, flag_bits, tracker, _driver())
 
 
-def _code_for(signature: Signature) -> Code:
+def _code_for(signature: Hashable) -> Code:
     return _compile(signature, _flag_bits())
 
 

@@ -1,7 +1,7 @@
 """Kernels: lines that are computed together, as frozen data with no arrays in it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -10,11 +10,14 @@ import numpy as np
 from .._ops.call import Cast
 from .._ops.record import op_of
 from .._ops.terms import Term
-from .._program.program import Instruction, Path
+from .._program.program import Instruction, Path, Program
 from .._program.readings import Filled
 from .._program.spec import Form
 from .borders import Box
 from .._program.types import Array, Component, DType, Function, Shape, Strides
+
+PROGRAM_ENDS = "the program ends"
+"""The reason of the last kernel."""
 
 Tile = tuple[tuple[int, int], ...]
 """A start and a stop along each loop. Its elements follow each other in the order of the loops."""
@@ -186,5 +189,34 @@ Outcome = bool | Callable[[], None]
 A function if a write in place raised flags that matter. Called in the last line's context, it raises or warns.
 """
 
-Schedule = tuple[int | Kernel, ...]
-"""The stages of a program, in the order that they run. A number is a line that runs by itself."""
+
+@dataclass(frozen=True, eq=False)
+class Section:
+    """Maps and reductions that may be made in bands. If they are, the next `spared` stages are skipped."""
+
+    lines: tuple[int, ...]
+    program: Program
+    """Of those lines alone."""
+    reads: tuple[int, ...]
+    """The registers that are its inputs."""
+    stores: dict[int, int]
+    """The registers that it sets, each with the one of its own program."""
+    size: int
+    """The elements in the largest kernel that it spares."""
+    spared: int
+    reason: str
+
+    @functools.cached_property
+    def weight(self) -> int:
+        """About how many passes NumPy takes for it."""
+        return sum(4 if op_of(line.instruction.function).composite else 1 for line in self.program.lines)
+
+
+Stage = int | Kernel | Section
+"""A number is a line that runs by itself."""
+Schedule = tuple[Stage, ...]
+"""The stages of a program, in the order that they run."""
+
+
+def lines_of(stage: Stage) -> Sequence[int]:
+    return (stage,) if isinstance(stage, int) else stage.lines

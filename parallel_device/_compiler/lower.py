@@ -15,7 +15,7 @@ from .._program.template import Operand
 from .._program.types import DType, Function, Shape, Strides
 from .chains import chained
 from .forms import Seen, infer_lines
-from .kernel import Access, Kernel, Node, Reduction, Scalar, Schedule, Write, ufunc_of
+from .kernel import PROGRAM_ENDS, Access, Kernel, Node, Reduction, Scalar, Schedule, Write, ufunc_of
 from .stores import refuse_write, write_for
 from .mosaics import find_mosaics
 from .tiles import coalesce, joining_for, tiles_of
@@ -30,16 +30,20 @@ _COPIES = (Method("copy"), np.copy)
 
 
 @functools.lru_cache(maxsize=512)
-def lower(program: Program, inputs: tuple[Form | type, ...], *, maps_only: bool = False) -> Schedule:
-    """The stages that run a program on one device. With `maps_only`, no kernel writes or reduces."""
+def lower(program: Program, inputs: tuple[Form | type, ...], *, maps_only: bool = False, smallest: int = 0) -> Schedule:
+    """The stages that run a program on one device. With `maps_only`, no kernel writes or reduces.
+
+    Kernels have at least `smallest` elements, or else `SMALLEST`.
+    """
+    smallest = smallest or SMALLEST
     program = program if maps_only else chained(program, inputs, SMALLEST)
     last_reads = program.last_reads()
     stages: list[int | Kernel] = []
-    draft = _Draft(last_reads, maps_only)
+    draft = _Draft(last_reads, maps_only, smallest)
     inferred = infer_lines(program, inputs)
 
     def node_of(number: int) -> Node | None:
-        alone, known = _Draft(last_reads, maps_only), inferred[number]
+        alone, known = _Draft(last_reads, maps_only, smallest), inferred[number]
         return alone.nodes[0] if known and alone.add(number, program.lines[number], *known) is None else None
 
     mosaics = {} if maps_only else find_mosaics(program, inferred, node_of, SMALLEST)
@@ -47,28 +51,28 @@ def lower(program: Program, inputs: tuple[Form | type, ...], *, maps_only: bool 
         if mosaic := mosaics.get(number):
             if draft.nodes:
                 stages.append(draft.finish("the next lines read results at other indices"))
-                draft = _Draft(last_reads, maps_only)
+                draft = _Draft(last_reads, maps_only, smallest)
             stages += [mosaic] * (number == mosaic.lines[-1])
             continue
-        if known and _is_small(*known) and not line.instruction.targets and not draft.feeds(line):
+        if known and _is_small(*known, smallest) and not line.instruction.targets and not draft.feeds(line):
             stages.append(number)  # Ahead of the kernel, which can then go on.
             continue
         refusal = draft.add(number, line, *known) if known else "the next line's form is not known"
         if refusal and draft.nodes:
             stages.append(draft.finish(refusal))
-            draft = _Draft(last_reads, maps_only)
+            draft = _Draft(last_reads, maps_only, smallest)
             refusal = draft.add(number, line, *known) if known else refusal
         if refusal:
             stages.append(number)
         elif draft.write or draft.reduction:
             stages.append(draft.finish("it ends in a write" if draft.write else "it ends in a reduction"))
-            draft = _Draft(last_reads, maps_only)
-    return (*stages, draft.finish("the program ends")) if draft.nodes else tuple(stages)
+            draft = _Draft(last_reads, maps_only, smallest)
+    return (*stages, draft.finish(PROGRAM_ENDS)) if draft.nodes else tuple(stages)
 
 
-def _is_small(operands: Sequence[Seen], results: Sequence[Form]) -> bool:
+def _is_small(operands: Sequence[Seen], results: Sequence[Form], smallest: int) -> bool:
     forms = [*[seen.form for seen in operands], *results]
-    return all(math.prod(form.shape) < SMALLEST for form in forms if isinstance(form, Form))
+    return all(math.prod(form.shape) < smallest for form in forms if isinstance(form, Form))
 
 
 def _dtype(form: Form | type) -> DType | type:
@@ -118,7 +122,8 @@ def _depends_on_strides(node: Node, arrays: Sequence[Form | type], shape: Shape)
 class _Draft:
     """A kernel that is still taking lines."""
 
-    def __init__(self, last_reads: dict[int, int], maps_only: bool) -> None:
+    def __init__(self, last_reads: dict[int, int], maps_only: bool, smallest: int) -> None:
+        self._smallest = smallest
         self._last_reads = last_reads
         self._maps_only = maps_only
         self._lines: list[int] = []
@@ -165,7 +170,7 @@ class _Draft:
         form, forms = target.form, [seen.form for seen in (*args, target)]
         if not isinstance(form, Form) or any(isinstance(each, Form) and each.strides is None for each in forms):
             return "the next map's layout is not known"
-        if form.shape != self._shape if self.nodes else not SMALLEST <= math.prod(form.shape) <= LARGEST:
+        if form.shape != self._shape if self.nodes else not self._smallest <= math.prod(form.shape) <= LARGEST:
             return "the next map has another shape"
         if writes and (refusal := self._refuse_write(line, operands, args, target)):
             return refusal

@@ -16,7 +16,7 @@ import functools
 import math
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -108,13 +108,14 @@ class Code(NamedTuple):
 class Order:
     """The place for one signature's code. Unlike a signature, it is a cheap key."""
 
-    signature: Signature
+    signature: Hashable
+    """A kernel's `Signature`, or that of a fold or a band."""
     code: Code | None = None
     errors: list[Exception] = field(default_factory=list)
     """What compiling it in the background raised, until a launch has reported that."""
 
 
-_order_for = functools.lru_cache(maxsize=256)(Order)
+order_for = functools.lru_cache(maxsize=256)(Order)
 
 
 class _PerThread(threading.local):
@@ -183,6 +184,7 @@ class Binding(NamedTuple):
     """What every launch of one kernel passes alike."""
 
     order: Order
+    signature: Signature
     sources: list[tuple[int, int | None]]
     """For each input: its register, and its offset unless it is a scalar."""
     integers: list[int]
@@ -232,8 +234,10 @@ def bind(kernel: Kernel, threads: int, in_place: bool) -> Binding | None:
     tiles = shared_tiles(kernel, threads, is_job)
     block = _block(kernel.lengths, tiles)
     packing = tuple([_packing(each, block) for each in strides if block])
+    signature = Signature(len(kernel.lengths), tuple(inputs), nodes, outputs, reduced, sums, updated, block, packing)
     return Binding(
-        _order_for(Signature(len(kernel.lengths), tuple(inputs), nodes, outputs, reduced, sums, updated, block, packing)),
+        order_for(signature),
+        signature,
         sources,
         integers,
         [access.offset for _, access in kernel.outputs],
@@ -245,7 +249,7 @@ def bind(kernel: Kernel, threads: int, in_place: bool) -> Binding | None:
     )
 
 
-def _arguments(binding: Binding, registers: list[Component], outputs: Sequence[Array], sums: Array) -> bytes | None:
+def arguments(binding: Binding, registers: list[Component], outputs: Sequence[Array], sums: Array = _NO_SUMS) -> bytes | None:
     """`None` for operands that NumPy treats in its own ways. It may compare an int exactly, or round it twice."""
     for register in binding.integers:
         if abs(int(registers[register])) > _EXACT_INTEGERS:
@@ -269,7 +273,7 @@ def _arguments(binding: Binding, registers: list[Component], outputs: Sequence[A
         return None
 
 
-def _stands(code: Code, raised: int, flags: set[str]) -> bool:
+def stands(code: Code, raised: int, flags: set[str]) -> bool:
     """Add what machine code returned to `flags`, unless its results are void."""
     if raised > 0:
         for name, bit in code.flag_bits.items():
@@ -278,19 +282,22 @@ def _stands(code: Code, raised: int, flags: set[str]) -> bool:
     return raised >= 0
 
 
+def run_tiles(code: Code, args: bytes, count: int, scratch_bytes: int, crew: Crew | None) -> int:
+    """What machine code returns for all its tiles, OR-ed."""
+    if crew is None:
+        return code.function(args, 0, count, _own.scratch.reserve(scratch_bytes))
+    return crew.run(code.address, args, count, scratch_bytes)
+
+
 def run_native(
     code: Code, binding: Binding, registers: list[Component], outputs: list[Array], crew: Crew | None, flags: set[str]
 ) -> Partials | None:
     """As `run_blocked` in one call, adding what was raised to `flags`. `None` if these operands need that renderer."""
-    signature, count = binding.order.signature, len(binding.tiles)
+    signature, count = binding.signature, len(binding.tiles)
     sums = np.empty(count, signature.nodes[signature.reduced or 0].dtype) if signature.sums else _NO_SUMS
-    if (args := _arguments(binding, registers, outputs, sums)) is None:
+    if (args := arguments(binding, registers, outputs, sums)) is None:
         return None
-    if crew is None:
-        raised = code.function(args, 0, count, _own.scratch.reserve(code.scratch_bytes))
-    else:
-        raised = crew.run(code.address, args, count, code.scratch_bytes)
-    return sums if _stands(code, raised, flags) else None
+    return sums if stands(code, run_tiles(code, args, count, code.scratch_bytes, crew), flags) else None
 
 
 def run_reducing(
@@ -303,9 +310,9 @@ def run_reducing(
     flags: set[str],
 ) -> Partials | None:
     """`run_native` for a kernel that leaves each tile's values for NumPy to reduce."""
-    if (args := _arguments(binding, registers, outputs, _NO_SUMS)) is None:
+    if (args := arguments(binding, registers, outputs)) is None:
         return None
-    dtype, raised = kernel.nodes[binding.order.signature.reduced or 0].dtype, set[int]()
+    dtype, raised = kernel.nodes[binding.signature.reduced or 0].dtype, set[int]()
     size = ALIGNMENT + code.scratch_bytes + max(binding.sizes) * dtype.itemsize
 
     def task(run: range) -> list[Component]:
@@ -320,4 +327,4 @@ def run_reducing(
 
     with collecting(flags):
         partials = map_runs(team, task, len(binding.sizes))
-    return partials if all([_stands(code, each, flags) for each in raised]) else None
+    return partials if all([stands(code, each, flags) for each in raised]) else None

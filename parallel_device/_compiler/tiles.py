@@ -118,6 +118,13 @@ def reduce_tile(kernel: Kernel, values: Component) -> Component:
     return np.add.reduce(values) if joining == "pairwise" else instruction.function(values)
 
 
+def add_pairwise(sums: Array) -> Component:
+    """The sum of everything, from those of the tiles at one depth of NumPy's tree."""
+    while len(sums) > 1:
+        sums = sums[::2] + sums[1::2]
+    return sums[0] + 0  # NumPy's sum starts from a positive zero.
+
+
 def join(kernel: Kernel, partials: Partials) -> Component | None:
     """The kernel's reduction, from one partial result for each tile. `None` if they do not decide it after all."""
     assert kernel.reduction is not None
@@ -127,8 +134,5 @@ def join(kernel: Kernel, partials: Partials) -> Component | None:
     if joining == "any order":
         result = instruction.function(np.array(partials))
         return None if result.dtype.kind in "fc" and result == 0 else result  # Which zero wins depends on the order.
-    sums = np.asarray(partials)
-    while len(sums) > 1:
-        sums = sums[::2] + sums[1::2]
-    total = sums[0] + 0  # NumPy's sum starts from a positive zero.
+    total = add_pairwise(np.asarray(partials))
     return total.dtype.type(total / np.intp(kernel.lengths[0])) if instruction.function is np.mean else total

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._compiler.kernel import Schedule
 from .._compiler.lower import lower
+from .._compiler.sections import sectioned
 from .._ops.call import Cast
 from .._ops.inference import result_forms
 from .._ops.maps import overlay, written_by_ufunc
@@ -50,7 +51,8 @@ class Mark:
     def schedule(self, kept: tuple[int, ...]) -> Schedule:
         """The stages that compute some of the results."""
         if (found := self.schedules.get(kept)) is None:
-            found = self.schedules[kept] = lower(Program(self.lines, len(self.inputs), frozenset(kept)), self.inputs)
+            program = Program(self.lines, len(self.inputs), frozenset(kept))
+            found = self.schedules[kept] = sectioned(program, lower(program, self.inputs))
         return found
 
     def followed_by(

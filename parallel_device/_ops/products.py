@@ -48,6 +48,7 @@ define(Op(infer=if_possible), np.tensordot, np.einsum, np.trace, np.linalg.tenso
 
 _LINALG = Op(infer=if_possible, sample=_invertible)
 define(_LINALG, *functions_of("solve inv cholesky det eigvalsh svdvals pinv cond", np.linalg))
-define(_LINALG, *functions_of("norm vector_norm matrix_norm matrix_power matrix_rank", np.linalg))
+define(_LINALG, *functions_of("vector_norm matrix_norm matrix_power matrix_rank", np.linalg))
+define(replace(_LINALG, kind=Kind.REDUCTION, can_fail=True, arrays=1), np.linalg.norm)
 define(replace(_LINALG, has_several_results=True), *functions_of("slogdet eigh svd qr", np.linalg))
 define(Op(has_several_results=True, sample=_invertible), np.linalg.eig, np.linalg.lstsq)

@@ -75,6 +75,8 @@ class Op:
     """Makes a call on NumPy's arrays with a team, and with NumPy's bits. Gives `NotImplemented` if it will not."""
     reads: Callable[..., Reading | None] | None = None
     """For an index map: from its result's form and its arguments, as readings, the reading of its result."""
+    composite: Function | None = None
+    """For a reduction: the same call in maps and simpler reductions. Raises NotImplementedError if it has none."""
     fold: np.ufunc | None = None
     """The ufunc that a reduction folds its entries with, if that is all it does."""
 

@@ -5,7 +5,7 @@ Both index one list, which holds the results followed by the inputs in reverse.
 """
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -118,3 +118,21 @@ class Program(NamedTuple):
         """For each register that is read: the last line that reads it, or one past the end if it is kept."""
         last = {register: number for number, line in enumerate(self.lines) for register, _ in line.operands}
         return last | dict.fromkeys(self.kept, len(self.lines))
+
+
+def excerpt(program: Program, numbers: Sequence[int], inputs: Iterable[int] = ()) -> tuple[Program, dict[int, int]]:
+    """Some of a program's lines, in a given order, as a program; and its name for each register that they use.
+
+    Its inputs are `inputs`, and then whatever else they read. It keeps what the program or its other lines want.
+    """
+    names = {register: ~place for place, register in enumerate(inputs)}
+    results, lines, chosen = 0, [], set(numbers)
+    for instruction, operands, registers in [program.lines[number] for number in numbers]:
+        reads = tuple([(names.setdefault(register, ~(len(names) - results)), path) for register, path in operands])
+        names.update(zip(registers, made := range(results, results + len(registers))))
+        results += len(registers)
+        lines.append(Line(instruction, reads, tuple(made)))
+    others = [line for number, line in enumerate(program.lines) if number not in chosen]
+    wanted = program.kept.union([register for line in others for register, _ in line.operands])
+    kept = frozenset([name for register, name in names.items() if name >= 0 and register in wanted])
+    return Program(tuple(lines), len(names) - results, kept), names

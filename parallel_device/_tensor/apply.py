@@ -64,7 +64,7 @@ def can_fuse(function: Function, args: Args, kwargs: Kwargs) -> bool:
     kind = op_of(function).kind
     if kind is Kind.MAP:
         return kwargs.keys() <= {"out"} and all(type(arg) is Operand or type(arg) in NUMBERS for arg in args)
-    return kind is Kind.REDUCTION and args == (Operand(0),) and kwargs.keys() <= {"axis", "keepdims"}
+    return kind is Kind.REDUCTION and args == (Operand(0),) and kwargs.keys() <= {"axis", "keepdims", "ddof", "ord"}
 
 
 def lifted(args: Args, first: int) -> tuple[Args, tuple[Number, ...]]:

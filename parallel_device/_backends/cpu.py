@@ -11,9 +11,9 @@ from functools import partial
 
 import numpy as np
 
+from .._compiler.engine import Engine
 from .._compiler.flags import collecting
 from .._compiler.kernel import Kernel, Outcome, Schedule, Section
-from .._compiler.engine import Engine
 from .._compiler.shortcuts import take_shortcut
 from .._dispatch.backend import Home, Options
 from .._ops.call import as_component
@@ -45,7 +45,11 @@ _PORTED_BYTES = 2**22
 
 
 def _launch(
-    engine: Engine, stage: Kernel | Section, registers: list[Component], heeds: Callable[[set[str]], bool], together: bool
+    engine: Engine,
+    stage: Kernel | Section,
+    registers: list[Component],
+    heeds: Callable[[set[str]], bool],
+    together: bool,
 ) -> Outcome:
     if isinstance(stage, Section):
         return take_shortcut(engine, stage, registers, heeds, together)
@@ -88,7 +92,9 @@ class CpuSlot(LocalSlot):
                 kwargs = {"out": self.allocate(shape, dtype)}
         return function(*args, **kwargs)
 
-    def launch(self, kernel: Kernel | Section, registers: list[Component], heeds: Callable[[set[str]], bool]) -> Outcome:
+    def launch(
+        self, kernel: Kernel | Section, registers: list[Component], heeds: Callable[[set[str]], bool]
+    ) -> Outcome:
         return _launch(self.engine, kernel, registers, heeds, together=False)
 
     def writable(self, registers: list[Component], base: int, is_spent: bool) -> Component:
@@ -114,7 +120,9 @@ class _LeadSlot(CpuSlot):
         result = _divided(self.engine.team, function, args, kwargs) if self.step.size >= DIVIDED else NotImplemented
         return super().call(function, args, kwargs) if result is NotImplemented else result
 
-    def launch(self, kernel: Kernel | Section, registers: list[Component], heeds: Callable[[set[str]], bool]) -> Outcome:
+    def launch(
+        self, kernel: Kernel | Section, registers: list[Component], heeds: Callable[[set[str]], bool]
+    ) -> Outcome:
         return _launch(self.engine, kernel, registers, heeds, together=True)
 
 

@@ -223,7 +223,11 @@ class Run:
             self._guarded(steps[0], _complain, error)
             outcome = False
         if not outcome:
-            if isinstance(kernel, Kernel) and kernel.write and isinstance(self._registers[kernel.write.base], BaseException):
+            if (
+                isinstance(kernel, Kernel)
+                and kernel.write
+                and isinstance(self._registers[kernel.write.base], BaseException)
+            ):
                 self._is_sound = False  # A write in place broke off, so the lines that read its base fail.
             return False
         if callable(outcome) and isinstance(kernel, Kernel):

@@ -65,7 +65,9 @@ class LocalSlot(Slot):
             return (self.adopt(result),)
         return [self.adopt(part) for part in optree.tree_leaves(result)] if instruction.results else ()
 
-    def launch(self, kernel: Kernel | Section, registers: list[Component], heeds: Callable[[set[str]], bool]) -> Outcome:
+    def launch(
+        self, kernel: Kernel | Section, registers: list[Component], heeds: Callable[[set[str]], bool]
+    ) -> Outcome:
         """Set the registers that a kernel stores. False if its lines have to be run one by one instead."""
         return False
 

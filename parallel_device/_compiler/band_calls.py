@@ -75,7 +75,7 @@ def _rounded(size: int) -> int:
 
 
 def _buffers(band: Band, height: int, start: int) -> tuple[dict[int, tuple[int, int]], int]:
-    """Where each unstored array's tile is, and the bytes of its row; and where they end. Spent buffers are used again."""
+    """Where each unstored array's tile is, and the bytes of its row; and their end. Spent buffers are reused."""
     last = {register: place for place, member in enumerate(band.members) for register in reads_of(member)}
     found: dict[int, tuple[int, int]] = {}
     free: dict[int, list[int]] = {}

@@ -28,7 +28,13 @@ def band_module(triple: str) -> ir.Module:
         with out.if_then(out.icmp_unsigned("!=", field[Field.COUNTER], WORD(0))):
             out.store(out.atomic_rmw("add", counter, WORD(1), "seq_cst"), claimed)
         tile = out.load(claimed)
-        numbers = WORD(1), out.ptrtoint(scratch, WORD), read(out, cuts, tile), read(out, cuts, out.add(tile, WORD(1))), tile
+        numbers = (
+            WORD(1),
+            out.ptrtoint(scratch, WORD),
+            read(out, cuts, tile),
+            read(out, cuts, out.add(tile, WORD(1))),
+            tile,
+        )
         with counting(out, WORD(0), field[Field.PATCH_COUNT]) as index:
             patch = advance(out, patches, out.mul(index, WORD(len(Patch._fields))), WORD)
             word, *factors = [read(out, patch, place) for place in range(len(Patch._fields))]
@@ -37,7 +43,10 @@ def band_module(triple: str) -> ir.Module:
         with counting(out, WORD(0), field[Field.MEMBERS]) as index:
             member = advance(out, members, out.mul(index, WORD(2)), WORD)
             code = out.inttoptr(read(out, member, 0), _ENTRY.as_pointer())
-            block, own = advance(out, scratch, read(out, member, 1), WORD), advance(out, scratch, field[Field.OWN_SCRATCH])
+            block, own = (
+                advance(out, scratch, read(out, member, 1), WORD),
+                advance(out, scratch, field[Field.OWN_SCRATCH]),
+            )
             out.store(out.or_(out.load(raised), out.call(code, [block, WORD(0), WORD(1), own])), raised)
     out.ret(out.load(raised))
     return module

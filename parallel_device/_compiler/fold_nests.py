@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 from llvmlite import ir
@@ -16,7 +17,7 @@ _UNROLLED = 8
 _LANES = 8
 _LINE = 64
 
-Length = int | ir.Value
+Length: TypeAlias = int | ir.Value
 
 
 def _word(length: Length) -> ir.Value:
@@ -83,8 +84,10 @@ class _Writer:
         ufunc, dtype = self._signature.ufunc, self._dtype
         if not self._is_extreme:
             return type_of(dtype)(int(ufunc.identity))
-        return self._value_of(self._key(-self._highest - 1)) if dtype.kind != "f" else type_of(dtype)(
-            np.inf if ufunc is np.minimum else -np.inf
+        return (
+            self._value_of(self._key(-self._highest - 1))
+            if dtype.kind != "f"
+            else type_of(dtype)(np.inf if ufunc is np.minimum else -np.inf)
         )
 
     def _start(self) -> None:
@@ -163,7 +166,9 @@ class _Writer:
     def _value_of(self, key: ir.Value) -> ir.Value:
         out = self._out
         bits = self._flipped(out.not_(key) if self._signature.ufunc is np.minimum else key)
-        return out.icmp_signed(">", bits, BYTE(0)) if self._dtype.kind == "b" else out.bitcast(bits, type_of(self._dtype))
+        return (
+            out.icmp_signed(">", bits, BYTE(0)) if self._dtype.kind == "b" else out.bitcast(bits, type_of(self._dtype))
+        )
 
     def _take(self, entry: ir.Value, result: ir.Value, place: ir.Value) -> None:
         out = self._out
@@ -180,7 +185,12 @@ class _Writer:
         if self._signature.ufunc is np.add and self._dtype.kind == "f":
             return self._store(result, out.fadd(self._so_far(result), self._sum(entry, length)))
         total = variable(out, self._so_far(result))
-        _each(out, 0, length, lambda at: _update(out, total, lambda old: self._combine(old, self._entry(out.add(entry, at)))))
+        _each(
+            out,
+            0,
+            length,
+            lambda at: _update(out, total, lambda old: self._combine(old, self._entry(out.add(entry, at)))),
+        )
         return self._store(result, out.load(total))
 
     def _sum(self, entry: ir.Value, length: Length) -> ir.Value:

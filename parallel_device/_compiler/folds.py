@@ -106,7 +106,10 @@ def fold_of(line: Line, operands: list[Seen], results: list[Form]) -> Fold | Non
         return None
     axes = reduced_axes(instruction, form.shape)
     long_axes = [axis for axis, length in enumerate(form.shape) if length != 1]
-    runs = [(key, math.prod([form.shape[each] for each in run])) for key, run in itertools.groupby(long_axes, axes.__contains__)]
+    runs = [
+        (key, math.prod([form.shape[each] for each in run]))
+        for key, run in itertools.groupby(long_axes, axes.__contains__)
+    ]
     if not any(key for key, _ in runs) or 0 in form.shape:
         return None
     is_search, lengths = instruction.function in _SEARCHES, tuple([length for _, length in runs])

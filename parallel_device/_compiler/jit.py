@@ -14,11 +14,11 @@ from llvmlite import ir
 
 from .addresses import DATA, word_at
 from .band_driver import band_module
-from .fold_nests import fold_module
-from .folds import FoldSignature
 from .crew import Driver
 from .driver import driver_module
 from .flags import DIVISIONS
+from .fold_nests import fold_module
+from .folds import FoldSignature
 from .kernel import Node
 from .native import Code, Motion, Signature
 from .nests import module_of

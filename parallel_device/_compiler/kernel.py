@@ -13,8 +13,8 @@ from .._ops.terms import Term
 from .._program.program import Instruction, Path, Program
 from .._program.readings import Filled
 from .._program.spec import Form
-from .borders import Box
 from .._program.types import Array, Component, DType, Function, Shape, Strides
+from .borders import Box
 
 PROGRAM_ENDS = "the program ends"
 """The reason of the last kernel."""

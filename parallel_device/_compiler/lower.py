@@ -16,8 +16,8 @@ from .._program.types import DType, Function, Shape, Strides
 from .chains import chained
 from .forms import Seen, infer_lines
 from .kernel import PROGRAM_ENDS, Access, Kernel, Node, Reduction, Scalar, Schedule, Write, ufunc_of
-from .stores import refuse_write, write_for
 from .mosaics import find_mosaics
+from .stores import refuse_write, write_for
 from .tiles import coalesce, joining_for, tiles_of
 
 SMALLEST = 2**14

@@ -22,8 +22,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._program.types import Array, Component, DType, Shape, Strides
 from .._ops.maps import overlay
+from .._program.types import Array, Component, DType, Shape, Strides
 from .._runtime.team import Team
 from .addresses import DATA, Scratch, word_at
 from .blocked import map_runs
@@ -249,7 +249,9 @@ def bind(kernel: Kernel, threads: int, in_place: bool) -> Binding | None:
     )
 
 
-def arguments(binding: Binding, registers: list[Component], outputs: Sequence[Array], sums: Array = _NO_SUMS) -> bytes | None:
+def arguments(
+    binding: Binding, registers: list[Component], outputs: Sequence[Array], sums: Array = _NO_SUMS
+) -> bytes | None:
     """`None` for operands that NumPy treats in its own ways. It may compare an int exactly, or round it twice."""
     for register in binding.integers:
         if abs(int(registers[register])) > _EXACT_INTEGERS:

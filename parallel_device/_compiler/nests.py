@@ -268,7 +268,9 @@ class _Writer:
             for place, (_, strides) in self._locate(out, []).items():
                 if plan.motion_of(place) is Motion.STRIDED:
                     across, along = [out.add(stride, WORD(_FAR)) for stride in strides[-2:]]
-                    is_near, is_far = [out.icmp_unsigned(*each, WORD(2 * _FAR)) for each in (("<", across), (">", along))]
+                    is_near, is_far = [
+                        out.icmp_unsigned(*each, WORD(2 * _FAR)) for each in (("<", across), (">", along))
+                    ]
                     width = out.select(out.and_(is_near, is_far), WORD(_STRIP), width)
         return out.udiv(WORD(plan.chunk), least(out, columns, width)) if plan.calls else WORD(_EVERYTHING), width
 
@@ -298,7 +300,10 @@ class _Writer:
 
         def copy(how: Callable[[ir.IRBuilder, Rows], None], places: list[int], at: _Located, rows: ir.Value) -> None:
             for place in places:
-                how(out, Rows(*at[place], *plan.arrays[place], _buffer(out, scratch, plan.buffer_of[place]), rows, block))
+                how(
+                    out,
+                    Rows(*at[place], *plan.arrays[place], _buffer(out, scratch, plan.buffer_of[place]), rows, block),
+                )
 
         with contextlib.ExitStack() as loops:
             index = [loops.enter_context(counting(out, *span)) for span in outer]
@@ -347,7 +352,9 @@ class _Writer:
                 self._map_short_rows(out, scratch, spans)
             else:
                 self._map_tile(out, scratch, spans)
-        if self._plan.can_stream and module.triple.startswith("x86"):  # No plain fence orders non-temporal stores there.
+        if self._plan.can_stream and module.triple.startswith(
+            "x86"
+        ):  # No plain fence orders non-temporal stores there.
             out.call(declare(module, "llvm.x86.sse.sfence", ir.VoidType()), [])
         elif self._plan.can_stream:
             out.fence("seq_cst")

@@ -107,6 +107,9 @@ class Plan:
                     filled.setdefault((arg, wanted), nest if arg < 0 else self.first_seen(arg))
                 elif arg >= 0 and self.nest_of[arg] != nest:
                     filled.setdefault((arg, self.dtype_of(arg)), self.nest_of[arg])
-        if self.signature.updated is not None and self.first_seen(last := self.signature.outputs[-1][0]) < self.nests - 1:
+        if (
+            self.signature.updated is not None
+            and self.first_seen(last := self.signature.outputs[-1][0]) < self.nests - 1
+        ):
             filled.setdefault((last, self.dtype_of(last)), self.nest_of[last])
         return filled

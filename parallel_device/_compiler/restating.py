@@ -77,9 +77,11 @@ class _Script:
         instruction = instruction_of(function, tuple(map(Operand, range(len(args)))), options)
         key = instruction, *[arg.operand if type(arg) is _Symbol else repr(arg) for arg in args]
         if key not in self._known:
-            (form,) = result_forms(instruction, [arg.form if type(arg) is _Symbol else arg for arg in args]) or ()
+            forms = result_forms(instruction, [arg.form if type(arg) is _Symbol else arg for arg in args])
+            if forms is None:
+                raise NotImplementedError
             operands = [arg.operand if type(arg) is _Symbol else self._constant(arg) for arg in args]
-            self._known[key] = _Symbol(self, (self.add(instruction, operands), ()), form)
+            self._known[key] = _Symbol(self, (self.add(instruction, operands), ()), forms[0])
         return self._known[key]
 
     def reduce(self, instruction: Instruction, operand: tuple[int, Path], form: Form | type) -> int | None:
@@ -92,10 +94,10 @@ class _Script:
         try:
             if op.composite and options.keys() <= {"axis", "keepdims", "ddof", "ord"}:
                 return int(op.composite(array, **options).operand[0])
+            is_plain = op.fold is not None and options.keys() <= {"axis", "keepdims"}
+            return self.call(instruction.function, [array], options).operand[0] if is_plain else None
         except NotImplementedError:
             return None
-        is_plain = op.fold is not None and options.keys() <= {"axis", "keepdims"}
-        return self.call(instruction.function, [array], options).operand[0] if is_plain else None
 
 
 def _in_passes(program: Program, inputs: Sequence[Form | type], smallest: int) -> list[int]:

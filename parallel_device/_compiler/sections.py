@@ -1,4 +1,4 @@
-"""Sections: runs of maps and reductions that can be made in bands, once they are hot. Finding them is a pure function."""
+"""Sections: runs of maps and reductions that can be made in bands. Finding them is a pure function."""
 
 import itertools
 import math
@@ -37,7 +37,9 @@ def sectioned(program: Program, schedule: Schedule) -> Schedule:
     for is_plain, run in itertools.groupby(schedule, lambda stage: _is_plain(program, stage)):
         stages = tuple(run)
         if is_plain and _gains(program, stages):
-            reason = PROGRAM_ENDS if stages[-1] is schedule[-1] else "the next lines write, or are not maps or reductions"
+            reason = (
+                PROGRAM_ENDS if stages[-1] is schedule[-1] else "the next lines write, or are not maps or reductions"
+            )
             found.append(_section(program, stages, reason))
         found += stages
     return tuple(found)

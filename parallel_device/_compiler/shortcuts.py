@@ -11,7 +11,7 @@ from .._program.template import fill
 from .._program.types import Component
 from .._runtime.team import Team
 from .band_calls import Call, layout_of
-from .bands import Band, Plan, bytes_of, loads_of, outputs_of, plan
+from .bands import Band, Plan, loads_of, outputs_of, plan
 from .engine import Engine, has_form
 from .flags import collecting
 from .kernel import Kernel, Section
@@ -26,7 +26,8 @@ _REST = 16
 def _run_line(line: Line, registers: list[Component], team: Team) -> None:
     function, operands = line.instruction.function, [follow(registers[each], path, 0) for each, path in line.operands]
     args, kwargs = fill((line.instruction.args, line.instruction.kwargs), operands, 0)
-    divide, result = op_of(function).divide, NotImplemented
+    divide = op_of(function).divide
+    result: object = NotImplemented
     if divide and team.size > 1 and max(map(np.size, operands)) >= 4 * SMALLEST:
         result = divide(team, function, args, kwargs)
     registers[line.results[0]] = function(*args, **kwargs) if result is NotImplemented else result

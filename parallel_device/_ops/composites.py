@@ -50,7 +50,7 @@ def _mean(x: Any, axis: Axis = None, keepdims: bool = False) -> Any:
 
 
 def _var(x: Any, axis: Axis = None, keepdims: bool = False, ddof: float = 0) -> Any:
-    _require(ddof < _count(x, axis))
+    _require(ddof < int(_count(x, axis)))
     squares = np.square(np.subtract(x, _mean(x, axis, _keeps(x, axis, keepdims))))
     return _per(np.sum(squares, axis=axis, keepdims=keepdims), _count(x, axis) - ddof)
 
@@ -60,7 +60,9 @@ def _ptp(x: Any, axis: Axis = None, keepdims: bool = False) -> Any:
 
 
 def _norm(x: Any, ord: object = None, axis: Axis = None, keepdims: bool = False) -> Any:
-    _require(x.dtype.kind == "f" and type(axis) is int and ord in (None, 1, 2, np.inf))  # The others use BLAS or powers.
+    _require(
+        x.dtype.kind == "f" and type(axis) is int and ord in (None, 1, 2, np.inf)
+    )  # The others use BLAS or powers.
     if ord in (None, 2):
         return np.sqrt(np.sum(np.square(x), axis=axis, keepdims=keepdims))
     return (np.sum if ord == 1 else np.max)(np.absolute(x), axis=axis, keepdims=keepdims)

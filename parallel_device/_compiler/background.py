@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 
 from .._runtime.waiting import locked
+from .manners import enter_background, giving_way
 from .native import Code, Order, Signature
 
 _compiling = threading.RLock()
@@ -23,7 +24,8 @@ _held_for_fork = contextlib.ExitStack()
 def _load_compiler() -> Callable[[Signature], Code] | None:
     """`None` if llvmlite is missing or too old, or the system refuses executable memory."""
     try:
-        from . import jit
+        with giving_way():
+            from . import jit
 
         return jit.start()
     except (ImportError, OSError):
@@ -45,7 +47,12 @@ def compile_later(order: Order) -> None:
     if order.code is None:
         _queue.append(order)
         with contextlib.suppress(RuntimeError):  # The interpreter is exiting, or has no thread to spare.
-            threading.Thread(target=finish, name="parallel_device compiler", daemon=True).start()
+            threading.Thread(target=_work, name="parallel_device compiler", daemon=True).start()
+
+
+def _work() -> None:
+    enter_background()
+    finish()
 
 
 def finish() -> None:

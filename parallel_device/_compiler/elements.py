@@ -9,6 +9,7 @@ from llvmlite import ir
 
 from .._ops.terms import ARGUMENTS, INFINITY, ONE, ZERO, Term
 from .._program.types import DType
+from .manners import give_way
 
 BYTE, INT, WORD, POINTER = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.PointerType()
 
@@ -51,6 +52,7 @@ def counting(out: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: ir.Value 
 
 
 def advance(out: ir.IRBuilder, address: ir.Value, index: ir.Value | int, kind: ir.Type = BYTE) -> ir.Value:
+    give_way()  # Nearly every part of a kernel needs addresses or formulas.
     return out.gep(address, [WORD(index) if isinstance(index, int) else index], source_etype=kind)
 
 
@@ -170,6 +172,7 @@ def _shift(out: ir.IRBuilder, name: str, value: ir.Value, count: ir.Value, dtype
 
 def spell(out: ir.IRBuilder, term: Term, args: Sequence[ir.Value], dtype: DType) -> ir.Value:
     """The value of a term, for a map whose last argument has `dtype`."""
+    give_way()
     if term in ARGUMENTS:
         return args[ARGUMENTS.index(term)]
     if term in _CONSTANTS:

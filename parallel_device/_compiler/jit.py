@@ -5,6 +5,7 @@ import functools
 import itertools
 import re
 import time
+import weakref
 from collections.abc import Callable
 
 import llvmlite
@@ -17,6 +18,7 @@ from .crew import Driver
 from .driver import driver_module
 from .flags import DIVISIONS
 from .kernel import Node
+from .manners import give_way
 from .native import Code, Motion, Signature
 from .nests import module_of
 
@@ -25,7 +27,23 @@ _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_int64, ctype
 _SPIN_SECONDS = 150e-6
 """About what it takes to wake a thread, and longer than the Python between two kernels."""
 
+_LIBRARIES_EACH = 32
+"""A linker keeps 10 KB for every library that it ever had, so it is replaced after this many."""
+
 _numbers = itertools.count()
+
+
+class Library:
+    """Machine code, which is freed with this."""
+
+    def __init__(self, tracker: llvm.ResourceTracker, linker: llvm.LLJIT) -> None:
+        self._tracker = tracker
+        # The finalizer holds both, so the cyclic collector cannot dispose of the linker first.
+        weakref.finalize(self, lambda _: tracker.close(), linker).atexit = False
+
+    def __getitem__(self, name: str) -> int:
+        """The address of a function."""
+        return int(self._tracker[name])
 
 
 def start() -> Callable[[Signature], Code]:
@@ -40,15 +58,25 @@ def start() -> Callable[[Signature], Code]:
 
 
 @functools.cache
-def _toolchain() -> tuple[llvm.TargetMachine, llvm.LLJIT]:
+def _machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_default_triple().create_target_machine(
+    return llvm.Target.from_default_triple().create_target_machine(
         cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), opt=2, jit=True
     )
-    linker = llvm.create_lljit_compiler(machine)
-    linker._owned = True  # It is never disposed of, so that no code can outlive it.
-    return machine, linker
+
+
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> llvm.LLJIT:
+    return llvm.create_lljit_compiler(_machine())
+
+
+def _text_of(source: ir.Module) -> str:
+    for function in source.functions:
+        for instruction in itertools.chain.from_iterable(block.instructions for block in function.blocks):
+            str(instruction)  # It remembers its text.
+            give_way()
+    return str(source)
 
 
 @functools.cache
@@ -57,13 +85,13 @@ def _register_bytes() -> int:
     return 64 if features.get("avx512f") else 32 if features.get("avx") else 16
 
 
-def _link(source: ir.Module, *names: str) -> llvm.ResourceTracker:
+def _link(source: ir.Module, *names: str) -> Library:
     """There is no fast-math and no contraction into fused multiply-adds, so the bits are NumPy's."""
-    machine, linker = _toolchain()
+    machine, number = _machine(), next(_numbers)
     source.data_layout = str(machine.target_data)
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_unrolling = False
-    with llvm.create_context() as context, llvm.parse_assembly(str(source), context) as module:
+    with llvm.create_context() as context, llvm.parse_assembly(_text_of(source), context) as module:
         module.verify()
         with llvm.create_pass_builder(machine, tuning) as builder:
             passes = builder.getModulePassManager()
@@ -75,13 +103,14 @@ def _link(source: ir.Module, *names: str) -> llvm.ResourceTracker:
     library = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
     for name in names:
         library.export_symbol(name)
-    return library.link(linker, f"library{next(_numbers)}")
+    linker = _linker(number // _LIBRARIES_EACH)
+    return Library(library.link(linker, f"library{number}"), linker)
 
 
 def _compile(signature: Signature, flag_bits: dict[str, int]) -> Code:
-    source, scratch_bytes = module_of(signature, _toolchain()[0].triple, _register_bytes())
-    tracker = _link(source, "kernel")
-    return Code(_ENTRY(tracker["kernel"]), tracker["kernel"], scratch_bytes, flag_bits, tracker, _driver())
+    source, scratch_bytes = module_of(signature, _machine().triple, _register_bytes())
+    library = _link(source, "kernel")
+    return Code(_ENTRY(library["kernel"]), library["kernel"], scratch_bytes, flag_bits, library, _driver())
 
 
 def _code_for(signature: Signature) -> Code:
@@ -90,9 +119,9 @@ def _code_for(signature: Signature) -> Code:
 
 @functools.cache
 def _driver() -> Driver:
-    tracker = _link(driver_module(_toolchain()[0].triple), "spin", "lead", "serve", "call")
+    library = _link(driver_module(_machine().triple), "spin", "lead", "serve", "call")
     word, text = ctypes.c_void_p, ctypes.c_char_p
-    spin = ctypes.PYFUNCTYPE(ctypes.c_int32, text, word, word, word)(tracker["spin"])
+    spin = ctypes.PYFUNCTYPE(ctypes.c_int32, text, word, word, word)(library["spin"])
 
     def turns(yields: bool, trial: int = 64) -> int:
         """Processors differ tenfold in how long they pause, so it is measured."""
@@ -101,11 +130,11 @@ def _driver() -> Driver:
         return int(trial * _SPIN_SECONDS / max(time.perf_counter() - began, 1e-6)) + 1
 
     return Driver(
-        ctypes.CFUNCTYPE(ctypes.c_int32, word, word, text, word, word, word)(tracker["lead"]),
-        ctypes.CFUNCTYPE(None, word, word)(tracker["serve"]),
-        ctypes.CFUNCTYPE(None, word, word)(tracker["call"]),
+        ctypes.CFUNCTYPE(ctypes.c_int32, word, word, text, word, word, word)(library["lead"]),
+        ctypes.CFUNCTYPE(None, word, word)(library["serve"]),
+        ctypes.CFUNCTYPE(None, word, word)(library["call"]),
         (max(turns(False) for _ in range(5)), max(turns(True) for _ in range(5))),
-        tracker,
+        library,
     )
 
 

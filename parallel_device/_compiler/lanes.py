@@ -25,6 +25,11 @@ class Run(NamedTuple):
     """Its memory goes on to the end of the last vector, and spare lanes are stored like the others."""
 
 
+def _each(store: Callable[[Run, ir.Value], None], pairs: Sequence[tuple[Run, ir.Value]]) -> None:
+    for pair in pairs:
+        store(*pair)
+
+
 class Step:
     """One turn of a vector loop."""
 
@@ -60,14 +65,17 @@ class Step:
         """If `streams` is true, the runs are aligned, and are written past the cache."""
         out = self._out
         with out.if_else(self._is_whole, likely=True) as (whole, short):
-            with whole, out.if_else(streams or ir.IntType(1)(0)) as branches:
-                for branch, store in zip(branches, (self._stream, self.store_whole)):
-                    with branch:
-                        for pair in pairs if streams or store == self.store_whole else ():
-                            store(*pair)
+            with whole:
+                if streams is None:
+                    _each(self.store_whole, pairs)
+                else:
+                    with out.if_else(streams) as (streamed, cached):
+                        with streamed:
+                            _each(self._stream, pairs)
+                        with cached:
+                            _each(self.store_whole, pairs)
             with short:
-                for pair in pairs:
-                    self._store_short(*pair)
+                _each(self._store_short, pairs)
 
     def prefetch(self, run: Run, distance: int) -> None:
         """Ask for the elements that lie `distance` further on. It is harmless if there are none."""

@@ -30,6 +30,7 @@ from .crew import Crew, Driver
 from .flags import collecting
 from .kernel import Access, Kernel, Node, Scalar, Tile, is_primitive, ufunc_of
 from .pool import ALIGNMENT
+from .shelf import Shelf, holds_kernels
 from .tiles import Partials, extent_of, reduce_tile, shared_tiles
 
 STREAMED_BYTES = 2**24
@@ -112,7 +113,7 @@ class Order:
     """What compiling it in the background raised, until a launch has reported that."""
 
 
-_order_for = functools.lru_cache(maxsize=256)(Order)
+_order_for = Shelf(Order)
 
 
 class _PerThread(threading.local):
@@ -195,6 +196,7 @@ class Binding(NamedTuple):
     is_huge: bool
 
 
+@holds_kernels
 @functools.lru_cache(maxsize=512)
 def bind(kernel: Kernel, threads: int, in_place: bool) -> Binding | None:
     """`None` if the kernel is better left to the NumPy renderer."""
@@ -230,8 +232,9 @@ def bind(kernel: Kernel, threads: int, in_place: bool) -> Binding | None:
     tiles = shared_tiles(kernel, threads, is_job)
     block = _block(kernel.lengths, tiles)
     packing = tuple([_packing(each, block) for each in strides if block])
+    signature = Signature(len(kernel.lengths), tuple(inputs), nodes, outputs, reduced, sums, updated, block, packing)
     return Binding(
-        _order_for(Signature(len(kernel.lengths), tuple(inputs), nodes, outputs, reduced, sums, updated, block, packing)),
+        _order_for(signature, len(nodes) + len(inputs), len(tiles)),
         sources,
         integers,
         [access.offset for _, access in kernel.outputs],

@@ -23,8 +23,6 @@ from .plan import BUFFER_BYTES, Plan, Value
 _LEAF = 128
 """The longest run that NumPy's pairwise summation does not split."""
 _EVERYTHING = 2**62
-_FAR, _STRIP = 256, 128
-"""An array whose stride has `_FAR` bytes is visited in strips of columns, so that the next row finds it in cache."""
 _MOST_HELD = 12
 """A nest with more scalars than this reads each where it is used, because they would not stay in registers."""
 _WIDE = '"prefer-vector-width"="512"', '"min-legal-vector-width"="512"'
@@ -262,15 +260,10 @@ class _Writer:
 
     def _chunk_shape(self, out: ir.IRBuilder, columns: ir.Value) -> _Span:
         """The most rows and columns in a chunk. Short rows share one, so that NumPy's loops get long runs."""
-        plan = self._plan
-        width = WORD(plan.chunk if plan.calls else _EVERYTHING)
-        if not plan.is_flat and self._signature.reduced is None:
-            for place, (_, strides) in self._locate(out, []).items():
-                if plan.motion_of(place) is Motion.STRIDED:
-                    across, along = [out.add(stride, WORD(_FAR)) for stride in strides[-2:]]
-                    is_near, is_far = [out.icmp_unsigned(*each, WORD(2 * _FAR)) for each in (("<", across), (">", along))]
-                    width = out.select(out.and_(is_near, is_far), WORD(_STRIP), width)
-        return out.udiv(WORD(plan.chunk), least(out, columns, width)) if plan.calls else WORD(_EVERYTHING), width
+        if not self._plan.calls:
+            return WORD(_EVERYTHING), WORD(_EVERYTHING)
+        width = WORD(self._plan.chunk)
+        return out.udiv(width, least(out, columns, width)), width
 
     def _reduced_at(self, out: ir.IRBuilder, scratch: ir.Value, done: ir.Value, extent: _Span) -> ir.Value:
         """Where a chunk's values of the reduced node go, if `done` counts those of the tile so far."""
@@ -298,7 +291,10 @@ class _Writer:
 
         def copy(how: Callable[[ir.IRBuilder, Rows], None], places: list[int], at: _Located, rows: ir.Value) -> None:
             for place in places:
-                how(out, Rows(*at[place], *plan.arrays[place], _buffer(out, scratch, plan.buffer_of[place]), rows, block))
+                how(
+                    out,
+                    Rows(*at[place], *plan.arrays[place], _buffer(out, scratch, plan.buffer_of[place]), rows, block),
+                )
 
         with contextlib.ExitStack() as loops:
             index = [loops.enter_context(counting(out, *span)) for span in outer]
@@ -347,7 +343,9 @@ class _Writer:
                 self._map_short_rows(out, scratch, spans)
             else:
                 self._map_tile(out, scratch, spans)
-        if self._plan.can_stream and module.triple.startswith("x86"):  # No plain fence orders non-temporal stores there.
+        if self._plan.can_stream and module.triple.startswith(
+            "x86"
+        ):  # No plain fence orders non-temporal stores there.
             out.call(declare(module, "llvm.x86.sse.sfence", ir.VoidType()), [])
         elif self._plan.can_stream:
             out.fence("seq_cst")

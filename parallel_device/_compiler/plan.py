@@ -42,7 +42,8 @@ class Plan:
         )
         self.filled_in = self._buffered()
         """The values that have buffers, each with the nest that fills it, unless a call does."""
-        self.buffer_of: dict[Value | int, int] = {key: n for n, key in enumerate([*self.filled_in, *self.packed])}
+        keys: list[Value | int] = [*self.filled_in, *self.packed]
+        self.buffer_of = {key: number for number, key in enumerate(keys)}
         dtypes = {dtype for dtype, _ in self.arrays} | {each for node in nodes for each in (*node.loop, node.dtype)}
         widest = max(dtype.itemsize for dtype in dtypes)
         self.chunk = CHUNK_BYTES // widest
@@ -107,6 +108,9 @@ class Plan:
                     filled.setdefault((arg, wanted), nest if arg < 0 else self.first_seen(arg))
                 elif arg >= 0 and self.nest_of[arg] != nest:
                     filled.setdefault((arg, self.dtype_of(arg)), self.nest_of[arg])
-        if self.signature.updated is not None and self.first_seen(last := self.signature.outputs[-1][0]) < self.nests - 1:
+        if (
+            self.signature.updated is not None
+            and self.first_seen(last := self.signature.outputs[-1][0]) < self.nests - 1
+        ):
             filled.setdefault((last, self.dtype_of(last)), self.nest_of[last])
         return filled

@@ -1,0 +1,58 @@
+"""A bound on the memory that is kept for kernels, which differ a hundredfold in size."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Generic, Protocol, TypeVar
+
+GENERATION_BYTES = 20 * 2**20
+"""Two generations are alive at most. With what LLVM needs while it compiles, they stay under 64 MiB."""
+
+_KERNEL_BYTES = 48 * 2**10
+"""A library of machine code, and its share of a linker."""
+_PART_BYTES = 2**10
+"""For each node and input: its instructions, and its records in the program, the kernel and the binding."""
+_TILE_BYTES = 256
+
+
+class _Cache(Protocol):
+    def cache_clear(self) -> None: ...
+
+
+_Key = TypeVar("_Key", bound=Hashable)
+_Item = TypeVar("_Item")
+_C = TypeVar("_C", bound=_Cache)
+_caches: set[weakref.ref[_Cache]] = set()
+
+
+def holds_kernels(cache: _C) -> _C:
+    """Mark a cache, so that it is cleared whenever a generation ends."""
+    _caches.add(weakref.ref(cache, _caches.discard))
+    return cache
+
+
+class Shelf(Generic[_Key, _Item]):
+    """One item for each key. An item that nobody asks for during a whole generation is dropped.
+
+    Threads that race may make an item twice, or miscount one. Neither is worth a lock.
+    """
+
+    def __init__(self, make: Callable[[_Key], _Item]) -> None:
+        self._make = make
+        self.cache_clear()
+
+    def cache_clear(self) -> None:
+        self._young: dict[_Key, _Item] = {}
+        self._old: dict[_Key, _Item] = {}
+        self._bytes = 0
+
+    def __call__(self, key: _Key, parts: int, tiles: int) -> _Item:
+        """The item for a kernel that is new to the caches, and has so many nodes and inputs, and tiles."""
+        if self._bytes > GENERATION_BYTES:
+            self._young, self._old, self._bytes = {}, self._young, 0
+            for cache in filter(None, [reference() for reference in _caches.copy()]):
+                cache.cache_clear()  # Kernels that are still in use then come back here.
+        self._bytes += parts * _PART_BYTES + tiles * _TILE_BYTES
+        if (item := self._young.get(key)) is None:
+            self._bytes += _KERNEL_BYTES
+            item = self._young.setdefault(key, self._old.pop(key, None) or self._make(key))
+        return item

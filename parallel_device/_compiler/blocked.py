@@ -12,6 +12,7 @@ from .._ops.record import op_of
 from .._program.types import Array, Component, DType, Function, Shape
 from .._runtime.team import Team
 from .kernel import Access, Kernel, Scalar, Tile
+from .shelf import holds_kernels
 from .tiles import extent_of, reduce_tile, shared_tiles
 
 Allocate = Callable[[Shape, DType], Array]
@@ -56,6 +57,7 @@ def _view(array: Array, access: Access, lengths: Shape) -> Array:
     return np.asarray(types.SimpleNamespace(__array_interface__=interface, base=array))
 
 
+@holds_kernels
 @functools.lru_cache(maxsize=512)
 def _calls(kernel: Kernel) -> tuple[list[tuple[Function, tuple[int, ...]]], list[DType], dict[int, int]]:
     """The calls, the tile-sized buffers that they need, and the buffer of each node that is not stored."""

@@ -21,6 +21,7 @@ from .flags import collecting, echo
 from .kernel import Kernel, Outcome
 from .native import Binding, Code, Order, bind, run_native, run_reducing
 from .pool import Pool
+from .shelf import holds_kernels
 from .tiles import join
 
 HOT = 2**24
@@ -68,7 +69,7 @@ class Engine:
         self._alone = Team(1, self.allocate)
         self._crew: Crew | None = None
         self._lock = threading.RLock()
-        self._heat: Callable[[Order], _Heat] = functools.lru_cache(maxsize=256)(lambda order: _Heat())
+        self._heat: Callable[[Order], _Heat] = holds_kernels(functools.lru_cache(256)(lambda order: _Heat()))
 
     def rest(self) -> None:
         """Let the pooled buffers go."""

@@ -16,6 +16,7 @@ from .._program.types import DType, Function, Shape, Strides
 from .flags import is_silent
 from .forms import Seen, accepts_write, infer_lines
 from .kernel import Access, Kernel, Node, Reduction, Scalar, Schedule, Write, ufunc_of
+from .shelf import holds_kernels
 from .tiles import coalesce, joining_for, tiles_of
 
 SMALLEST = 2**14
@@ -27,6 +28,7 @@ MOST_NODES = 128
 _COPIES = (Method("copy"), np.copy)
 
 
+@holds_kernels
 @functools.lru_cache(maxsize=512)
 def lower(program: Program, inputs: tuple[Form | type, ...], *, maps_only: bool = False) -> Schedule:
     """The stages that run a program on one device. With `maps_only`, no kernel writes or reduces."""

@@ -12,6 +12,7 @@ from .._ops.record import op_of
 from .._program.program import Instruction
 from .._program.types import Array, Component, DType, Shape, Strides
 from .kernel import Joining, Kernel, Tile
+from .shelf import holds_kernels
 
 TILE = 2**17
 """Elements in a tile. Smaller ones fit the cache better, but NumPy calls on them contend for the GIL."""
@@ -92,6 +93,7 @@ def tiles_of(shape: Shape, lengths: Shape, joining: Joining | None, size: int | 
     return tuple(_slabs(lengths, lengths[0] // shape[0], size) if joining == "rows" else _boxes(lengths, size))
 
 
+@holds_kernels
 @functools.lru_cache(maxsize=512)
 def shared_tiles(kernel: Kernel, threads: int, is_native: bool) -> tuple[Tile, ...]:
     """A kernel's tiles for a team, whose threads take them in native code or else in Python."""

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Generic, Protocol, TypeVar
 
-GENERATION_BYTES = 20 * 2**20
+GENERATION_BYTES = 16 * 2**20
 """Two generations are alive at most. With what LLVM needs while it compiles, they stay under 64 MiB."""
 
 _KERNEL_BYTES = 48 * 2**10

@@ -20,6 +20,7 @@ from .folds import Fold, Word
 from .kernel import Kernel
 from .native import Binding, Code, Header, Order, arguments, bind, order_for
 from .pool import ALIGNMENT
+from .shelf import holds_kernels
 from .tiles import add_pairwise
 
 _NOWHERE = np.empty(1)
@@ -91,6 +92,7 @@ def _buffers(band: Band, height: int, start: int) -> tuple[dict[int, tuple[int, 
     return found, start
 
 
+@holds_kernels
 @functools.lru_cache(maxsize=128)
 def layout_of(band: Band) -> Layout:
     cuts = np.array([*band.cuts, band.rows], np.int64)
@@ -101,7 +103,7 @@ def layout_of(band: Band) -> Layout:
         arrays = len(binding.sources) + len(binding.offsets) if binding else 0
         starts.append(starts[-1] + (len(Header) + arrays * (1 + loops) + 2 * loops if binding else len(Word) + loops))
     buffers, end = _buffers(band, int(np.diff(cuts).max()), _rounded(8 * starts[-1]))
-    patches, orders = [], [order_for(BandSignature())]
+    patches, orders = [], [order_for(BandSignature(), 1, len(cuts))]
     for member, binding, start, stop in zip(band.members, bindings, starts, starts[1:]):
         places: list[tuple[int, int | None]]
         if isinstance(member, Fold):
@@ -111,7 +113,7 @@ def layout_of(band: Band) -> Layout:
             if signature.is_total:
                 patches.append(Patch(start + Word.VALUES, given=1, tile=signature.values.itemsize))
                 patches.append(Patch(start + Word.PLACES, given=1, tile=8))
-            orders.append(order_for(signature))
+            orders.append(order_for(signature, 1, 0))
         else:
             assert binding is not None
             bounds, first = stop - 2 * len(member.lengths), start + len(Header)

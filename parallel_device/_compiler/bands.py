@@ -17,6 +17,7 @@ from .kernel import Access, Kernel
 from .lower import SMALLEST, lower
 from .native import bind
 from .restating import Restated, input_form, restate
+from .shelf import holds_kernels
 from .tiles import tiles_of
 
 BAND_BYTES = 2**15
@@ -147,6 +148,7 @@ def _grouped(program: Program, inputs: tuple[Form | type, ...]) -> list[int | Ke
     return groups + [members] * bool(members)
 
 
+@holds_kernels
 @functools.lru_cache(maxsize=128)
 def plan(program: Program, inputs: tuple[Form | type, ...]) -> Plan | None:
     """How to run a program of maps and reductions in bands. `None` if none of its reductions could be in one."""

@@ -22,6 +22,7 @@ from .flags import collecting, echo
 from .kernel import Kernel, Mosaic, Outcome, Part
 from .native import Binding, Code, Order, bind, run_native, run_reducing
 from .pool import Pool
+from .shelf import holds_kernels
 from .tiles import join
 
 HOT = 2**24
@@ -69,7 +70,7 @@ class Engine:
         self._alone = Team(1, self.allocate)
         self._crew: Crew | None = None
         self._lock = threading.RLock()
-        self._heat: Callable[[Hashable], _Heat] = functools.lru_cache(maxsize=512)(lambda key: _Heat())
+        self._heat: Callable[[Hashable], _Heat] = holds_kernels(functools.lru_cache(512)(lambda key: _Heat()))
 
     def rest(self) -> None:
         """Let the pooled buffers go."""

@@ -17,6 +17,7 @@ from .chains import chained
 from .forms import Seen, infer_lines
 from .kernel import PROGRAM_ENDS, Access, Kernel, Node, Reduction, Scalar, Schedule, Write, ufunc_of
 from .mosaics import find_mosaics
+from .shelf import holds_kernels
 from .stores import refuse_write, write_for
 from .tiles import coalesce, joining_for, tiles_of
 
@@ -29,6 +30,7 @@ MOST_NODES = 512
 _COPIES = (Method("copy"), np.copy)
 
 
+@holds_kernels
 @functools.lru_cache(maxsize=512)
 def lower(program: Program, inputs: tuple[Form | type, ...], *, maps_only: bool = False, smallest: int = 0) -> Schedule:
     """The stages that run a program on one device. With `maps_only`, no kernel writes or reduces.

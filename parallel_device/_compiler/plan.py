@@ -42,7 +42,8 @@ class Plan:
         )
         self.filled_in = self._buffered()
         """The values that have buffers, each with the nest that fills it, unless a call does."""
-        self.buffer_of: dict[Value | int, int] = {key: n for n, key in enumerate([*self.filled_in, *self.packed])}
+        keys: list[Value | int] = [*self.filled_in, *self.packed]
+        self.buffer_of = {key: number for number, key in enumerate(keys)}
         dtypes = {dtype for dtype, _ in self.arrays} | {each for node in nodes for each in (*node.loop, node.dtype)}
         widest = max(dtype.itemsize for dtype in dtypes)
         self.chunk = CHUNK_BYTES // widest

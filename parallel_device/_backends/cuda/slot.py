@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._compiler.kernel import Kernel
+from ..._compiler.kernel import Kernel, Section
 from ..._program.program import follow
 from ..._program.types import Args, Component, Function, Kwargs
 from ..._runtime.device import Device
@@ -111,8 +111,8 @@ class CudaSlot(LocalSlot):
     def owns(self, array: Component) -> bool:
         return isinstance(array, self._cupy.ndarray) and array.device.id == self._number
 
-    def launch(self, kernel: Kernel, registers: list[Component], heeds: Callable[[set[str]], bool]) -> bool:
-        if len(kernel.nodes) == 1 or not kernel.outputs or (found := _compiled(kernel)) is None:
+    def launch(self, kernel: Kernel | Section, registers: list[Component], heeds: Callable[[set[str]], bool]) -> bool:
+        if isinstance(kernel, Section) or len(kernel.nodes) == 1 or not kernel.outputs or (found := _compiled(kernel)) is None:
             return False
         source, function = found
         arguments = []

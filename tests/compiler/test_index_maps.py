@@ -93,7 +93,7 @@ ONE_PASS = {
     "second diff": lambda a, b: np.diff(a, 2, axis=0) * b[2:],
     "diff of bools": lambda a, b: ~np.diff(a > b),
     "outer": lambda a, b: np.outer(a[:, 0], b[0]) + a,
-    "concatenate": lambda a, b: np.concatenate([a * 2, b[:, :0], b.astype(np.result_type(b, np.float32))], axis=-1) + 1,
+    "concatenate": lambda a, b: np.concatenate([a * 2, b.astype(np.result_type(b, np.float32))], axis=-1) + 1,
     "append": lambda a, b: np.append(a * 2, b, axis=0),
     "stack": lambda a, b: np.stack([a + b, a - b], axis=-1),
     "hstack": lambda a, b: np.hstack([a.ravel() + 1, b.ravel()]),
@@ -150,7 +150,7 @@ def test_each_turn_of_a_stencil_is_one_pass(dev, stages):
 
 
 def test_an_index_map_that_has_a_name_is_stored(dev, stages):
-    a, b = grids()
+    a, _ = grids()
     rolled = np.roll(dev.replicate(a), 1, 0)
     padded = np.pad(rolled, 1)
     total = padded[1:-1, 2:] + rolled

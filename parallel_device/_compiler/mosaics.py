@@ -43,6 +43,13 @@ def _is_scalar(seen: Seen) -> bool:
     return not (isinstance(seen.whole, Form) and (seen.whole.shape or seen.path))
 
 
+def _is_across(operand: Form | type, result: Form | type) -> bool:
+    """Whether a map jumps through an operand's memory, as it then would through that of all the operand's sources."""
+    assert isinstance(operand, Form) and isinstance(result, Form)
+    pairs = zip((operand.strides or ())[::-1], (result.strides or ())[::-1])
+    return any(abs(own) > operand.dtype.itemsize for own, stride in pairs if stride == result.dtype.itemsize)
+
+
 def _has_formula(mapped: Mapped) -> bool:
     return Node(mapped.function, (), mapped.loop, mapped.dtype).term is not None
 
@@ -140,7 +147,8 @@ class _Finder:
                 if not (is_index_map or seen.path or _size(seen.form) != _size(visited)):
                     continue
                 is_copied = is_index_map and not isinstance(reading, Mapped)
-                if not self._can_repeat(seen, _size(seen.form if is_copied else visited)):
+                is_across = not is_index_map and _is_across(seen.form, visited)
+                if not self._can_repeat(seen, _size(seen.form if is_copied else visited), is_across):
                     made = self._taken[seen.register][0]
                     return self._narrowest(made + 1, number), "a result that takes work is read at other indices"
             makers = [self._program.lines[self._taken[seen.register][0]] for seen in pending]
@@ -154,12 +162,12 @@ class _Finder:
                 return number + 1, "it ends in a write"
         return len(self._known), "the program ends"
 
-    def _can_repeat(self, seen: Seen, visits: int) -> bool:
+    def _can_repeat(self, seen: Seen, visits: int, is_across: bool) -> bool:
         """Whether computing a result where it is read, for `visits` elements, costs less than storing it."""
         work = sum([1 if _has_formula(mapped) else _CALL_WORK for mapped, _ in self._taken[seen.register][2].work])
         if not work:
             return True
-        is_alike = _NEARLY <= visits / _size(seen.whole) <= 1 / _NEARLY
+        is_alike = not is_across and _NEARLY <= visits / _size(seen.whole) <= 1 / _NEARLY
         repeats = len(self._ways[seen.register]) - 1
         return is_alike and seen.register not in self._program.kept and work * repeats <= _SPARE_WORK
 

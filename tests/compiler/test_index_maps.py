@@ -167,6 +167,14 @@ def test_costly_results_are_stored_and_not_computed_again(dev, stages):
     assert [type(stage) for stage in stages] == [Kernel, Mosaic]
 
 
+def test_a_result_that_is_read_against_the_grain_is_stored(dev, stages):
+    a, b = grids(shape=(40, 40))
+    x, y = dev.replicate(a), dev.replicate(b)
+    result = (x * y).T + x
+    assert_same(result, (a * b).T + a)
+    assert [type(stage) for stage in stages] == [Kernel, Kernel]
+
+
 @pytest.mark.parametrize("place", [(0, 0), (5, 5), (-1, -1)])
 def test_errors_come_even_from_elements_that_are_cut_away(dev, place):
     a, b = grids()

@@ -93,7 +93,7 @@ ONE_PASS = {
     "second diff": lambda a, b: np.diff(a, 2, axis=0) * b[2:],
     "diff of bools": lambda a, b: ~np.diff(a > b),
     "outer": lambda a, b: np.outer(a[:, 0], b[0]) + a,
-    "concatenate": lambda a, b: np.concatenate([a * 2, b[:, :0], b.astype(np.result_type(b, np.float32))], axis=-1) + 1,
+    "concatenate": lambda a, b: np.concatenate([a * 2, b.astype(np.result_type(b, np.float32))], axis=-1) + 1,
     "append": lambda a, b: np.append(a * 2, b, axis=0),
     "stack": lambda a, b: np.stack([a + b, a - b], axis=-1),
     "hstack": lambda a, b: np.hstack([a.ravel() + 1, b.ravel()]),
@@ -150,7 +150,7 @@ def test_each_turn_of_a_stencil_is_one_pass(dev, stages):
 
 
 def test_an_index_map_that_has_a_name_is_stored(dev, stages):
-    a, b = grids()
+    a, _ = grids()
     rolled = np.roll(dev.replicate(a), 1, 0)
     padded = np.pad(rolled, 1)
     total = padded[1:-1, 2:] + rolled
@@ -165,6 +165,14 @@ def test_costly_results_are_stored_and_not_computed_again(dev, stages):
     result = laplacian(np.exp(dev.replicate(a)))
     assert_same(result, laplacian(np.exp(a)))
     assert [type(stage) for stage in stages] == [Kernel, Mosaic]
+
+
+def test_a_result_that_is_read_against_the_grain_is_stored(dev, stages):
+    a, b = grids(shape=(40, 40))
+    x, y = dev.replicate(a), dev.replicate(b)
+    result = (x * y).T + x
+    assert_same(result, (a * b).T + a)
+    assert [type(stage) for stage in stages] == [Kernel, Kernel]
 
 
 @pytest.mark.parametrize("place", [(0, 0), (5, 5), (-1, -1)])

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 
 from .._runtime.waiting import locked
 from .manners import enter_background, giving_way
-from .native import Code, Order, Signature
+from .native import Code, Order
 
 _compiling = threading.RLock()
 """Held for a whole compilation, imports included. The target machine serves one at a time."""

@@ -112,7 +112,12 @@ class CudaSlot(LocalSlot):
         return isinstance(array, self._cupy.ndarray) and array.device.id == self._number
 
     def launch(self, kernel: Kernel | Section, registers: list[Component], heeds: Callable[[set[str]], bool]) -> bool:
-        if isinstance(kernel, Section) or len(kernel.nodes) == 1 or not kernel.outputs or (found := _compiled(kernel)) is None:
+        if (
+            isinstance(kernel, Section)
+            or len(kernel.nodes) == 1
+            or not kernel.outputs
+            or (found := _compiled(kernel)) is None
+        ):
             return False
         source, function = found
         arguments = []

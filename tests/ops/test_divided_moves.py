@@ -288,3 +288,22 @@ def test_a_gram_matrix_is_exactly_symmetric(team):
     gram = divide(team, np.matmul, NAMES["tall"].T, NAMES["tall"])
     assert (gram == gram.T).all()
     assert divide(team, np.matmul, X, X.T) is NotImplemented
+
+
+@pytest.mark.parametrize("function", [np.fmax, np.fmin])
+@pytest.mark.parametrize("dtype", ["f4", "f8", ">f8"])
+def test_only_zeros_of_opposite_signs_leave_an_extremum_to_numpy(team, function, dtype):
+    x = np.where(X > 0, X, 0).astype(dtype)
+    for args in [(-0.0, x), (-x, 0), (x, -x[0]), (NAMES["n"], -x)]:
+        assert divide(team, function, *args) is NotImplemented
+    assert divide(team, function, x, -1e-60, dtype="f4") is NotImplemented
+    for args in [(0.0, x), (-x, -0.0), (-x, 1), (-x, -x[0]), (-x, x + 1)]:
+        assert_same(divide(team, function, *args), function(*args))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("orders", ["FF", "FC", "CF"])
+def test_an_empty_part_has_its_say_in_the_order_of_a_join(team, orders, axis):
+    full, empty = X.copy(orders[0]), X.copy(orders[1])[(slice(None),) * axis + (slice(0),)]
+    for parts in ([full, empty], [empty, full, full], [full, empty.copy(orders[1])]):
+        assert_same(divide(team, np.concatenate, parts, axis), np.concatenate(parts, axis))

@@ -167,3 +167,13 @@ def test_what_would_warn_is_left_to_numpy(team, axis):
         for function in functions_of("sum var cumsum"):
             assert not divides(team, function, np.full(shape, 1e308), axis=axis)
         assert not divides(team, np.var, normal(*shape), axis=axis, ddof=shape[axis])
+
+
+@pytest.mark.parametrize("function", [np.nanmin, np.nanmax, np.fmin.reduce, np.fmax.reduce, np.min, np.max, np.ptp])
+@pytest.mark.parametrize("order", "CF")
+def test_an_extreme_among_zeros_has_the_sign_that_numpy_gives(team, function, order):
+    zeros = np.copysign(0.0, normal(1003, 301)).copy(order)
+    for axis in (0, 1):
+        divides(team, function, zeros, axis=axis)
+    assert divides(team, function, abs(zeros), axis=1)
+    assert divides(team, function, -abs(zeros), axis=1)

@@ -8,6 +8,7 @@ import pytest
 from support import assert_components, occupied
 
 import parallel_device as pdev
+from parallel_device._compiler import background
 
 
 def grids():
@@ -294,6 +295,9 @@ def test_selecting_in_a_loop_does_not_keep_earlier_arrays(dev):
 
 def peak_of(dev, action):
     dev.wait()
+    # The peak counts every thread, and the one that compiles takes megabytes to import its modules.
+    background.finish()
+    background._load_compiler()
     tracemalloc.start()
     try:
         action()

@@ -132,7 +132,8 @@ def corner(operand: Any) -> Any:
     if type(operand) is not np.ndarray or not operand.ndim:
         return operand
     small = operand[(slice(2),) * operand.ndim]
-    return small.copy("K") if operand.flags.forc else small
+    # A copy of an empty array would forget its order, which still counts in a join.
+    return small.copy("K") if operand.size and operand.flags.forc else small
 
 
 def allocate_like(team: Team, example: Array, shape: Shape) -> Array:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from ..._program.layout import is_row_major, normalized, overlaps_itself
-from ..._program.types import Args, Array, Function, Kwargs, Shape
+from ..._program.types import Args, Array, DType, Function, Kwargs, Shape
 from ..._runtime.team import Team
 from ..call import Cast
+from .axes import has_negative_zero
 from .cuts import (
     BLOCK,
     LEAST_BYTES,
@@ -86,6 +87,21 @@ def _check_ufunc(ufunc: np.ufunc, args: Args, kwargs: Kwargs, outs: Args, shape:
         require(all(mode == "ignore" for fault, mode in special.geterr().items() if fault != "memory"))
 
 
+def _opposes_zeros(team: Team, args: Args, result: Array, dtype: DType) -> bool:
+    """Whether a zero of one of two operands meets a zero of the other sign, once both have `dtype`."""
+
+    def task(key: tuple[slice, ...]) -> bool:
+        a, b = (np.asarray(piece(arg, key), dtype) for arg in args)
+        if not (has_negative_zero(a) or has_negative_zero(b)):
+            return False
+        return bool(((a == 0) & (b == 0) & (np.signbit(a) != np.signbit(b))).any())
+
+    with np.errstate(all="ignore"):
+        if any(is_number(arg) and np.asarray(arg, dtype) != 0 for arg in args):
+            return False
+        return any(each(team, task, cut(result, shares(team, result.size))))
+
+
 def _results(team: Team, function: Function, args: Args, kwargs: Kwargs, outs: Args) -> Args:
     """The arrays to fill, if the call is one to divide."""
     require(set(np.geterr().values()) <= {"ignore", "warn", "raise"})
@@ -108,7 +124,12 @@ def _results(team: Team, function: Function, args: Args, kwargs: Kwargs, outs: A
         found = function(*map(corner, args), **options)
     examples = found if type(found) is tuple else (found,)
     require(all(is_array(example, NUMBERS) for example in examples))
-    return outs or tuple(allocate_like(team, example, shape) for example in examples)
+    results: tuple[Any, ...] = outs or tuple(allocate_like(team, example, shape) for example in examples)
+    if function in (np.fmax, np.fmin):
+        # Their vector loop and its scalar tail pick different zeros, and a piece has its tails elsewhere.
+        dtype = np.result_type(*args) if kwargs.get("dtype") is None else np.dtype(kwargs["dtype"])
+        require(dtype.kind != "f" or not _opposes_zeros(team, args, results[0], dtype))
+    return results
 
 
 def _written(team: Team, function: Function, args: Args, kwargs: Kwargs) -> object:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ..._program.types import Array, Function, Kwargs
+from ..._program.types import Array, DType, Function, Kwargs
 from ..._runtime.team import Team
 from . import sums
 from .axes import (
@@ -99,6 +99,11 @@ def _along_leading_axes(team: Team, function: Function, name: str, view: Array, 
     return None
 
 
+def _has_both_zeros(piece: Array, dtype: DType) -> bool:
+    values = piece.astype(dtype, copy=False)
+    return has_negative_zero(values) and not np.signbit(values[values == 0]).all()
+
+
 def _along_other_axes(team: Team, function: Function, name: str, array: Array, used: Axes, options: Kwargs) -> Array:
     if len(used) > 1 and not is_dense(array):  # NumPy would add in buffers, whose bounds depend on the shape.
         raise DeclinedError
@@ -115,6 +120,9 @@ def _along_other_axes(team: Team, function: Function, name: str, array: Array, u
                 total.reshape([1 if n in used else size for n, size in enumerate(piece.shape)]) if keepdims else total
             )
         result: Array = function(piece, **options)
+        # Their vector loop and its scalar tail pick different zeros, and a piece has its tails elsewhere.
+        if name in ("nanmin", "nanmax") and not result.all() and _has_both_zeros(piece, result.dtype):
+            raise DeclinedError
         return result
 
     streams = name in _STREAMING and array.shape[outermost_first(array)[-1]] > sums.NARROW

@@ -13,6 +13,8 @@ from .._program.types import DType, Shape, Strides
 from .kernel import Access, Node, Part, Scalar
 from .tiles import coalesce, tiles_of
 
+_THIN = 16
+"""A box is thin if the largest has this many times its elements."""
 _LONGEST_FILL = 2**14
 """The longest row that is filled with a constant, to be loaded as an array is."""
 
@@ -115,11 +117,12 @@ class _Builder:
 
     def finish(self, largest: "_Builder") -> Part:
         """A thin box takes the loops and kinds of load that the largest has, so that its machine code serves both."""
-        (lengths, fastest), (_, usual) = self._loops(), largest._loops()
+        (lengths, fastest), (usual_lengths, usual) = self._loops(), largest._loops()
         if len(fastest) < len(usual) and self.shape[usual[-1]] == 1:
             lengths, fastest = (*lengths, 1), [*fastest, usual[-1]]
         missing = max(len(usual), 1) - len(fastest)
         lengths, fastest = (1,) * missing + lengths, [0] * missing + fastest
+        is_thin = math.prod(self.shape) * _THIN <= math.prod(largest.shape)
 
         def in_loops(access: Access) -> Access:
             return access._replace(strides=tuple([access.strides[axis] for axis in fastest]))
@@ -149,6 +152,7 @@ class _Builder:
             outputs=tuple([(node, in_loops(access)) for node, access in self._outputs.items()]),
             write=None,
             reduction=None,
+            is_sliver=is_thin and lengths[1:] != usual_lengths[1:],
         )
 
 

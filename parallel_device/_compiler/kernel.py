@@ -152,8 +152,12 @@ def _filled(constant: Filled) -> Component:
     return np.full(constant.shape, constant.value) if constant.shape else constant.value
 
 
+@dataclass(frozen=True, eq=False)
 class Part(Kernel):
     """One box of a mosaic. The arrays that it stores into are in their registers already."""
+
+    is_sliver: bool
+    """Its rows are unlike those of the largest box, and it has too little work to earn code for their length."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -330,7 +330,7 @@ def test_numpy_serves_where_llvmlite_cannot(monkeypatch, obstacle):
     monkeypatch.setattr(engine_module, "HOT", 0)
     monkeypatch.setattr(background, "_load_compiler", background._load_compiler.__wrapped__)
     native.bind.cache_clear()
-    native._order_for.cache_clear()
+    native.order_for.cache_clear()
     engine = Engine(True, 0)
     check(engine, lambda a: [a * a + 1], np.ones(LENGTH))
     assert engine.kernels_compiled == 0

@@ -29,7 +29,7 @@ from .addresses import DATA, Scratch, word_at
 from .blocked import map_runs
 from .crew import Crew, Driver
 from .flags import collecting
-from .kernel import Access, Kernel, Node, Scalar, Tile, is_primitive, ufunc_of
+from .kernel import Access, Kernel, Node, Part, Scalar, Tile, is_primitive, ufunc_of
 from .pool import ALIGNMENT
 from .shelf import Shelf, holds_kernels
 from .tiles import Partials, extent_of, reduce_tile, shared_tiles
@@ -234,7 +234,7 @@ def bind(kernel: Kernel, threads: int, in_place: bool) -> Binding | None:
     moving = [dtype for dtype, motion in inputs if motion in (Motion.DENSE, Motion.STRIDED)]
     touched = sum(dtype.itemsize for dtype in moving + [access.dtype for _, access in kernel.outputs])
     tiles = shared_tiles(kernel, threads, is_job)
-    block = _block(kernel.lengths, tiles)
+    block = () if isinstance(kernel, Part) and kernel.is_sliver else _block(kernel.lengths, tiles)
     packing = tuple([_packing(each, block) for each in strides if block])
     signature = Signature(len(kernel.lengths), tuple(inputs), nodes, outputs, reduced, sums, updated, block, packing)
     return Binding(

@@ -52,6 +52,11 @@ def data(seed, shape, dtype, edges="none", order="C"):
     return np.asarray(values, order=order)
 
 
+def wording(error):
+    """Operators on scalar tensors may use the array loops, whose messages lack the word "scalar"."""
+    return str(error).replace(" in scalar ", " in ")
+
+
 @contextlib.contextmanager
 def listening(heard):
     """Adds the block's warnings and floating-point callbacks, from any thread, to the set `heard`."""
@@ -60,7 +65,7 @@ def listening(heard):
         try:
             yield
         finally:
-            heard.update(f"{each.category.__name__}: {each.message}" for each in caught)
+            heard.update(f"{each.category.__name__}: {wording(each.message)}" for each in caught)
 
 
 def namespace(**functions):
@@ -96,7 +101,7 @@ class Oracle:
                 try:
                     exec(line, names)
                 except FloatingPointError as error:
-                    self.errors.add(str(error))
+                    self.errors.add(wording(error))
 
     def _halo(self, index, array, width, mode):
         name = next(name for name, value in variables(self.devices[index]).items() if value is array)
@@ -345,7 +350,7 @@ class _Writer:
         if dead := [name for name in names if self.chance(0.7)]:
             self.add(f"del {', '.join(dead)}")
 
-    def program(self):
+    def program(self, is_long):
         maps = [self.unary, self.binary, self.binary, self.cast, self.where, self.clip]
         maps += [] if self.is_clean else 4 * [self.hazard]
         families = [
@@ -353,11 +358,11 @@ class _Writer:
             [self.view, self.move, self.move, self.move, self.join, self.outer, self.halo, self.stencil],
             [self.update, self.update, self.masked_write, self.stencil_write],
         ]
-        chosen = self.random.sample(families, self.pick([1, 2, 3]))
+        chosen = self.random.sample(families, 3 if is_long else self.pick([1, 2, 3]))
         self.source(is_full=True)
         for _ in range(self.pick([1, 2])):
             self.source(is_full=self.chance(0.5))
-        sources, wanted = self.count, self.random.randint(3, 8)
+        sources, wanted = self.count, 30 if is_long else self.random.randint(3, 8)
         with contextlib.suppress(_Raised):
             while wanted:
                 rare = self.chance(0.08)
@@ -369,6 +374,6 @@ class _Writer:
         return "\n".join(self.lines)
 
 
-def random_program(seed, shards=0):
-    """The text of a program on whole arrays, or on arrays in that many shards."""
-    return _Writer(seed, shards).program()
+def random_program(seed, shards=0, is_long=False):
+    """The text of a program on whole arrays, or on arrays in that many shards. A long one has all families."""
+    return _Writer(seed, shards).program(is_long)

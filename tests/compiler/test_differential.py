@@ -9,7 +9,7 @@ import re
 
 import numpy as np
 import pytest
-from random_programs import Oracle, listening, namespace, random_program, variables
+from random_programs import Oracle, listening, namespace, random_program, variables, wording
 from thresholds import forced, open_team, patient_window
 
 import parallel_device as pdev
@@ -84,7 +84,7 @@ def run_ours(lines, dev):
         exec("\n".join(lines), names)
         dev.wait()
     except FloatingPointError as error:
-        messages.add(str(error))
+        messages.add(wording(error))
         dev.wait_status()
     return variables(names), reads, messages
 
@@ -130,9 +130,9 @@ def shrunk(source, setup):
     return "\n".join(lines)
 
 
-def check_seed(seed):
+def check_seed(seed, is_long=False):
     setup = _, count, is_sharded = SETUPS[seed % len(SETUPS)]
-    source = random_program(seed, count if is_sharded else 0)
+    source = random_program(seed, count if is_sharded else 0, is_long)
     try:
         return check(source, *setup)
     except Exception as error:
@@ -147,6 +147,18 @@ def test_random_programs_agree_with_numpy(start):
     if "SOAK_PROGRAMS" not in os.environ:  # Among thousands of programs, some batch would fall short by chance.
         # An op counts as fused only if its kernel stood. Replays would pass with any compiler.
         assert sum(each["ops_fused"] > 0 and each["kernels_compiled"] > 0 for each in stats) >= len(stats) / 3
+
+
+@pytest.mark.parametrize("seed", SEEDS[::20])
+def test_long_programs_that_mix_reductions_index_maps_and_writes_agree_with_numpy(seed):
+    pytest.importorskip("llvmlite")
+    check_seed(seed, is_long=True)
+
+
+@pytest.mark.parametrize("mode", ["warn", "raise"])
+def test_a_fault_between_scalars_is_reported(mode):
+    source = f"v1 = whole(np.zeros(300))\nv2 = v1.sum()\nwith np.errstate(all={mode!r}): v3 = v2 / v2"
+    check(source, "fused", 2, False)
 
 
 def test_some_programs_warn_and_some_fail():

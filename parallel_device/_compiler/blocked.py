@@ -11,6 +11,7 @@ import numpy as np
 from .._ops.record import op_of
 from .._program.types import Array, Component, DType, Function, Shape
 from .._runtime.team import Team
+from .flags import collecting
 from .kernel import Access, Kernel, Scalar, Tile
 from .shelf import holds_kernels
 from .tiles import extent_of, reduce_tile, shared_tiles
@@ -83,8 +84,24 @@ def _calls(kernel: Kernel) -> tuple[list[tuple[Function, tuple[int, ...]]], list
     return [(op_of(node.function).into or node.function, node.args) for node in kernel.nodes], buffers, places
 
 
+def _check_numbers(kernel: Kernel, loads: Sequence[Component]) -> None:
+    """Raises OverflowError for a Python number that is too large for its loop of floats.
+
+    NumPy blames the cast. After a write in place there is no replay to say so, and the op would get the blame.
+    """
+    for node in kernel.nodes:
+        for arg, dtype in zip(node.args, node.loop):
+            if arg < 0 and dtype.kind in "fc" and type(number := loads[~arg]) in (int, float, complex):
+                with collecting(flags := set[str]()):
+                    dtype.type(number)
+                if "over" in flags:
+                    raise OverflowError(f"{number} does not fit {dtype}.")
+
+
 def run_blocked(kernel: Kernel, loads: Sequence[Component], outputs: Sequence[Array], team: Team) -> list[Component]:
     """Compute every tile, and return their partial results if the kernel reduces."""
+    if kernel.write and kernel.write.updated is not None:
+        _check_numbers(kernel, loads)
     tiles = shared_tiles(kernel, team.size, False)
 
     def task(run: range) -> list[Component]:

@@ -161,6 +161,14 @@ def test_a_fault_between_scalars_is_reported(mode):
     check(source, "fused", 2, False)
 
 
+@pytest.mark.parametrize("write", ["v2 -= 1e300", "v2[1:] += 10**60", "np.maximum(v2, 1e300, out=v2)"])
+@pytest.mark.parametrize("mode", ["warn", "raise"])
+@pytest.mark.parametrize("path", ["fused", "compiled", "sketched"])
+def test_a_write_in_place_blames_the_cast_of_a_number_that_is_too_large(write, mode, path):
+    source = f"v1 = whole(data(0, (60, 7), 'float32'))\nv2 = v1.sum(-1)\nwith np.errstate(all={mode!r}): {write}"
+    check(source, path, 2, False)
+
+
 def test_some_programs_warn_and_some_fail():
     oracles = [run_numpy(random_program(seed).splitlines(), 1)[0] for seed in range(80)]
     assert sum(bool(oracle.errors) for oracle in oracles) >= 3

@@ -31,9 +31,12 @@ from ._status import (
     QueueClosedError,
     Status,
     StatusCode,
+    TracingError,
 )
 from ._tensor.pending import PendingOp
 from ._tensor.tensor import ParallelTensor
+from ._tracing.function import function
+from ._tracing.loop import while_loop
 
 __all__ = [
     "CancelledError",
@@ -53,6 +56,7 @@ __all__ = [
     "QueueClosedError",
     "Status",
     "StatusCode",
+    "TracingError",
     "Variable",
     "all_gather",
     "all_reduce",
@@ -66,6 +70,7 @@ __all__ = [
     "default_device",
     "device_count",
     "device_index",
+    "function",
     "global_reduce",
     "halo",
     "load",
@@ -76,4 +81,5 @@ __all__ = [
     "set_default_device",
     "stop_gradient",
     "value_and_grad",
+    "while_loop",
 ]

@@ -43,6 +43,10 @@ class NotReplicatedError(ParallelDeviceError, TypeError):
     """One value was needed, but the tensor holds one per device."""
 
 
+class TracingError(ParallelDeviceError, TypeError):
+    """A function or loop that was being recorded did something that a replay could not repeat."""
+
+
 class StatusCode(enum.IntEnum):
     """The canonical gRPC status codes."""
 

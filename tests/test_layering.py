@@ -6,7 +6,9 @@ import pytest
 from support import ROOT, run_script
 
 PACKAGE = ROOT / "parallel_device"
-LAYERS = "_status _program _runtime _ops _compiler _dispatch _backends _tensor _api _autodiff _checkpoint".split()
+LAYERS = (
+    "_status _program _runtime _ops _compiler _dispatch _backends _tensor _api _autodiff _checkpoint _tracing".split()
+)
 
 
 def imports_of(path):

@@ -54,7 +54,7 @@ def patient_window():
 
 
 def _forget_plans():
-    for cached in (lower.lower, run._lowered, tiles.shared_tiles, native.bind, bands.plan):
+    for cached in (lower.lower, run.lowered, tiles.shared_tiles, native.bind, bands.plan):
         cached.cache_clear()
 
 

@@ -165,7 +165,7 @@ def halo(x: Tree, width: int, axis: int = 0, mode: str = "constant", constant_va
 
 def _is_worth_joining(x: object) -> bool:
     """Whether it is one large tensor, of which ``np.concatenate`` gives the dtype and layout that a collective does."""
-    if not isinstance(x, Handle) or _first_tensor([x]) is None or recording.open_recorders:
+    if not isinstance(x, Handle) or _first_tensor([x]) is None or recording.listening():
         return False
     spec = x._value_on(x._device).spec
     if spec is None or spec.total <= costs.SMALL or not spec.dtype.isnative:

@@ -15,7 +15,7 @@ from typing import Any, Self, overload
 import numpy as np
 
 from .._backends.registry import backend_for
-from .._dispatch import results
+from .._dispatch import results, tracing
 from .._dispatch.admission import Admission
 from .._dispatch.backend import Options
 from .._dispatch.dispatcher import Dispatcher
@@ -44,6 +44,9 @@ Tree = dict[Any, Any] | tuple[Any, ...] | list[Any]
 """For type hints: what may give a tree of results. Anything else is one array, and gives one tensor."""
 
 FUSION_MODES = ("auto", "blocked", "off")
+
+opened: "weakref.WeakValueDictionary[int, ParallelDevice]" = weakref.WeakValueDictionary()
+"""In order, by the id of the dispatcher."""
 
 _new_tensor = partial(object.__new__, ParallelTensor)
 
@@ -103,6 +106,7 @@ class ParallelDevice(DeviceCore):
         self._namespace: Callable[[], Namespace | None] = lambda: None
         self._queues: weakref.WeakValueDictionary[str, Queue] = weakref.WeakValueDictionary()
         self._lifecycle = Lifecycle(dispatcher)
+        opened[id(dispatcher)] = self
         weakref.finalize(self, self._lifecycle.abandon).atexit = False
 
     _tensor_type = ParallelTensor
@@ -146,6 +150,7 @@ class ParallelDevice(DeviceCore):
 
     def default_rng(self, seed: Any = None) -> Generator:
         """A generator whose device `i` draws from ``default_rng(SeedSequence(seed).spawn(len(self))[i])``."""
+        tracing.refuse("A generator cannot be made")
         sequence = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
         return Generator(self, [np.random.default_rng(child) for child in sequence.spawn(len(self))])
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from .._dispatch import tracing
 from .._dispatch.queues import Entry, Lanes, Row
 from .._dispatch.results import hold, on_host, read
 from .._dispatch.value import Value
@@ -18,6 +19,8 @@ from .._tensor.operands import host_array, replicated_snapshot
 if TYPE_CHECKING:
     from .._tensor.tensor import ParallelTensor
     from .device import ParallelDevice
+
+_NOT_RECORDED = "A queue cannot be used on the host", "Use it outside, or inside a function given to op()."
 
 
 class Queue:
@@ -51,6 +54,7 @@ class Queue:
             slot.synchronize(parts)
             return slot.home.queues.lanes(self._name).put_entry(slot.step, slot.index, structure, parts, timeout)  # type: ignore[no-any-return]
         assert self._device is not None and self._lanes is not None
+        tracing.refuse(*_NOT_RECORDED)
         dispatcher = self._device._dispatcher
         values = [
             hold(dispatcher, leaf._value_on(self._device))
@@ -67,6 +71,7 @@ class Queue:
             parts = [slot.fetch(value.cell, value.path) for value in item.values] if type(item) is Row else item.parts
             return item.structure.unflatten([lend(part, slot) for part in parts])
         assert self._device is not None and self._lanes is not None
+        tracing.refuse(*_NOT_RECORDED)
         items = self._lanes.get_row(timeout)
         if type(row := items[0]) is Row and all(item is row for item in items):
             return row.structure.unflatten([_reissued(self._device, value) for value in row.values])

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from .._dispatch import recording
+from .._dispatch import recording, tracing
 from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.value import Lineage, Request, Value
 from .._ops.record import Op, define
@@ -30,7 +30,7 @@ from .._tensor.reference import Reference
 from .._tensor.tensor import ParallelTensor
 
 
-class _History(Reference):
+class History(Reference):
     """A reference that keeps the last value that succeeded on every device."""
 
     def __init__(self, dispatcher: Dispatcher, value: Value) -> None:
@@ -44,6 +44,8 @@ class _History(Reference):
         self._reports_seen = dispatcher.ledger.reports
 
     def get(self) -> Value:
+        if tracing.open_traces and tracing.current() is not None:
+            return self._as_traced()
         value = self.value
         return value if value is self._good else self._dispatcher.locked(self.review)
 
@@ -134,7 +136,7 @@ class Variable(ParallelTensor):
     """
 
     __slots__ = ()
-    _ref: _History
+    _ref: History
 
     def __init__(self, tensor: ParallelTensor) -> None:
         if not isinstance(tensor, Handle):
@@ -143,7 +145,7 @@ class Variable(ParallelTensor):
             )
         self._device = tensor._device
         tensor._spec()
-        self._ref = _History(self._device._dispatcher, _conformed(self._device, [tensor], [tensor._ref.get()])[0])
+        self._ref = History(self._device._dispatcher, _conformed(self._device, [tensor], [tensor._ref.get()])[0])
 
     def _become(self, function: Function, *args: object, **kwargs: object) -> None:
         raise AttributeError("A variable keeps its shape and dtype. Make a new one from reshape() or astype().")
@@ -190,6 +192,10 @@ def assign(variables: Any, values: Any) -> None:
 
     def update() -> None:
         models = [leaf._value_on(device) for leaf in leaves]
+        if (trace := tracing.current()) is not None:
+            for ref, value in zip(refs, _conformed(device, tensors, models)):
+                trace.rebind(ref, value)
+            return
         changes = []
         for ref, value in zip(refs, _conformed(device, tensors, models, tuple(ref.review for ref in refs))):
             value.lineage = ref.lineage

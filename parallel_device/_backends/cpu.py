@@ -117,7 +117,7 @@ class _LeadSlot(CpuSlot):
     """A slot as the leader runs it: with the team."""
 
     def call(self, function: Function, args: Args, kwargs: Kwargs) -> Component:
-        result = _divided(self.engine.team, function, args, kwargs) if self.step.size >= DIVIDED else NotImplemented
+        result = _divided(self.engine.team, function, args, kwargs) if self.size >= DIVIDED else NotImplemented
         return super().call(function, args, kwargs) if result is NotImplemented else result
 
     def launch(
@@ -150,6 +150,7 @@ class CpuBackend(LocalBackend):
         self._lead = [_LeadSlot(slot.name) for slot in self.slots]
         for lead, slot in zip(self._lead, self.slots):
             vars(lead).update(vars(slot))
+            slot.lead = self._lead[0]
 
     def launchers(self, batch: Batch) -> list[Callable[[], object]]:
         return [partial(self.threads[0].inbox.put, batch)] if batch.is_whole else super().launchers(batch)

@@ -36,7 +36,7 @@ _QUIET = contextvars.Context()
 _QUIET.run(np.seterr, all="ignore")
 
 
-def _with_lifetimes(program: Program, schedule: Sequence[Stage]) -> Stages:
+def with_lifetimes(program: Program, schedule: Sequence[Stage]) -> Stages:
     last = {}
     for position, stage in enumerate(schedule):
         for line in (program.lines[number] for number in lines_of(stage)):
@@ -48,13 +48,13 @@ def _with_lifetimes(program: Program, schedule: Sequence[Stage]) -> Stages:
 
 
 @functools.lru_cache(maxsize=256)
-def _lowered(program: Program, inputs: tuple[Form | type, ...], maps_only: bool) -> Stages:
+def lowered(program: Program, inputs: tuple[Form | type, ...], maps_only: bool) -> Stages:
     varies = any(view.varies for line in program.lines for _, path in line.operands for view in path)
     schedule = range(len(program.lines)) if varies else lower(program, inputs, maps_only=maps_only)
-    return _with_lifetimes(program, schedule if varies or maps_only else sectioned(program, tuple(schedule)))
+    return with_lifetimes(program, schedule if varies or maps_only else sectioned(program, tuple(schedule)))
 
 
-def _complain(error: Exception) -> None:
+def complain(error: Exception) -> None:
     if not _bugs:
         message = (
             f"The compiler of parallel_device failed ({error!r}). Results are right, but slower. Please report it."
@@ -76,6 +76,26 @@ def _evaluate(slot: LocalSlot, program: Program, inputs: list[Component]) -> lis
         for error in step.errors.values():
             raise error
     return [step.outputs[0].parts[slot.index] for step in steps]
+
+
+def write(slot: LocalSlot, line: Line, registers: list[Component], dying: frozenset[int]) -> Sequence[Component]:
+    """Operands that share a written array see its new buffer, so overlap is as NumPy would find it."""
+    bases = {base: slot.writable(registers, base, base in dying) for base in line.bases}
+    arrays = [follow(bases.get(r, registers[r]), path, slot.index) for r, path in line.operands]
+    for position in line.instruction.targets:
+        base, path = line.operands[position]
+        if path and slot.is_detached(arrays[position], bases[base]):
+            raise ValueError(
+                f"{slot.step.name} cannot write through this view: in the memory layout that its base has on this "
+                "device, it would be a copy. Write to the base instead."
+            )
+    try:
+        slot.apply(line.instruction, arrays)
+    except Exception:
+        if slot.step.salvage is not None:
+            slot.step.salvage[slot.index] = list(bases.values())
+        raise
+    return list(bases.values())
 
 
 class Run:
@@ -144,10 +164,10 @@ class Run:
             if self._recipe is not None:
                 program = program._replace(kept=program.kept - self._recipe.registers)
             try:
-                return _lowered(program, forms, slot.fuses_only_maps)
+                return lowered(program, forms, slot.fuses_only_maps)
             except Exception as error:
-                self._guarded(self._steps[0], _complain, error)
-        return _with_lifetimes(program, range(len(program.lines)))
+                self._guarded(self._steps[0], complain, error)
+        return with_lifetimes(program, range(len(program.lines)))
 
     def run(self, report: Report) -> Callable[[], None]:
         """Run every line, reporting steps in order as they finish. Returns the last report, not yet made."""
@@ -165,7 +185,7 @@ class Run:
             elif not self._run_kernel(stage):  # Op by op, every error and warning comes from where NumPy's would.
                 self._explain(stage.lines[0], _REPLAYED)
                 rest = [*stage.lines, *(each for each, _ in reversed(stages))]
-                stages = _with_lifetimes(self._program, rest)[::-1]
+                stages = with_lifetimes(self._program, rest)[::-1]
                 continue
             else:
                 self._explain(stage.lines[-1], stage.reason)
@@ -220,7 +240,7 @@ class Run:
         try:
             outcome = self._slot.launch(kernel, self._registers, heeds)
         except Exception as error:
-            self._guarded(steps[0], _complain, error)
+            self._guarded(steps[0], complain, error)
             outcome = False
         if not outcome:
             if (
@@ -256,13 +276,14 @@ class Run:
         for register in () if self._is_sound else reads:
             if isinstance(self._registers[register], BaseException):
                 raise self._registers[register]
-        slot.step = step
+        slot.step, slot.size = step, step.size
         if line.instruction.targets:
-            results = self._write(line, dying)
+            results = write(slot, line, self._registers, dying)
         else:
-            results = slot.apply(
-                line.instruction, [follow(self._registers[r], path, slot.index) for r, path in line.operands]
-            )
+            operands = [follow(self._registers[register], path, slot.index) for register, path in line.operands]
+            for register in dying.intersection(reads):  # A replay may write into what nothing else holds.
+                self._registers[register] = None
+            results = slot.apply(line.instruction, operands)
             if len(results) != len(line.results):
                 raise ValueError(f"{step.name} gave {len(results)} results where {len(line.results)} were expected.")
         slot.synchronize(getattr(results[0], "leaves", results))
@@ -271,23 +292,3 @@ class Run:
         for register, result in zip(line.results, results):
             self._registers[register] = result
         return None
-
-    def _write(self, line: Line, dying: frozenset[int]) -> Sequence[Component]:
-        """Operands that share a written array see its new buffer, so overlap is as NumPy would find it."""
-        slot, registers = self._slot, self._registers
-        bases = {base: slot.writable(registers, base, base in dying) for base in line.bases}
-        arrays = [follow(bases.get(r, registers[r]), path, slot.index) for r, path in line.operands]
-        for position in line.instruction.targets:
-            base, path = line.operands[position]
-            if path and slot.is_detached(arrays[position], bases[base]):
-                raise ValueError(
-                    f"{slot.step.name} cannot write through this view: in the memory layout that its base has on this "
-                    "device, it would be a copy. Write to the base instead."
-                )
-        try:
-            slot.apply(line.instruction, arrays)
-        except Exception:
-            if slot.step.salvage is not None:
-                slot.step.salvage[slot.index] = list(bases.values())
-            raise
-        return list(bases.values())

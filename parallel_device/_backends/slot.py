@@ -23,6 +23,10 @@ class LocalSlot(Slot):
     fuses = False
     """It can `launch` kernels, and the user allows that."""
     fuses_only_maps = True
+    size = 0
+    """The elements in the largest array of the line being run."""
+    lead: "LocalSlot | None" = None
+    """The first slot as it runs with the team, if there is one."""
 
     @property
     def device(self) -> Device:

@@ -26,12 +26,12 @@ from .._runtime.slot import Routine, current, label
 from .._runtime.step import Cell, Site, Step
 from .._runtime.waiting import Waiters, atomically, shielded, wait_for, wake
 from .._status import DeviceClosedError
-from . import prompt, recording
+from . import prompt, recording, tracing
 from .admission import Admission
 from .backend import Backend
 from .monitor import Monitor
 from .pace import AHEAD, AWAITED, BRIEF, Pace
-from .publish import hold_for_tapes, new_values, plain_inputs, read_inputs, written_values
+from .publish import hold_for_tapes, new_values, plain_inputs, read_inputs, rebinding, written_values
 from .sketch import Sketch
 from .value import Request, Value
 from .window import MOST_STEPS, UNFUSIBLE, WAITED, Changes, Window
@@ -127,6 +127,8 @@ class Dispatcher:
     def dispatch(self, op: Request) -> list[Value]:
         """Give an op to every device. Waits only at the in-flight limits, or if its error has to be raised here."""
         try:
+            if tracing.open_traces and (trace := tracing.current()) is not None:
+                return trace.add(self, op, locate()[0])
             (site, place), window = locate(), self._window
             is_prompt = op.is_awaited and (not self.is_async or (self._is_prompt and prompt.is_prompt(op)))
             can_wait = self._fuses and (op.fusible or op.small) and op.instruction.is_data
@@ -172,6 +174,7 @@ class Dispatcher:
         if current.slot is not None or self.is_forked or self.lock._is_owned():
             self.check_can_wait()
         if recording.open_recorders:
+            tracing.refuse("A function cannot be awaited")
             op.recorders = recording.interested(op.inputs)
         with self.lock: return self._publish(op, site, can_wait)  # noqa: E701 # fmt: skip
 
@@ -222,28 +225,28 @@ class Dispatcher:
             step.salvage = {} if self._is_prompt else None
         else:
             outputs = new_values(op, step, self.count, replicated)
+            for position, holder in op.rebinds:
+                changes += rebinding(holder, outputs[position])
         step.on_retire = op.on_retire
         if op.recorders:
             hold_for_tapes(step)
 
         function = op.instruction.function
-        is_routine = isinstance(function, Routine)
-        is_whole = replicated and self.backend.runs_inline
-        if is_routine or op.replicated:
-            is_whole &= op.is_builtin if is_routine else all(op.replicated or ())
+        is_routine, is_whole = isinstance(function, Routine), self.backend.runs_inline and op.is_whole(replicated)
         work = step, op.instruction, op.scalars
         if op.small and not (self.in_flight or op.targets) and self.allows_quick and not step.is_doomed():
             self._run_here(Batch([work], is_whole))
             return outputs
-        if isinstance(function, Routine) and function.is_function:
+        if is_function := isinstance(function, Routine) and function.is_function:
             changes += [partial(self.functions.add, step), partial(setattr, self, "allows_quick", False)]
         else:
-            size = 0 if op.small else step.size if is_whole else step.size * self.count
+            size = 0 if op.small else (op.size or step.size) * (1 if is_whole else self.count)
             step.size, step.seconds = size, self._pace.guess(op, size)
         window = self._window
         if can_wait and op.small and window.work and not window.is_whole:
             is_whole = False  # Repeating a small op on each slot costs less than ending their window.
-        self._enqueue(work, changes, is_whole, can_wait, can_wait or (not is_routine and (is_whole or op.small)))
+        is_held = can_wait or (is_whole and not is_function) or (op.small and not is_routine)
+        self._enqueue(work, changes, is_whole, can_wait, is_held)
         return outputs
 
     def _enqueue(self, work: Work, changes: Changes, is_whole: bool, can_join: bool, is_held: bool) -> None:

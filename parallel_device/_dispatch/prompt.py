@@ -1,23 +1,26 @@
 """Which ops a device with ``prompt_errors`` waits for."""
 
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 
 from .._ops.record import Kind, op_of
+from .._program.types import Function
 from .._runtime.slot import Routine
-from .value import Request
+from .value import Request, Value
 
 _UFUNC_METHODS = ("reduce", "accumulate", "outer")
 _SAFE_KINDS = (Kind.MAP, Kind.REDUCTION, Kind.PRODUCT, Kind.VIEW, Kind.JOIN)
 _QUIET_MODES = frozenset({"ignore", "warn", "print"})
 
 
-def _can_fail(request: Request) -> bool:
-    """Whether it can raise on some data, floating-point errors aside."""
-    function = request.instruction.function
+def may_raise(function: Function, inputs: Sequence[Value]) -> bool:
+    """Whether a call can raise on some data, floating-point errors aside."""
+    if isinstance(function, Routine):
+        return function.can_fail
     if function is np.power:
-        return all(value.spec is None or value.spec.dtype.kind in "biu" for value in request.inputs)
+        return all(value.spec is None or value.spec.dtype.kind in "biu" for value in inputs)
     if isinstance(ufunc := getattr(function, "__self__", function), np.ufunc):
         return ufunc is not function and function.__name__ not in _UFUNC_METHODS
     op = op_of(function)
@@ -38,6 +41,6 @@ def is_strict() -> bool:
 
 def is_prompt(request: Request) -> bool:
     """Whether its error must be raised at the call."""
-    if isinstance(function := request.instruction.function, Routine):
-        return not function.is_function and (function.can_fail or is_strict())
-    return _can_fail(request) or is_strict()
+    function = request.instruction.function
+    is_function = isinstance(function, Routine) and function.is_function
+    return may_raise(function, request.inputs) or (not is_function and is_strict())

@@ -4,7 +4,7 @@ from functools import partial
 
 from .._program.program import Path
 from .._runtime.step import Cell, Step
-from .value import Lineage, Request, Value
+from .value import Holder, Request, Value
 from .window import Changes
 
 
@@ -66,10 +66,15 @@ def written_values(request: Request, step: Step, count: int, replicated: bool, c
     for holder in dict.fromkeys([holder for _, holder in request.targets]):
         old = holder.value
         new = Value(Cell([None] * count), old.spec, replicated and request.replicated is None)
-        new.lineage = old.lineage = old.lineage or Lineage()
         outputs.append(new)
         step.outputs.append(new.cell)
-        changes.append(partial(setattr, holder, "value", new))
-        if not old.cell.holds:
-            changes.append(partial(setattr, old.cell, "moved_to", holder))
+        changes += rebinding(holder, new)
     return outputs
+
+
+def rebinding(holder: Holder, new: Value) -> Changes:
+    """What gives a holder its next value, which may take the buffers of the last."""
+    old = holder.value
+    new.lineage = old.begin_lineage()
+    moves = [] if old.cell.holds else [partial(setattr, old.cell, "moved_to", holder)]
+    return [partial(setattr, holder, "value", new), *moves]

@@ -10,7 +10,8 @@ from .._runtime.slot import label
 from .._runtime.step import Cell, Step, Unplaced
 from .._runtime.waiting import wait_for_async
 from .._status import DeadlineExceededError, Status, rank, status_of
-from .dispatcher import Dispatcher
+from .dispatcher import Dispatcher, call_site
+from .tracing import NEVER, refuse_wait
 from .value import Value
 
 
@@ -58,11 +59,15 @@ def _overdue(dispatcher: Dispatcher, step: Step, timeout: float | None) -> Deadl
 
 def wait_step(dispatcher: Dispatcher, step: Step | None, timeout: float | None = None) -> None:
     """Wait until a step has retired."""
+    if step is NEVER:
+        refuse_wait(call_site())
     if step is not None and not dispatcher.block(lambda: step.done, step.waiters, timeout):
         raise _overdue(dispatcher, step, timeout)
 
 
 async def wait_step_async(dispatcher: Dispatcher, step: Step | None) -> None:
+    if step is NEVER:
+        refuse_wait(call_site())
     dispatcher.check_can_wait()
     dispatcher.flush()
     try:
@@ -166,6 +171,14 @@ def spec_of_value(dispatcher: Dispatcher, value: Value) -> Spec:
     for each in views:
         spec = each.spec = outcome_of(each.path[-1], spec).spec
     return spec
+
+
+def assumed_spec(dispatcher: Dispatcher, value: Value) -> Spec | None:
+    """The spec that a recording is made for, however far the value has got. May wait, but not for a blank."""
+    spec, backend = value.spec, dispatcher.backend
+    if value.cell.step is not NEVER and (spec is None or (backend.runs_inline and not spec.laid_out)):
+        spec = spec_of_value(dispatcher, value)
+    return spec and backend.trusted(spec)
 
 
 def known_spec(dispatcher: Dispatcher, value: Value) -> Spec | None:

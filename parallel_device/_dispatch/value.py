@@ -9,6 +9,7 @@ from .._program.program import Instruction, Path, View, follow
 from .._program.spec import Spec
 from .._program.types import Component, Number
 from .._runtime.failure import Failure
+from .._runtime.slot import Routine
 from .._runtime.step import Cell, Step
 
 
@@ -56,8 +57,17 @@ class Value:
 
     def current(self) -> "Value":
         """This value, or its successor if another thread's write has just taken its buffers."""
-        holder = self.cell.moved_to
-        return self if holder is None else self.rebased(holder.value)
+        if (holder := self.cell.moved_to) is None:
+            return self
+        if holder is self.cell:  # It is a blank.
+            self.cell.moved_to.check_use()
+            return self
+        return self.rebased(holder.value)
+
+    def begin_lineage(self) -> Lineage:
+        """Its lineage, which a write is about to pass on."""
+        self.lineage = self.lineage or Lineage()
+        return self.lineage
 
     @property
     def size(self) -> int:
@@ -108,6 +118,16 @@ class Request:
     wrapper: object = None
     """For a user's function: what `op` made of it, under which a gradient may be registered."""
     is_builtin: bool = False
-    """It is one of NumPy's functions, run as a user's would be."""
+    """It is a routine that needs nothing from its slot, such as one of NumPy's functions run as a user's would be."""
+    rebinds: Sequence[tuple[int, Holder]] = ()
+    """For a replay: the outputs that are new values of holders, by position."""
+    size: int = 0
+    """For a replay: how much work it is, in elements."""
     step: Step = field(init=False)
     """Set when it is published."""
+
+    def is_whole(self, has_replicated_inputs: bool) -> bool:
+        """Whether computing it once will do for every device."""
+        if isinstance(self.instruction.function, Routine):
+            return has_replicated_inputs and self.is_builtin
+        return has_replicated_inputs and all(self.replicated or ())

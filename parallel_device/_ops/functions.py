@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import optree
@@ -70,13 +70,15 @@ def _is_flat_sequence(structure: optree.PyTreeSpec) -> bool:
 class Invoke(Routine):
     """``function(*args, **kwargs)`` on each device, for a function that may do anything."""
 
-    is_function: ClassVar[bool] = True
+    is_function = True
     function: Function
     structure: optree.PyTreeSpec
     """That of ``(args, kwargs)``."""
     leaves: list[Component]
     outputs: int | None
     """How many arrays it must return, or `None` for any tree, which becomes one `Bundle`."""
+    is_outermost: bool = True
+    """Its step ends with it, as it does not in a recording."""
 
     def arguments(self, arrays: Sequence[Component] = ()) -> Any:
         """``(args, kwargs)``, with these inputs, or else with the operands that stand for them."""
@@ -89,7 +91,10 @@ class Invoke(Routine):
         lent = [read_only(array) if place in on_host else lend(array, slot) for place, array in enumerate(arrays)]
         args, kwargs = self.arguments(lent)
         leaves, structure = flatten(self.function(*args, **kwargs))
-        slot.meet(slot).leave()
+        if self.is_outermost:
+            slot.meet(slot).leave()
+        else:
+            slot.meet(slot).share("no collective before its function returned", None, len)
         if self.outputs is None:
             return (Bundle(structure, keep(leaves, slot, arrays)),)
         is_flat = structure.is_leaf() if self.outputs == 1 else _is_flat_sequence(structure)

@@ -3,7 +3,7 @@
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from .._program.program import Path, follow
 from .._program.types import Array, Component, DType, Shape
@@ -62,7 +62,7 @@ class Slot(Device):
 class Routine:
     """The function of an instruction that needs its slot: a user's function, a draw or a collective."""
 
-    is_function: ClassVar[bool] = False
+    is_function = False
     """It runs a user's code, which may take any time."""
 
     @property

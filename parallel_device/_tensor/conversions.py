@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._dispatch.results import components, holding, on_host, wait_step
+from .._dispatch.tracing import open_traces
 from .._program.layout import read_only
 from .._program.types import Array, Component, Function
 from .._runtime.slot import label
@@ -89,7 +90,7 @@ class Conversions(Handle, metaclass=_Unlisted):
         return super()._on_host(purpose) if found is None or type(found) is list else found
 
     def _number(self, purpose: str) -> Any:
-        if type(value := self._ref.loose) in SCALARS and self._device._dispatcher.allows_quick:
+        if type(value := self._ref.loose) in SCALARS and self._device._dispatcher.allows_quick and not open_traces:
             return value
         value = self._on_host(purpose)
         return value[()] if isinstance(value, np.ndarray) and not value.ndim else value
@@ -103,7 +104,7 @@ class Conversions(Handle, metaclass=_Unlisted):
         return round(self._number("round()")) if ndigits is None else np.round(self, ndigits)
 
     def __index__(self) -> int:
-        if isinstance(loose := self._ref.loose, np.integer):
+        if isinstance(loose := self._ref.loose, np.integer) and not open_traces:
             return int(loose)
         spec = self._known_spec()
         if spec is not None and (any(spec.shapes) or spec.dtype.kind not in "iu"):  # NumPy asks every index this.

@@ -4,6 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from .._dispatch import tracing
 from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.results import known_spec, on_host, read, spec_of_value
 from .._dispatch.value import Value
@@ -62,6 +63,9 @@ class Handle:
 
     def _value_on(self, device: DeviceCore) -> Value:
         if self._device is not device:
+            if (trace := tracing.current()) is not None:
+                trace.meet(self._device._dispatcher)
+                trace.meet(device._dispatcher)
             raise TypeError(
                 f"A tensor of {self._device!r} cannot be used with another ParallelDevice, {device!r}. "
                 "Move it through the host, with gather() or unpack()."

@@ -18,9 +18,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .._dispatch import tracing
 from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.marks import Mark
-from .._dispatch.results import spec_of_value, wait_step
+from .._dispatch.results import assumed_spec, spec_of_value, wait_step
+from .._dispatch.tracing import open_traces
 from .._dispatch.value import Request, Value
 from .._ops.call import pick
 from .._ops.views import Outcome, outcome_of
@@ -94,15 +96,19 @@ class Reference:
     undecided: Undecided | None = None
     waiting: "weakref.WeakSet[Reference] | None" = None
     """The undecided references that may turn out to be views of this one."""
+    stamp: object = None
+    """That of the trace in which it was made."""
 
     def __init__(self, value: Value) -> None:
         self.parent = self.loose = self.mark = None
         self.value, self.key, self.depth = value, NO_KEY, 0
+        if open_traces and (trace := tracing.current()) is not None:
+            self.stamp = trace.stamp
 
     def get(self) -> Value:
         """The value that the tensor has now."""
         if self.parent is None:
-            return self.value
+            return self._as_traced() if open_traces else self.value
         parent = self.parent
         if parent.parent is None:
             return self._follow(parent.get())
@@ -115,19 +121,31 @@ class Reference:
             value = ref._follow(value)
         return value
 
+    def _as_traced(self) -> Value:
+        """A base's value, as this thread's trace has it."""
+        if (trace := tracing.current()) is None or trace.owns(self):
+            return self.value
+        if (value := trace.latest.get(self)) is not None:
+            return value
+        with tracing.within(trace.outer):
+            self.settle(trace.dispatcher)
+            value = self.get()
+            spec = assumed_spec(trace.dispatcher, value)
+        return trace.stand_in(self, value, spec) if self.parent is None else self.get()
+
     def _follow(self, base: Value) -> Value:
         """A view's value, given its parent's."""
         if (view := self.view) is None:
             view = view_of(*self.recipe, {}) if self.key is NO_KEY else view_by(self.key)
             spec = base.spec and outcome_of(view, base.spec).spec
-            self.value, self.view = base.seen_through(view, spec), view
+            self.value = value = base.seen_through(view, spec)
+            self.view = view
         elif self.mixed is not None:
             self._refresh(self.mixed, view, base)
-        elif (value := self.value).parent is base:
-            return value
-        else:
-            self.value = base.seen_through(view, value.spec)
-        return self.value
+            return self.value
+        elif (value := self.value).parent is not base:
+            self.value = value = base.seen_through(view, value.spec)
+        return value
 
     def _fasten(self) -> Value:
         """Give a loose reference its value, under the dispatch lock."""
@@ -144,6 +162,10 @@ class Reference:
 
     def _refresh(self, mixed: Mixed, view: View, base: Value) -> None:
         if mixed.seen is not base:
+            if (trace := tracing.current()) is not None and not trace.owns(self):
+                tracing.refuse(
+                    "A reshape that is a view on only some devices cannot be used", "Pass it as an argument."
+                )
             call = Instruction(pick, (PerDevice(tuple(map(int, mixed.shares))), [Operand(0), Operand(1)]), {})
             inputs = [self.value, base.seen_through(view, self.value.spec)]
             (self.value,) = mixed.dispatcher.dispatch(Request("view", call, inputs, [self.value.spec], [False]))
@@ -203,8 +225,14 @@ class Reference:
     def _decide(self, dispatcher: Dispatcher) -> None:
         if (undecided := self.undecided) is None:
             return
-        wait_step(dispatcher, self.value.cell.step)
-        if self.value.cell.failure is None and (view := undecided.view()) is not None:
+        if (trace := tracing.current()) is not None and not trace.owns(self):
+            with tracing.within(trace.outer):
+                self._decide(dispatcher)
+            return
+        if self.stamp is None:
+            wait_step(dispatcher, self.value.cell.step)
+        is_alive = self.value.cell.failure is None and (self.stamp is None or trace is not None)
+        if is_alive and (view := undecided.view()) is not None:
             parent = undecided.parent
             base = parent.get()
             self.attach(dispatcher, parent, base, view, outcome_of(view, spec_of_value(dispatcher, base)))

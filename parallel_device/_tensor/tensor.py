@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
+from .._dispatch import tracing
 from .._dispatch.results import spec_of_value, wait_cells, wait_step_async
 from .._ops.call import Method
 from .._program.layout import dense_strides, hollow
@@ -129,6 +130,8 @@ class ParallelTensor(Operators, Methods, Conversions):
         """Turn into a view of what this was. Views taken earlier keep their shapes, and still share its memory."""
         if self._layout().scalar:
             raise AttributeError("This tensor is a scalar, so its shape and dtype cannot be set.")
+        if (trace := tracing.current()) is not None and not trace.owns(self._ref):
+            tracing.refuse("The shape or dtype of a tensor from outside cannot be set", "Use reshape() or view().")
         self._ref = views.take_view(self, function, *args, **kwargs)._ref
 
     @property

@@ -21,11 +21,12 @@ from distributed.actor import ProxyRPC
 
 from ..._dispatch.dispatcher import Dispatcher
 from ..._dispatch.queues import Row
-from ..._ops.functions import Bundle, Invoke
+from ..._ops.functions import Bundle
 from ..._program.program import Instruction, Path
 from ..._program.spec import Form, form_of
 from ..._program.types import Component
 from ..._runtime.batch import Batch
+from ..._runtime.slot import Routine
 from ..._runtime.step import Cell, Step, Unplaced
 from ..._runtime.waiting import Waiters, wait_for, wake
 from ..._status import DeadlineExceededError, DeviceClosedError, DeviceLostError
@@ -212,7 +213,7 @@ class Link:
         return order
 
     def _pack(self, step: Step, instruction: Instruction) -> tuple[bytes, bool] | None:
-        if isinstance(instruction.function, Invoke):
+        if isinstance(instruction.function, Routine) and instruction.function.is_function:
             self._functions.add(step.id)
         try:
             return pack_instruction(instruction)

@@ -1,0 +1,1 @@
+"""Traced functions, and loops that run on the devices."""

@@ -1,0 +1,181 @@
+"""One recorded call of a function: what it was given and reached, what it writes, and how its results are put together.
+
+The function gets a stand-in for each array, so that arguments can be told from the tensors that it reaches otherwise.
+Stand-ins share no memory. Where that matters, because of a write or a gradient, the call is recorded again with the
+arguments in question *joined*: passed as they are, with their bases as the inputs.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backends.replay import Replay
+from .._dispatch.results import assumed_spec
+from .._dispatch.tracing import Trace
+from .._dispatch.value import Value
+from .._program.program import Instruction, View
+from .._program.trees import flatten
+from .._tensor.handle import DeviceCore, Handle
+from .._tensor.operands import replicated_snapshot
+from .._tensor.reference import Reference
+from .._tensor.views import derive
+from .._tensor.writes import assign
+from .finishing import as_result, dispatch, finish
+
+
+def described(device: DeviceCore, value: Value) -> Hashable:
+    """All that a recording assumes of an input. Waits if that is not known yet."""
+    return assumed_spec(device._dispatcher, value), value.replicated
+
+
+def stand_in(trace: Trace, tensor: Handle, kind: type[Handle]) -> Handle:
+    """A tensor like another, made in a trace."""
+    value, new = tensor._ref.get(), object.__new__(kind)
+    spec = assumed_spec(trace.dispatcher, value)
+    new._device, new._ref = tensor._device, Reference(trace.blank(spec, value.replicated))
+    new._ref.stamp, new._ref.writable, new._ref.value.lineage = trace.stamp, tensor._ref.writable, value.lineage
+    return new
+
+
+def _views(ref: Reference) -> tuple[View, ...]:
+    """From its holder to it."""
+    path = ref.get().path
+    return path[len(ref.holder().get().path) :]
+
+
+class _Result(NamedTuple):
+    """A returned tensor: some views of an argument, of a result of the recording, or of a tensor from outside."""
+
+    kind: str
+    source: Any
+    views: tuple[View, ...]
+
+
+class Call:
+    """It keeps no argument alive, and not its device."""
+
+    def __init__(
+        self, device: DeviceCore, run: Callable[[list[Handle]], object], tensors: Sequence[Handle], joined: set[int]
+    ) -> None:
+        """Record `run`, which takes the stand-ins for `tensors`."""
+        trace = Trace(device._dispatcher)
+        self.device = weakref.ref(device)
+        own: dict[Reference, Handle] = {}
+        for place, tensor in enumerate(tensors):
+            if tensor._ref not in own:
+                own[tensor._ref] = tensor if place in joined else stand_in(trace, tensor, type(tensor))
+        given = [own[tensor._ref] for tensor in tensors]
+        places = {each._ref: place for place, each in reversed(list(enumerate(given)))}
+        firsts = {ref: ref.value for ref, place in places.items() if place not in joined}
+        with trace.opened():
+            leaves, self._structure = flatten(run(given))
+            made: dict[Reference, int] = {}
+            self._leaves = [self._result(trace, leaf, places, made) for leaf in leaves]
+            firsts |= trace.first
+            written = [ref for ref, first in firsts.items() if ref.get() is not first]
+            results = [as_result(device, ref.get()) for ref in (*made, *written)]
+            results = results or [replicated_snapshot(device._dispatcher, np.False_)]
+        self._finished = finish(trace, list(firsts.values()), results)
+        replay = Replay(self._finished.recording, self._finished.is_function, self._finished.can_fail)
+        self._instruction = Instruction(replay, (), {})
+        self._results = [(value.spec, value.replicated) for value in results]
+        self._arguments = [places[ref] for ref in firsts if ref not in trace.first]
+        self.reached: list[Any] = list(trace.first)
+        """The references from outside, whose values are the inputs after the arguments'."""
+        self._written = [(position, list(firsts).index(ref)) for position, ref in enumerate(written, len(made))]
+        self._seen = [(value.spec, value.replicated) for value in trace.first.values()]
+        self._is_differentiated = trace.is_differentiated
+        self._joined = {place: _views(tensors[place]._ref) for place in joined}
+        self._bases: dict[int, int] = {}
+        """Among `reached`: those that are only there as the base of an argument, with its place."""
+        self._closures: dict[int, Reference] = {}
+
+    @staticmethod
+    def _result(trace: Trace, leaf: object, places: dict[Reference, int], made: dict[Reference, int]) -> object:
+        if not isinstance(leaf, Handle):
+            return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+        trace.meet(leaf._device._dispatcher)
+        ref, views = leaf._ref, list[View]()
+        leaf._ref.get().current()
+        while ref not in places and trace.owns(ref) and ref.parent is not None and ref.mixed is None:
+            assert ref.view is not None
+            views.insert(0, ref.view)
+            ref = ref.parent
+        if ref in places:
+            return _Result("argument", places[ref], tuple(views))
+        if trace.owns(ref):
+            return _Result("result", made.setdefault(ref, len(made)), tuple(views))
+        return _Result("outside", (type(leaf) if ref is leaf._ref else None, ref), tuple(views))
+
+    @property
+    def minds_sharing(self) -> bool:
+        return bool(self._written) or self._is_differentiated
+
+    def _sources(self, tensors: Sequence[Handle]) -> list[Reference]:
+        reached = self.reached.copy()
+        for position, place in self._bases.items():
+            reached[position] = tensors[place]._ref.top()
+        return [*[tensors[place]._ref for place in self._arguments], *reached]
+
+    def clashes(self, tensors: Sequence[Handle]) -> set[int]:
+        """The arguments that share memory with another input, where that matters."""
+        if not self.minds_sharing:
+            return set()
+        tops = [ref.top() for ref in self._sources(tensors)]
+        tender = tops if self._is_differentiated else [tops[source] for _, source in self._written]
+        shared = {top for top in tender if tops.count(top) > 1}
+        return {place for place, tensor in enumerate(tensors) if tensor._ref.top() in shared}
+
+    def release(self, tensors: Sequence[Handle], closures: Sequence[Reference]) -> None:
+        """Let the bases of joined arguments vary, but for those that the function also reaches otherwise."""
+        for place in self._joined:
+            if (top := tensors[place]._ref.top()) in closures:
+                self._closures[place] = top
+            elif top in self.reached:
+                self._bases[position := self.reached.index(top)] = place
+                self.reached[position] = None
+
+    def fits(self, device: DeviceCore, tensors: Sequence[Handle]) -> bool:
+        """Whether what is not in the signature is as it was, too."""
+        if self.minds_sharing:
+            for ref in self._sources(tensors):
+                ref.settle(device._dispatcher)
+        if any(_views(tensors[place]._ref) != views for place, views in self._joined.items()):
+            return False
+        if any(tensors[place]._ref.top() is not top for place, top in self._closures.items()):
+            return False
+        reached = self._sources(tensors)[len(self._arguments) :]
+        return [described(device, ref.get()) for ref in reached] == self._seen and not self.clashes(tensors)
+
+    def inputs(self, tensors: Sequence[Handle]) -> list[Value]:
+        return [ref.get() for ref in self._sources(tensors)]
+
+    def replay(self, device: DeviceCore, name: str, tensors: Sequence[Handle]) -> Any:
+        sources = self._sources(tensors)
+        rebinds = [(position, sources[at]) for position, at in self._written if sources[at].parent is None]
+        values = dispatch(device, name, self._instruction, self._finished, sources, self._results, rebinds)
+        for position, at in self._written:
+            if sources[at].parent is not None:
+                assign(tensors[self._arguments[at]], device._wrap(values[position]))
+        made: dict[int, Handle] = {}
+
+        def rebuilt(result: _Result) -> Handle:
+            if result.kind == "argument":
+                tensor: Handle = tensors[result.source]
+            elif result.kind == "result":
+                if result.source not in made:
+                    made[result.source] = device._wrap(values[result.source])
+                tensor = made[result.source]
+            else:
+                tensor = object.__new__(result.source[0] or device._tensor_type)
+                tensor._device, tensor._ref = device, result.source[1]
+            for view in result.views:
+                tensor = derive(tensor, view)
+            return tensor
+
+        def fresh(leaf: object) -> object:
+            return rebuilt(leaf) if type(leaf) is _Result else leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+        return self._structure.unflatten([fresh(leaf) for leaf in self._leaves])

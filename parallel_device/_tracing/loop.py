@@ -1,0 +1,206 @@
+"""``while_loop``: a condition and a body, recorded once and repeated on the devices."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import optree
+
+from .._backends.replay import EXIT, Loop
+from .._dispatch import recording
+from .._dispatch.dispatcher import call_site
+from .._dispatch.tracing import Entry, Trace
+from .._dispatch.value import Value
+from .._ops.record import Op, define
+from .._program.program import Instruction
+from .._program.spec import form_of
+from .._program.trees import flatten
+from .._program.types import Component
+from .._runtime.slot import current
+from .._status import NotReplicatedError, TracingError
+from .._tensor.apply import apply
+from .._tensor.handle import DeviceCore, Handle
+from .._tensor.writes import assign
+from .calls import stand_in
+from .devices import likeliest_device, on_one_device
+from .finishing import as_result, dispatch, finish
+
+State = TypeVar("State")
+
+
+def _changed(name: str, what: str, before: object, after: object) -> TypeError:
+    return TypeError(
+        f"The body of a while_loop must keep the {what} of {name}: it was given {before}, and returned {after}. "
+        "Start with a state like the one that it returns."
+    )
+
+
+def _laid_like(new: Component, old: Component, name: str) -> Component:
+    """`new` in the layout of `old`, for which the body was recorded."""
+    after, before = form_of(new), form_of(old)
+    if after[:2] != before[:2]:
+        raise _changed(name, "shape and dtype", before[:2], after[:2])
+    if after == before or before.scalar:
+        return new[()] if before.scalar else new
+    copy = np.empty_like(old)
+    copy[...] = new
+    return copy
+
+
+define(Op(can_fail=False), _laid_like)
+
+
+def _tensor(device: DeviceCore, leaf: Any) -> Any:
+    if isinstance(leaf, Handle):
+        leaf._value_on(device)
+        return leaf
+    tensor = device.replicate(leaf)
+    return tensor[()] if np.isscalar(leaf) else tensor
+
+
+def _predicate(device: DeviceCore, answer: object) -> Handle:
+    tensor: Handle = _tensor(device, answer)
+    if not (value := tensor._ref.get()).replicated:
+        raise NotReplicatedError(
+            "The condition of a while_loop must give one value, so that every device stops at once: got one per "
+            "device. Combine them, as with all_reduce(x, 'any')."
+        )
+    if value.spec is not None and value.spec.size != 1:
+        raise TypeError(
+            f"The condition of a while_loop must give a scalar: got shape {value.spec.shapes[0]}. Use any()."
+        )
+    return tensor
+
+
+def _next_state(device: DeviceCore, returned: Any, structure: optree.PyTreeSpec, before: Sequence[Value]) -> list[Any]:
+    """The leaves that a body returned, checked as far as their specs are known."""
+    leaves, found = flatten(returned)
+    if found != structure:
+        raise _changed("the state", "structure", structure, found)
+    tensors = [_tensor(device, leaf) for leaf in leaves]
+    for name, tensor, old in zip(_names(structure), tensors, before):
+        new = tensor._ref.get()
+        if new.replicated != old.replicated:
+            kinds = ["a replicated tensor" if each.replicated else "one value per device" for each in (old, new)]
+            raise _changed(name, "replication", *kinds)
+        if new.spec and old.spec and new.spec.dtype != old.spec.dtype:
+            raise _changed(name, "dtype", old.spec.dtype, new.spec.dtype)
+        if new.spec and old.spec and new.spec.shapes != old.spec.shapes:
+            raise _changed(name, "shapes", old.spec.shapes, new.spec.shapes)
+    return tensors
+
+
+def _names(structure: optree.PyTreeSpec) -> list[str]:
+    return ["state" + "".join(f"[{key!r}]" for key in path) for path in structure.paths()]
+
+
+def _followed(written: Sequence[int], moves: Sequence[int | None]) -> list[int]:
+    """The leaves whose first tensors can come to be written, as the body hands them on."""
+    found = set(written)
+    while more := {moves[place] for place in found} - found - {None}:
+        found |= {place for place in more if place is not None}
+    return sorted(found)
+
+
+def _in_python(condition: Callable[[Any], object], body: Callable[[Any], Any], state: Any, most: int | None) -> Any:
+    turns = 0
+    while turns != most and condition(state):
+        state, turns = body(state), turns + 1
+    return state
+
+
+def _on_devices(
+    condition: Callable[[Any], object], body: Callable[[Any], Any], state: Any, most: int | None, device: DeviceCore
+) -> Any:
+    leaves, structure = flatten(state)
+    tensors = [_tensor(device, leaf) for leaf in leaves]
+    if recording.interested([tensor._ref.get() for tensor in tensors]):
+        return _in_python(condition, body, structure.unflatten(tensors), most)
+    for tensor in tensors:
+        tensor._ref.settle(device._dispatcher)
+    starts = [each if each._ref.parent is None or each._spec().scalar else each.copy("K") for each in tensors]
+    trace = Trace(device._dispatcher)
+    given = [stand_in(trace, start, device._tensor_type) for start in starts]
+    firsts = [each._ref.value for each in given]
+    try:
+        with trace.opened():
+            predicate = _predicate(device, condition(structure.unflatten(given)))._ref.get()
+            exit_at, at_exit, latest = len(trace.entries), [each._ref.value for each in given], trace.latest.copy()
+            returned = _next_state(device, body(structure.unflatten(given)), structure, firsts)
+            nexts = []
+            for name, tensor, old in zip(_names(structure), returned, firsts):
+                if (spec := tensor._ref.get().spec) is not old.spec or not (spec and spec.laid_out):
+                    tensor = apply(
+                        device, _laid_like, (tensor, device._wrap(old), name), name="while_loop", spec=old.spec
+                    )
+                nexts.append(as_result(device, tensor._ref.get()))
+    except TracingError:
+        if not recording.interested([ref.get() for ref in trace.first]):
+            raise
+    if recording.interested([ref.get() for ref in trace.first]):
+        return _in_python(condition, body, structure.unflatten(tensors), most)
+
+    changed = [ref for ref, first in trace.first.items() if trace.latest[ref] is not first]
+    fixed = [ref for ref in trace.first if ref not in changed]
+    written = [place for place, each in enumerate(given) if each._ref.value is not firsts[place]]
+    _check_apart(trace, tensors, written, changed)
+    at_exit += [latest.get(ref, trace.first[ref]) for ref in changed]
+    trace.entries.insert(exit_at, Entry(EXIT, [predicate, *at_exit], (), [], "while_loop", call_site(), (), True, 0))
+    refs = [each._ref for each in given]
+    moves = [refs.index(each._ref) if each._ref in refs else None for each in returned]
+    # A tensor that comes back in its own place just takes the last value.
+    staying = [place for place in written if moves[place] == place]
+    leaving = [place for place in written if place not in staying]
+    followed = _followed(leaving, moves)
+    carried = [*firsts, *[trace.first[ref] for ref in changed]]
+    results = [*nexts, *[trace.latest[ref] for ref in changed], *[refs[place].value for place in leaving]]
+    finished = finish(trace, [*carried, *[trace.first[ref] for ref in fixed]], results)
+    moves += [None] * len(changed)
+    loop = Loop(finished.recording, True, False, True, most, tuple(leaving), tuple(moves), tuple(followed))
+    outputs = [(value.spec, value.replicated) for value in (*carried, *[firsts[place] for place in followed])]
+    sources = [*[start._ref for start in starts], *changed, *fixed]
+    rebinds = list(enumerate(changed, len(tensors)))
+    values = dispatch(device, "while_loop", Instruction(loop, (), {}), finished, sources, outputs, rebinds)
+    ends = [device._wrap(value) for value in values]
+    for place, end in (*[(place, ends[place]) for place in staying], *zip(followed, ends[len(carried) :])):
+        assign(tensors[place], end)
+    return structure.unflatten([tensors[at] if at in staying else ends[at] for at in range(len(tensors))])
+
+
+def _check_apart(trace: Trace, tensors: Sequence[Handle], written: Sequence[int], changed: Sequence[Any]) -> None:
+    tops = [*[tensor._ref.top() for tensor in tensors], *trace.first]
+    if any(tops.count(top) > 1 for top in (*[tops[place] for place in written], *changed)):
+        raise TracingError(
+            "The body of this while_loop writes a tensor that shares memory with another leaf of the state, or is both "
+            "in the state and reached otherwise. Put a copy() in the state."
+        )
+    for ref in changed:
+        if trace.latest[ref].replicated != trace.first[ref].replicated:
+            raise _changed("a tensor that it writes", "replication", "a replicated tensor", "one value per device")
+
+
+def while_loop(
+    condition: Callable[[State], object],
+    body: Callable[[State], State],
+    state: State,
+    *,
+    max_iterations: int | None = None,
+) -> State:
+    """``while condition(state): state = body(state)``, recorded once and run on the devices. Does not wait.
+
+    `condition` must give a replicated scalar, and `body` must keep the state's tree, shapes, dtypes and replication.
+    Numbers in the state become tensors. It stops quietly after `max_iterations`. Cancelling ends it between turns.
+    """
+    most = None if max_iterations is None else operator.index(max_iterations)
+    if most is not None and most < 0:
+        raise ValueError(f"max_iterations must be None or at least 0: got {most}.")
+    result: State
+    if current.slot is not None:
+        result = _in_python(condition, body, state, most)
+        return result
+    given = [leaf._device for leaf in flatten(state)[0] if isinstance(leaf, Handle)]
+    run = functools.partial(_on_devices, condition, body, state, most)
+    result = on_one_device(given[0] if given else likeliest_device(), not given, run)
+    return result

@@ -8,10 +8,10 @@ import time
 
 import numpy as np
 
-from . import collective_cases, dispatch_cases, formula_cases
+from . import collective_cases, dispatch_cases, formula_cases, traced_cases
 from .peers import OURS
 
-CASES = dispatch_cases.CASES | formula_cases.CASES | collective_cases.CASES
+CASES = dispatch_cases.CASES | traced_cases.CASES | formula_cases.CASES | collective_cases.CASES
 WARM_SECONDS = 0.5
 SAMPLE_SECONDS = 0.25
 

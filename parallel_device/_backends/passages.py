@@ -1,12 +1,13 @@
 """Running one passage of a recording on a slot. Unlike a batch it has no steps, and stops at its first error."""
 
 import functools
+import operator
 from collections.abc import Sequence
 
 import numpy as np
 
 from .._compiler.kernel import Kernel, Section, Stage
-from .._compiler.recordings import Passage
+from .._compiler.recordings import Facts, Passage
 from .._compiler.restating import input_form
 from .._compiler.shelf import holds_kernels
 from .._program.program import follow
@@ -33,17 +34,16 @@ def _stages(passage: Passage, forms: tuple[Form | type, ...] | None, maps_only: 
     return with_lifetimes(program, range(len(program.lines)))
 
 
-def _heeds(flags: set[str]) -> bool:
+def heeds(flags: set[str]) -> bool:
     return any(flag in flags and mode != "ignore" for flag, mode in np.geterr().items())
 
 
-def _explain(error: BaseException, passage: Passage, number: int) -> None:
-    facts = passage.facts[number]
+def explain(error: BaseException, facts: Facts) -> None:
     if not isinstance(error, CancelledError):
         add_note(error, f"Raised by {facts.name}, recorded at {facts.site[0]}:{facts.site[1]}")
 
 
-def _run_line(
+def run_line(
     slot: LocalSlot, passage: Passage, number: int, registers: list[Component], dying: frozenset[int]
 ) -> None:
     line, slot.size = passage.program.lines[number], passage.facts[number].size
@@ -58,7 +58,7 @@ def _run_line(
             results = slot.apply(line.instruction, operands)
         slot.synchronize(getattr(results[0], "leaves", results))
     except BaseException as error:
-        _explain(error, passage, number)
+        explain(error, passage.facts[number])
         raise
     for register, result in zip(line.results, results, strict=True):
         registers[register] = result
@@ -66,7 +66,7 @@ def _run_line(
 
 def _launch(slot: LocalSlot, passage: Passage, stage: Kernel | Section, registers: list[Component]) -> bool:
     try:
-        outcome = slot.launch(stage, registers, _heeds)
+        outcome = slot.launch(stage, registers, heeds)
     except Exception as error:
         complain(error)
         outcome = False
@@ -77,7 +77,7 @@ def _launch(slot: LocalSlot, passage: Passage, stage: Kernel | Section, register
             if isinstance(broken := registers[stage.write.base], BaseException):
                 raise broken
     except BaseException as error:
-        _explain(error, passage, stage.lines[-1])
+        explain(error, passage.facts[stage.lines[-1]])
         raise
     slot.step.fused |= bool(outcome) and len(stage.lines) > 1
     return bool(outcome)
@@ -89,7 +89,7 @@ def _run_stages(slot: LocalSlot, passage: Passage, registers: list[Component], s
         stage, dying = stages[position]
         position += 1
         if isinstance(stage, int):
-            _run_line(slot, passage, stage, registers, dying)
+            run_line(slot, passage, stage, registers, dying)
         elif _launch(slot, passage, stage, registers):
             spared = stages[position : position + stage.spared] if isinstance(stage, Section) else []
             dying, position = dying.union(*[each for _, each in spared]), position + len(spared)
@@ -101,7 +101,7 @@ def _run_stages(slot: LocalSlot, passage: Passage, registers: list[Component], s
             registers[register] = None
 
 
-def run_passage(slot: LocalSlot, passage: Passage, outer: list[Component]) -> None:
+def _run_passage(slot: LocalSlot, passage: Passage, outer: dict[int, Component]) -> None:
     """Set the registers of the recording that it stores, and clear those that are spent."""
     program, first = passage.program, passage.facts[0]
     registers = program.registers([None] * program.inputs)
@@ -118,3 +118,18 @@ def run_passage(slot: LocalSlot, passage: Passage, outer: list[Component]) -> No
         _run_stages(slot, passage, registers, stages)
     for register, name in passage.stores:
         outer[register] = registers[name]
+
+
+def advance(slot: LocalSlot, passage: Passage, registers: dict[int, Component]) -> None:
+    """Run a passage, or if it is led, take its results from the first slot."""
+    if not passage.is_led or slot.lead is None:
+        return _run_passage(slot, passage, registers)
+    if slot.index == 0:
+        slot.lead.step = slot.step
+        _run_passage(slot.lead, passage, registers)
+    for register in passage.spent:
+        registers[register] = None
+    made = [registers.get(register) for register, _ in passage.stores]
+    made = slot.meet(slot).share("a part of a recording", made, operator.itemgetter(0))
+    registers.update(zip([register for register, _ in passage.stores], made))
+    return None

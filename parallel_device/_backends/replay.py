@@ -1,46 +1,17 @@
 """The routines that replay a recording, once or in a loop, as one step. They run on the workers."""
 
-import operator
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from .._compiler.recordings import Passage, Recording
-from .._program.program import Instruction, follow
+from .._compiler.recordings import Recording
 from .._program.types import Component
 from .._runtime.slot import Routine, Slot
-from .passages import run_passage
+from .scripts import EXIT, script_for
 from .slot import LocalSlot
 
-
-def _exit_unless(predicate: Component, *carried: Component) -> None:
-    """Marks where a loop's condition ends."""
-
-
-EXIT = Instruction(_exit_unless, (), {}, 0)
-
-
-def _registers(recording: Recording, inputs: list[Component]) -> list[Component]:
-    """It empties `inputs`, so that a write can reuse a buffer that nothing else holds."""
-    registers = [None] * recording.registers + inputs[::-1]
-    inputs.clear()
-    return registers
-
-
-def _advance(slot: LocalSlot, passage: Passage, registers: list[Component]) -> None:
-    slot.step.check_cancelled()
-    if not passage.is_led or slot.lead is None:
-        return run_passage(slot, passage, registers)
-    if slot.index == 0:
-        slot.lead.step = slot.step
-        run_passage(slot.lead, passage, registers)
-    for register in passage.spent:
-        registers[register] = None
-    made = [registers[register] for register, _ in passage.stores]
-    made = slot.meet(slot).share("a part of a recording", made, operator.itemgetter(0))
-    for (register, _), array in zip(passage.stores, made):
-        registers[register] = array
-    return None
+__all__ = ["EXIT", "Loop", "Replay"]
 
 
 @dataclass(eq=False)
@@ -62,10 +33,7 @@ class Replay(Routine):
         return results
 
     def _run(self, slot: LocalSlot, arrays: list[Component]) -> list[Component]:
-        registers = _registers(self.recording, arrays)
-        for passage in self.recording.passages:
-            _advance(slot, passage, registers)
-        return [registers[register] for register in self.recording.results]
+        return script_for(slot, self.recording)(slot, arrays)[1]
 
 
 @dataclass(eq=False)
@@ -83,40 +51,24 @@ class Loop(Replay):
     followed: tuple[int, ...] = ()
 
     def _run(self, slot: LocalSlot, arrays: list[Component]) -> list[Component]:
-        recording, count, turns = self.recording, len(self.moves), 0
+        count = len(self.moves)
+        script = script_for(slot, self.recording, count)
+        turns = itertools.count() if self.most_turns is None else range(self.most_turns)
+        if not self.followed:
+            return script(slot, arrays, turns)[1][:count]
         carried, fixed = arrays[:count], arrays[count:]
         arrays.clear()
         owners: list[int | None] = [place if place in self.followed else None for place in range(count)]
         left: dict[int | None, Component] = {}
-        while turns != self.most_turns:
+        for turn in turns:
             before = {place: carried[place] for place in self.followed if place not in self.written}
             carried += fixed
-            registers = _registers(recording, carried)
-            if (last := self._turn(slot, registers)) is not None:
-                carried = last
+            has_ended, carried = script(slot, carried, (turn,))
+            if has_ended:
                 break
-            carried = [registers[register] for register in recording.results]
-            if self.followed:
-                before.update(zip(self.written, carried[count:]))
-                left.update({owners[place]: before[place] for place in self.followed if place not in self.moves})
-                owners = [None if move is None else owners[move] for move in self.moves]
-            del carried[count:], registers, before
-            turns += 1
+            before.update(zip(self.written, carried[count:]))
+            left.update({owners[place]: before[place] for place in self.followed if place not in self.moves})
+            owners = [None if move is None else owners[move] for move in self.moves]
+            del carried[count:], before
         left.update(zip(owners, carried))
         return [*carried, *[left[place] for place in self.followed]]
-
-    def _turn(self, slot: LocalSlot, registers: list[Component]) -> list[Component] | None:
-        """The carried values, if the condition is false."""
-        for passage in self.recording.passages:
-            if (line := passage.program.lines[0]).instruction.function is not _exit_unless:
-                _advance(slot, passage, registers)
-                continue
-            slot.step.check_cancelled()
-            outer = {name: register for register, name in passage.reads}
-            predicate, *carried = [follow(registers[outer[name]], path, slot.index) for name, path in line.operands]
-            if not slot.to_host(predicate):
-                return carried
-            del predicate, carried
-            for register in passage.spent:
-                registers[register] = None
-        return None

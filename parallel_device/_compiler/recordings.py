@@ -8,11 +8,15 @@ from typing import NamedTuple
 
 from .._ops.record import Kind, op_of
 from .._program.program import Line, Program, excerpt
+from .._program.spec import Spec
 from .._program.types import Number
 from .._runtime.step import Site
+from .lower import SMALLEST
 
 LED = 2**18
 """Among ops on parts, an op on whole arrays of this many elements is made once, by the team, and not on each slot."""
+_SMALL_RUN = 32
+"""So many small lines in a row are worth a passage of their own, though that may cut a kernel in two."""
 
 
 class Facts(NamedTuple):
@@ -28,6 +32,8 @@ class Facts(NamedTuple):
     """The forms of its results follow from those of its operands."""
     is_harmless: bool
     """It cannot raise, warn or change anything."""
+    specs: tuple[Spec | None, ...]
+    """Of its operands that are not numbers, and then of its results."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +50,11 @@ class Passage:
     spent: tuple[int, ...]
     """The recording's registers that nothing reads afterwards."""
     is_led: bool
+
+    @property
+    def is_small(self) -> bool:
+        """Whether calling NumPy costs more than its arithmetic, so that kernels in tiles and the team gain nothing."""
+        return not self.is_led and all(each.size < SMALLEST for each in self.facts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,10 +107,14 @@ def _cuts(lines: Sequence[Line], facts: Sequence[Facts], is_whole: bool) -> list
         numbers = list(run)
         is_led = is_shared and max(facts[each].size for each in numbers) >= LED
         found += [(number, is_led) for number in numbers]
+    apart: set[int] = set()
+    for is_small, run in itertools.groupby(range(len(lines)), lambda each: facts[each].size < SMALLEST):
+        if is_small and len(numbers := list(run)) >= _SMALL_RUN:
+            apart.update(numbers)
 
     def key(entry: tuple[int, bool]) -> object:
         number, is_led = entry
-        return is_led, facts[number].errstate, None if facts[number].is_foretold else number
+        return is_led, number in apart, facts[number].errstate, None if facts[number].is_foretold else number
 
     runs = [list(run) for _, run in itertools.groupby(found, key)]
     return [([number for number, _ in run], run[0][1]) for run in runs]

@@ -28,6 +28,8 @@ from .._tensor.reference import Reference
 
 _LINE_COST, _PER_UNIT = 2000, 16
 """For guessing how long a replay takes: the elements that a line costs by itself, and those in a unit of its size."""
+_BRIEF = 2**18
+"""A replay of this size takes a millisecond or two, which is less than workers lose by taking turns at the GIL."""
 _EXACT = (np.where, np.copy, np.negative, np.absolute, np.maximum, np.minimum, identity)
 
 
@@ -41,6 +43,8 @@ class Finished(NamedTuple):
     can_fail: bool
     size: int
     on_retire: tuple[Any, ...]
+    is_small: bool
+    """It is brief, and no slot waits for another in it, so one thread can run it for each in turn."""
 
 
 def _is_harmless(entry: Entry) -> bool:
@@ -62,7 +66,8 @@ def _facts(entry: Entry, errstate: tuple[str, ...]) -> Facts:
     op = op_of(entry.instruction.function)
     is_told = op.infer is not None or bool(entry.instruction.targets) or op.kind is Kind.MAP
     is_foretold = entry.instruction.is_data and is_told and all(value.spec for value in entry.outputs)
-    return Facts(entry.name, entry.site, own, entry.is_whole, entry.size, is_foretold, _is_harmless(entry))
+    specs = tuple([value.spec for value in (*entry.inputs, *entry.outputs)])
+    return Facts(entry.name, entry.site, own, entry.is_whole, entry.size, is_foretold, _is_harmless(entry), specs)
 
 
 def _nested(instruction: Instruction) -> Instruction:
@@ -108,7 +113,9 @@ def finish(trace: Trace, inputs: Sequence[Value], results: Sequence[Value]) -> F
     functions = [entry.instruction.function for entry in trace.entries]
     is_function = any(isinstance(function, Routine) and function.is_function for function in functions)
     size = sum(entry.size + _LINE_COST for entry in trace.entries) // _PER_UNIT
-    return Finished(recording, constants, is_function, trace.can_fail, size, trace.on_retire)
+    is_plain = all(entry.instruction.is_data for entry in trace.entries)
+    is_small = is_plain and size <= _BRIEF and all(passage.is_small for passage in recording.passages)
+    return Finished(recording, constants, is_function, trace.can_fail, size, trace.on_retire, is_small)
 
 
 def dispatch(
@@ -128,6 +135,7 @@ def dispatch(
         values = [each.get() if isinstance(each, Reference) else each for each in inputs]
         op = Request(name, instruction, [*values, *finished.constants], specs, replicated)
         op.rebinds, op.on_retire, op.size = rebinds, (*finished.on_retire, *hooks), finished.size
+        op.small = finished.is_small
         op.is_builtin = finished.recording.is_whole and all(replicated)
         return device._dispatcher.dispatch(op)
 

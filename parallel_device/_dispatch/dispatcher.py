@@ -234,7 +234,7 @@ class Dispatcher:
         function = op.instruction.function
         is_routine, is_whole = isinstance(function, Routine), self.backend.runs_inline and op.is_whole(replicated)
         work = step, op.instruction, op.scalars
-        if op.small and not (self.in_flight or op.targets) and self.allows_quick and not step.is_doomed():
+        if op.small and not (self.in_flight or changes or op.targets) and self.allows_quick and not step.is_doomed():
             self._run_here(Batch([work], is_whole))
             return outputs
         if is_function := isinstance(function, Routine) and function.is_function:

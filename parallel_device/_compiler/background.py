@@ -17,6 +17,9 @@ _compiling = threading.RLock()
 """Held for a whole compilation, imports included. The target machine serves one at a time."""
 _queue: collections.deque[Order] = collections.deque()
 _is_exiting = threading.Event()
+_started = threading.Event()
+has_started = _started.is_set
+"""Whether anything has been asked for, so that importing the compiler is paid for or under way."""
 _held_for_fork = contextlib.ExitStack()
 
 
@@ -39,12 +42,14 @@ def _fill(order: Order) -> None:
 
 def compile_now(order: Order) -> None:
     """Give an order its code, if this process can have any."""
+    _started.set()
     locked(_compiling, _fill, order)
 
 
 def compile_later(order: Order) -> None:
     """`compile_now` on another thread."""
     if order.code is None:
+        _started.set()
         _queue.append(order)
         with contextlib.suppress(RuntimeError):  # The interpreter is exiting, or has no thread to spare.
             threading.Thread(target=_work, name="parallel_device compiler", daemon=True).start()

@@ -33,6 +33,8 @@ With 0, every kernel is compiled at first sight, and on the thread that launches
 HUGE = 2**29
 """One run of this many repays compiling by itself, importing the compiler included."""
 
+_FIRST = 8
+"""A process's first compilation imports the compiler, so all kernels together have to be this many times hotter."""
 _USUAL_NODES = 32
 """A longer kernel takes longer to compile, and has to be hotter in proportion."""
 
@@ -69,6 +71,8 @@ class Engine:
         self.team = Team(threads, self.allocate)
         self._alone = Team(1, self.allocate)
         self._crew: Crew | None = None
+        self._work = 0.0
+        """The element operations spent on all kernels."""
         self._lock = threading.RLock()
         self._heat: Callable[[Hashable], _Heat] = holds_kernels(functools.lru_cache(512)(lambda key: _Heat()))
 
@@ -208,9 +212,11 @@ class Engine:
     def is_hot(self, key: Hashable, work: float, nodes: int = 1) -> bool:
         """Count some element operations, and say whether what they are spent on has earned machine code."""
         heat = self._heat(key)
-        spent = heat.work
+        spent, length = heat.work, max(nodes / _USUAL_NODES, 1)
+        may_start = background.has_started() or self._work >= _FIRST * HOT
         heat.work += work
-        return self._compiles and (spent >= HOT * max(nodes / _USUAL_NODES, 1) or (work >= HUGE and spent >= 0))
+        self._work += work
+        return self._compiles and ((may_start and spent >= HOT * length) or (work >= HUGE * length and spent >= 0))
 
     def cool(self, key: Hashable, work: float) -> None:
         """It has to do this much more before it is hot again."""

@@ -87,31 +87,26 @@ def heat_numpy():
     return Entry(run)
 
 
-def heat_jax(is_sharded, donates):
-    """The same step, on one array or with the edge rows exchanged."""
-    jax, mesh, place = jax_mesh()
-    if is_sharded:
-        down = [(index, index + 1) for index in range(DEVICES - 1)]
+def _heat_by_update(jax, u, spare):
+    return jax.lax.dynamic_update_slice(spare, programs.heat_interior(u), (1, 1))
 
-        @partial(jax.shard_map, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
-        def step(u):
-            above, below = jax.lax.ppermute(u[-1:], "d", down), jax.lax.ppermute(u[:1], "d", [p[::-1] for p in down])
-            return u.at[:, 1:-1].set(programs.heat_interior(jax.numpy.concatenate([above, u, below])))
 
-        state = [place(programs.heat_data())]
-    else:
+def _heat_by_mask(jax, u, spare):
+    is_inside = jax.numpy.pad(jax.numpy.ones([length - 2 for length in u.shape], bool), 1)
+    return jax.numpy.where(is_inside, jax.numpy.pad(programs.heat_interior(u), 1), u)
 
-        def step(u):
-            return u.at[1:-1, 1:-1].set(programs.heat_interior(u))
 
-        state = [jax.device_put(np.pad(programs.heat_data(), [(1, 1), (0, 0)]))]
-    compiled = jax.jit(step, donate_argnums=0 if donates else ())
+def heat_jax(step):
+    """Two buffers take turns, and the spare one is donated, so no step allocates. It needs no halo."""
+    jax, _, _ = jax_mesh()
+    buffers = [jax.numpy.array(np.pad(programs.heat_data(), [(1, 1), (0, 0)])) for _ in range(2)]
+    compiled = jax.jit(partial(step, jax), donate_argnums=1, keep_unused=True)
 
     def run():
-        state[0] = compiled(state[0]).block_until_ready()
-        return state[0]
+        buffers[:] = compiled(*buffers).block_until_ready(), buffers[0]
+        return buffers[0]
 
-    return Entry(run, lambda u: np.array(u) if is_sharded else np.array(u)[1:-1])
+    return Entry(run, lambda u: np.array(u)[1:-1])
 
 
 def _change(params):
@@ -192,6 +187,15 @@ CASES = {
         lambda: _flat(kmeans_numpy().run()),
         1e-3,
     ),
-    "heat": Case("heat step, 2048 x 2048", {OURS: heat_ours, "NumPy": heat_numpy, "jax.jit": partial(heat_jax, False, False), "jit, donated": partial(heat_jax, False, True), "shard_map": partial(heat_jax, True, False), "sharded, donated": partial(heat_jax, True, True)}, lambda: heat_numpy().run()),
+    "heat": Case(
+        "heat step, 2048 x 2048",
+        {
+            OURS: heat_ours,
+            "NumPy": heat_numpy,
+            "jit, by update": partial(heat_jax, _heat_by_update),
+            "jit, by mask": partial(heat_jax, _heat_by_mask),
+        },
+        lambda: heat_numpy().run(),
+    ),
     "sgd": Case("SGD step on an MLP", {OURS: sgd_ours, "PyTorch": sgd_torch, "jax.jit": sgd_jax}, sgd_expected, 1e-3),
 }

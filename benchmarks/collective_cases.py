@@ -87,6 +87,28 @@ def heat_numpy():
     return Entry(run)
 
 
+def _heat_by_update(jax, u, spare):
+    return jax.lax.dynamic_update_slice(spare, programs.heat_interior(u), (1, 1))
+
+
+def _heat_by_mask(jax, u, spare):
+    is_inside = jax.numpy.pad(jax.numpy.ones([length - 2 for length in u.shape], bool), 1)
+    return jax.numpy.where(is_inside, jax.numpy.pad(programs.heat_interior(u), 1), u)
+
+
+def heat_jax(step):
+    """Two buffers take turns, and the spare one is donated, so no step allocates. It needs no halo."""
+    jax, _, _ = jax_mesh()
+    buffers = [jax.numpy.array(np.pad(programs.heat_data(), [(1, 1), (0, 0)])) for _ in range(2)]
+    compiled = jax.jit(partial(step, jax), donate_argnums=1, keep_unused=True)
+
+    def run():
+        buffers[:] = compiled(*buffers).block_until_ready(), buffers[0]
+        return buffers[0]
+
+    return Entry(run, lambda u: np.array(u)[1:-1])
+
+
 def _change(params):
     """The first step's update to the last two layers, over the learning rate."""
     return (_flat(programs.mlp_data()[0][2:]) - _flat(params[2:])) / RATE
@@ -165,6 +187,15 @@ CASES = {
         lambda: _flat(kmeans_numpy().run()),
         1e-3,
     ),
-    "heat": Case("heat step, 2048 x 2048", {OURS: heat_ours, "NumPy": heat_numpy}, lambda: heat_numpy().run()),
+    "heat": Case(
+        "heat step, 2048 x 2048",
+        {
+            OURS: heat_ours,
+            "NumPy": heat_numpy,
+            "jit, by update": partial(heat_jax, _heat_by_update),
+            "jit, by mask": partial(heat_jax, _heat_by_mask),
+        },
+        lambda: heat_numpy().run(),
+    ),
     "sgd": Case("SGD step on an MLP", {OURS: sgd_ours, "PyTorch": sgd_torch, "jax.jit": sgd_jax}, sgd_expected, 1e-3),
 }

@@ -43,9 +43,7 @@ def explain(error: BaseException, facts: Facts) -> None:
         add_note(error, f"Raised by {facts.name}, recorded at {facts.site[0]}:{facts.site[1]}")
 
 
-def run_line(
-    slot: LocalSlot, passage: Passage, number: int, registers: list[Component], dying: frozenset[int]
-) -> None:
+def run_line(slot: LocalSlot, passage: Passage, number: int, registers: list[Component], dying: frozenset[int]) -> None:
     line, slot.size = passage.program.lines[number], passage.facts[number].size
     try:
         if line.instruction.targets:

@@ -26,6 +26,10 @@ class Replay(Routine):
     def can_fail(self) -> bool:
         return self.may_raise
 
+    @property
+    def may_meet(self) -> bool:
+        return not self.recording.is_small
+
     def __call__(self, slot: Slot, arrays: list[Component]) -> Sequence[Component]:
         results = self._run(cast(LocalSlot, slot), arrays)
         if self.is_function and self.is_outermost:  # A peer whose loop goes on must not wait for this one.

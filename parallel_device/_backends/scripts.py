@@ -4,6 +4,7 @@ On NumPy's arrays, each line of a small passage is a statement. Any other passag
 A variable is deleted after its last use, so reference counts still tell which buffers may be written.
 """
 
+import collections
 import contextlib
 import functools
 import weakref
@@ -13,14 +14,14 @@ from types import CodeType
 import numpy as np
 
 from .._compiler.recordings import Facts, Passage, Recording
-from .._program.program import Instruction, excerpt
+from .._program.program import Instruction, Path, excerpt
 from .._program.types import Component
 from . import small_kernels
 from .cpu import CpuSlot
 from .passages import advance, explain, run_line
 from .run import with_lifetimes
 from .slot import LocalSlot
-from .spelling import Speller, Term, is_fresh
+from .spelling import Speller, Term, is_fresh, is_sure_view
 
 _PATIENCE, _PATIENCE_IN_LOOPS = 2, 1000
 """The calls, or turns, after which runs of small maps are compiled."""
@@ -55,6 +56,8 @@ class _Writer:
         self._fixed = set(inputs[carried:] if self._is_loop else ())
         self._private: dict[str, str] = {}
         """The variables whose memory nothing else can see, each with the flag that this depends on, if any."""
+        self._views: dict[tuple[int, Path], str] = {}
+        """The operands of this passage that are taken once."""
         self._say(f"{_listed(inputs)} = inputs; inputs.clear(); step = slot.step")
         results = list(map(_variable, recording.results))
         if carried is None:
@@ -62,6 +65,8 @@ class _Writer:
             self._say(f"return False, {_listed(results)}")
         else:
             self._loop(recording, inputs[:carried], results)
+        for dtype, holder in self.speller.holders.items():
+            self.source[1] += f"; {holder} = {self._name(np.empty)}((), {self._name(dtype)})"
 
     def _say(self, statement: str, facts: Facts | None = None) -> None:
         self.source.append(" " * self._depth + statement)
@@ -141,12 +146,26 @@ class _Writer:
         lasting = {name for each, name in passage.reads if each not in passage.spent or variables[name] in self._fixed}
         lasting |= {*program.kept, *passage.numbers}
         dying = [each - lasting for _, each in with_lifetimes(program, range(len(program.lines)))]
+        self._take_views(passage, variables)
         for run in small_kernels.runs_of(passage):
             if self._fuses and len(run) >= small_kernels.SHORTEST:
                 self._kernel(passage, run, variables, dying)
                 continue
             for number in run:
                 self._line(passage, number, variables, dying[number])
+        self._delete(self._views.values())
+
+    def _take_views(self, passage: Passage, variables: dict[int, str]) -> None:
+        """Those that are read several times, of inputs that it does not write."""
+        lines = passage.program.lines
+        written = {base for line in lines for base in line.bases}
+        uses = collections.Counter([operand for line in lines for operand in line.operands])
+        self._views = {}
+        for (register, path), count in uses.items():
+            if count > 1 and path and register < 0 and register not in written and is_sure_view(path):
+                self._views[register, path] = view = f"v{len(self._views)}"
+                self._say(f"{view} = {self.speller.operand(Term(variables[register], path))}")
+                self._expose([variables[register]])
 
     def _kernel(self, passage: Passage, run: range, variables: dict[int, str], dying: Sequence[frozenset[int]]) -> None:
         lines = passage.program.lines
@@ -170,20 +189,25 @@ class _Writer:
         reads = {register: variables[register] for register, _ in line.operands}
         seen = reads | {base: made[result] for base, result in zip(line.bases, line.results)}
         specs = [*facts.specs[: len(facts.specs) - len(made)], *[None] * len(line.operands)]
+        spare = {each for each in dying.difference(line.bases) if self._private.get(variables[each]) == ""}
         terms = [
-            Term(seen[each], path, spec, passage.numbers.get(each)) for (each, path), spec in zip(line.operands, specs)
+            Term(self._views[each, path], (), spec)
+            if (each, path) in self._views
+            else Term(seen[each], path, spec, passage.numbers.get(each), each in spare)
+            for (each, path), spec in zip(line.operands, specs)
         ]
+        self._expose(made.values())  # An earlier passage may have used these names.
+        result = Term(variables[line.results[-1]], (), facts.specs[-1])
         if instruction.targets and (statement := self.speller.statement(instruction, terms)):
             (base,) = line.bases
             self._take(reads[base], seen[base], base in dying)
             self._say(statement, facts)
             dying -= {base}
-        elif not instruction.targets and (expression := self.speller.expression(instruction, terms)):
-            (result,), spec = made.values(), facts.specs[-1]
-            self._say(f"{result} = {expression}", facts)
-            if is_fresh(instruction) and spec and all(spec.shapes):
-                self._private[result] = ""
-            elif not (is_fresh(instruction) or Term(result, (), spec).is_scalar):
+        elif not instruction.targets and (statement := self.speller.assignment(instruction, terms, result)):
+            self._say(statement, facts)
+            if is_fresh(instruction) and result.is_array:
+                self._private[result.variable] = ""
+            elif not (is_fresh(instruction) or result.is_scalar):
                 self._expose(reads.values())
         else:
             call = f"{self._name(run_line)}(slot, {self._name(passage)}, {number}, box, {self._name(dying)})"

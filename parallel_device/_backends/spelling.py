@@ -3,6 +3,7 @@
 Source holds only names that are made here. Every constant and function is an entry in the namespace that it runs in.
 """
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,24 +11,30 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._ops.call import Cast, Method, as_component, identity, scalar_power
-from .._ops.record import Kind, op_of
+from .._ops.record import Kind, functions_of, op_of
 from .._program.program import Instruction, Path, View
 from .._program.spec import Spec
 from .._program.template import Operand, fill, leaves_of
 from .._program.types import Args, DType, Function, Kwargs
 
-_SIGNS: dict[Function, str] = {
-    **{np.add: "+", np.subtract: "-", np.multiply: "*", np.divide: "/", np.floor_divide: "//", np.remainder: "%"},
-    **{np.left_shift: "<<", np.right_shift: ">>", np.bitwise_and: "&", np.bitwise_or: "|", np.bitwise_xor: "^"},
-    **{np.less: "<", np.less_equal: "<=", np.greater: ">", np.greater_equal: ">=", np.equal: "==", np.not_equal: "!="},
-    scalar_power: "**",
-}
+_SIGNS: dict[Function, str] = dict(
+    zip(
+        functions_of(
+            "add subtract multiply divide floor_divide remainder left_shift right_shift bitwise_and bitwise_or "
+            "bitwise_xor less less_equal greater greater_equal equal not_equal"
+        ),
+        "+ - * / // % << >> & | ^ < <= > >= == !=".split(),
+        strict=True,
+    )
+) | {scalar_power: "**"}
 _ON_ONE_FLOAT: dict[Function, str] = {np.negative: "-", np.absolute: "abs"}
 _METHODS: dict[Function, int] = {
     **dict.fromkeys([np.mean, np.var, np.std, np.argmin, np.argmax, np.cumsum, np.cumprod, np.argsort], 1),
     **{np.dot: 2, np.clip: 3},
 }
 """These only hand their arguments to the array's method, if there are so many."""
+_KEYWORD_OUT = (np.maximum, np.minimum)
+"""NumPy deprecates a third positional argument for these."""
 _COPY = Method("copy")
 _NUMBERS = (int, float, complex)
 _EXACT_INTEGERS = 2**53
@@ -41,13 +48,15 @@ class Term(NamedTuple):
     spec: Spec | None = None
     """Of what the path gives."""
     constant: Any = None
+    is_spare: bool = False
+    """Nothing else can see its memory, or will read it."""
 
     @property
     def dtype(self) -> DType | type | None:
         """The type, for a Python number that takes the dtype that it meets."""
         if self.constant is not None:
             return type(self.constant) if type(self.constant) in _NUMBERS else np.asarray(self.constant).dtype
-        return self.spec and self.spec.dtype
+        return self.spec.dtype if self.spec else None
 
     @property
     def is_scalar(self) -> bool:
@@ -63,6 +72,25 @@ class Term(NamedTuple):
 
 def _is_numpys(function: Function) -> bool:
     return isinstance(function, np.ufunc) and function.nout == 1 and getattr(np, function.__name__, None) is function
+
+
+def _is_elementwise(function: Function) -> bool:
+    return _is_numpys(function) and op_of(function).kind is Kind.MAP
+
+
+def _spare(ufunc: Function, terms: Sequence[Term], result: Term) -> str | None:
+    """An operand that can take the result, if the ufunc is exact and so has the same bits in place."""
+    spec = result.spec
+    if spec is None or not spec.row_major or spec.dtype.kind not in "biuf" or not op_of(ufunc).formula:
+        return None
+    if any(term.path and term.is_spare for term in terms) or any(math.prod(shape) < 2 for shape in spec.shapes):
+        return None
+    return next((term.variable for term in terms if term.is_spare and term.spec is spec), None)
+
+
+def is_sure_view(path: Path) -> bool:
+    """Whether it shares memory with its base in any layout."""
+    return all(view.function in (operator.getitem, np.transpose) for view in path)
 
 
 def is_fresh(instruction: Instruction) -> bool:
@@ -101,6 +129,8 @@ class Speller:
         self._index = index
         self.namespace: dict[str, Any] = {"__name__": __name__}
         self._names: dict[int, str] = {}
+        self.holders: dict[DType, str] = {}
+        """The variables that source expects to be 0-d arrays of its own, by dtype."""
 
     def name(self, value: object) -> str:
         """What source calls an object."""
@@ -138,27 +168,47 @@ class Speller:
         named = [f"{name}={self._filled(value, sources)}" for name, value in kwargs.items()]
         return [*[self._filled(arg, sources) for arg in args], *named]
 
-    def _mapped(self, function: Function, terms: Sequence[Term], out: Sequence[str] = ()) -> str | None:
-        """A ufunc or a power with no options."""
+    def _on_scalars(self, function: Function, terms: Sequence[Term]) -> str | None:
+        """An operator, which takes a tenth of the ufunc's time."""
         sources = list(map(self.operand, terms))
-        if not out and function in _SIGNS and all(term.is_scalar_of("biuf") for term in terms):
+        if function in _SIGNS and all(term.is_scalar_of("biuf") for term in terms):
             return f"{sources[0]} {_SIGNS[function]} {sources[1]}"
-        if not out and function in _ON_ONE_FLOAT and terms[0].is_scalar_of("f"):
+        if function in _ON_ONE_FLOAT and terms[0].is_scalar_of("f"):
             return f"{_ON_ONE_FLOAT[function]}({sources[0]})"
-        if not isinstance(function, np.ufunc) or function.signature or not _is_numpys(function):
-            return None
-        arrays = _converted(function, terms)
-        sources = [source if array is None else self.name(array) for source, array in zip(sources, arrays)]
-        return f"{self.name(function)}({', '.join([*sources, *[f'out={each}' for each in out]])})"
+        return None
 
-    def expression(self, instruction: Instruction, terms: Sequence[Term]) -> str | None:
-        """For the one result of a line. `None` if the slot has to apply it."""
-        function, args, kwargs = instruction.function, instruction.args, instruction.kwargs
+    def _mapped(self, ufunc: Any, terms: Sequence[Term], out: str | None, result: str = "") -> str:
+        """Statements that call an elementwise ufunc with no options."""
+        before, sources = "", list(map(self.operand, terms))
+        for place, (term, array) in enumerate(zip(terms, _converted(ufunc, terms))):
+            if array is not None:
+                sources[place] = self.name(array)
+            elif (
+                term.spec and term.is_scalar_of("biufc") and sum(not each.is_array for each in terms) < len(terms) == 2
+            ):
+                # Filling a 0-d array costs less than having NumPy make one.
+                holder = self.holders.setdefault(term.spec.dtype, f"z{len(self.holders)}")
+                before, sources[place] = f"{holder}[()] = {sources[place]}; ", holder
+        if out is not None:
+            sources.append(f"out={out}" if ufunc in _KEYWORD_OUT else out)
+        return f"{before}{result and f'{result} = '}{self.name(ufunc)}({', '.join(sources)})"
+
+    def assignment(self, instruction: Instruction, terms: Sequence[Term], result: Term) -> str | None:
+        """For a line with one result. `None` if the slot has to apply it."""
+        function, args = instruction.function, instruction.args
         if not instruction.is_data or instruction.results is not None:
             return None
+        given = [terms[arg.position] for arg in args if type(arg) is Operand]
+        is_plain = 0 < len(given) == len(args) and not instruction.kwargs
+        expression = self._on_scalars(function, given) if is_plain else None
+        if is_plain and not expression and _is_elementwise(function):
+            return self._mapped(function, given, _spare(function, given, result), result.variable)
+        expression = expression or self._expression(instruction, terms)
+        return expression and f"{result.variable} = {expression}"
+
+    def _expression(self, instruction: Instruction, terms: Sequence[Term]) -> str | None:
+        function, args, kwargs = instruction.function, instruction.args, instruction.kwargs
         op, given = op_of(function), [terms[arg.position] for arg in args if type(arg) is Operand]
-        if args and len(given) == len(args) and not kwargs and (mapped := self._mapped(function, given)):
-            return mapped
         sources = list(map(self.operand, terms))
         if function is identity and given and given[0].is_scalar_of("biufc"):
             return self.operand(given[0])
@@ -183,15 +233,17 @@ class Speller:
         """For a write whose base may be changed. `None` if the slot has to make it."""
         function, args, kwargs = instruction.function, instruction.args, instruction.kwargs
         target = terms[instruction.targets[0]]
-        is_surely_view = all(view.function in (operator.getitem, np.transpose) for view in target.path)
-        if not (instruction.is_data and len(instruction.targets) == 1 and is_surely_view):
+        if not (instruction.is_data and len(instruction.targets) == 1 and is_sure_view(target.path)):
             return None
         given = [terms[arg.position] for arg in args if type(arg) is Operand]
         if op_of(function).kind is Kind.MAP and len(given) == len(args) and kwargs.keys() == {"out"}:
             if isinstance(function, Cast):
                 return f"{self._assigned(target, given[0])} = {self.operand(given[0])}"
-            if mapped := self._mapped(function, given, [self.operand(target)]):
-                return mapped
+            if _is_elementwise(function) and target.path:  # Given one view twice, NumPy need not look for overlap.
+                given = [Term("view", (), each.spec) if each[:2] == target[:2] else each for each in given]
+                return f"view = {self.operand(target)}; {self._mapped(function, given, 'view')}; del view"
+            if _is_elementwise(function):
+                return self._mapped(function, given, target.variable)
         return f"{self.name(function)}({', '.join(self._arguments(args, kwargs, list(map(self.operand, terms))))})"
 
     def _assigned(self, target: Term, value: Term) -> str:

@@ -1,5 +1,6 @@
 """Recordings: whole programs that are kept to be run again, tidied and cut into passages. All of it is pure."""
 
+import functools
 import itertools
 import uuid
 from collections.abc import Hashable, Sequence
@@ -66,6 +67,12 @@ class Recording:
     results: tuple[int, ...]
     is_whole: bool
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @functools.cached_property
+    def is_small(self) -> bool:
+        """It is all small, built-in ops, so no slot waits for another, and one thread can run it for each in turn."""
+        lines = [line for passage in self.passages for line in passage.program.lines]
+        return all(line.instruction.is_data for line in lines) and all(each.is_small for each in self.passages)
 
 
 def _shared(program: Program, facts: Sequence[Facts], results: Sequence[int]) -> tuple[list[Line], list[int], set[int]]:

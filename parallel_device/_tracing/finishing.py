@@ -43,8 +43,6 @@ class Finished(NamedTuple):
     can_fail: bool
     size: int
     on_retire: tuple[Any, ...]
-    is_small: bool
-    """It is brief, and no slot waits for another in it, so one thread can run it for each in turn."""
 
 
 def _is_harmless(entry: Entry) -> bool:
@@ -113,9 +111,7 @@ def finish(trace: Trace, inputs: Sequence[Value], results: Sequence[Value]) -> F
     functions = [entry.instruction.function for entry in trace.entries]
     is_function = any(isinstance(function, Routine) and function.is_function for function in functions)
     size = sum(entry.size + _LINE_COST for entry in trace.entries) // _PER_UNIT
-    is_plain = all(entry.instruction.is_data for entry in trace.entries)
-    is_small = is_plain and size <= _BRIEF and all(passage.is_small for passage in recording.passages)
-    return Finished(recording, constants, is_function, trace.can_fail, size, trace.on_retire, is_small)
+    return Finished(recording, constants, is_function, trace.can_fail, size, trace.on_retire)
 
 
 def dispatch(
@@ -135,7 +131,7 @@ def dispatch(
         values = [each.get() if isinstance(each, Reference) else each for each in inputs]
         op = Request(name, instruction, [*values, *finished.constants], specs, replicated)
         op.rebinds, op.on_retire, op.size = rebinds, (*finished.on_retire, *hooks), finished.size
-        op.small = finished.is_small
+        op.small = finished.size <= _BRIEF and finished.recording.is_small
         op.is_builtin = finished.recording.is_whole and all(replicated)
         return device._dispatcher.dispatch(op)
 

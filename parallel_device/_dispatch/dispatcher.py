@@ -232,7 +232,8 @@ class Dispatcher:
             hold_for_tapes(step)
 
         function = op.instruction.function
-        is_routine, is_whole = isinstance(function, Routine), self.backend.runs_inline and op.is_whole(replicated)
+        may_meet = isinstance(function, Routine) and function.may_meet
+        is_whole = self.backend.runs_inline and op.is_whole(replicated)
         work = step, op.instruction, op.scalars
         if op.small and not (self.in_flight or changes or op.targets) and self.allows_quick and not step.is_doomed():
             self._run_here(Batch([work], is_whole))
@@ -245,7 +246,7 @@ class Dispatcher:
         window = self._window
         if can_wait and op.small and window.work and not window.is_whole:
             is_whole = False  # Repeating a small op on each slot costs less than ending their window.
-        is_held = can_wait or (is_whole and not is_function) or (op.small and not is_routine)
+        is_held = can_wait or (is_whole and not is_function) or (op.small and not may_meet)
         self._enqueue(work, changes, is_whole, can_wait, is_held)
         return outputs
 

@@ -70,6 +70,11 @@ class Routine:
         """Whether it can raise on some data, floating-point errors aside."""
         return False
 
+    @property
+    def may_meet(self) -> bool:
+        """Whether one slot can wait for another in it, so that each needs a thread."""
+        return True
+
     def __call__(self, slot: Slot, arrays: list[Component]) -> Sequence[Component]:
         """From its operands to its results."""
         raise NotImplementedError

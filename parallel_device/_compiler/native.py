@@ -37,6 +37,7 @@ from .tiles import Partials, extent_of, reduce_tile, shared_tiles
 STREAMED_BYTES = 2**24
 """A kernel that touches this much evicts its own output, so it may as well skip the read that each store costs."""
 
+_STREAMED_ROW = 512
 _SHORT = 40
 """Rows of up to this many elements fill too few vectors to have a loop each."""
 _EXACT_INTEGERS = 2**53
@@ -181,6 +182,14 @@ def _can_compile(kernel: Kernel, node: Node) -> bool:
     return all(map(is_primitive, dtypes)) and (node.term or numpy_loop(node)) is not None
 
 
+def _is_huge(kernel: Kernel) -> bool:
+    """Whether it should stream. A stencil reads each array once, and its result is often read again at once."""
+    accesses = [*[load for load in kernel.loads if isinstance(load, Access)], *[each for _, each in kernel.outputs]]
+    touched = sum({each.register: each.dtype.itemsize for each in accesses if all(each.strides)}.values())
+    least = STREAMED_BYTES if len(kernel.lengths) == 1 else 3 * STREAMED_BYTES // 2
+    return touched * math.prod(kernel.shape) >= least and kernel.lengths[-1] >= _STREAMED_ROW
+
+
 class Binding(NamedTuple):
     """What every launch of one kernel passes alike."""
 
@@ -231,8 +240,6 @@ def bind(kernel: Kernel, threads: int, in_place: bool) -> Binding | None:
     strides += [access.strides for _, access in kernel.outputs]
     outputs = tuple([(node, _motion(access)) for node, access in kernel.outputs])
     reduced = kernel.reduction.node if kernel.reduction else None
-    moving = [dtype for dtype, motion in inputs if motion in (Motion.DENSE, Motion.STRIDED)]
-    touched = sum(dtype.itemsize for dtype in moving + [access.dtype for _, access in kernel.outputs])
     tiles = shared_tiles(kernel, threads, is_job)
     block = () if isinstance(kernel, Part) and kernel.is_sliver else _block(kernel.lengths, tiles)
     packing = tuple([_packing(each, block) for each in strides if block])
@@ -247,7 +254,7 @@ def bind(kernel: Kernel, threads: int, in_place: bool) -> Binding | None:
         np.array(strides, np.int64).tobytes(),
         np.array(tiles, np.int64),
         [] if reduced is None or sums else [math.prod(extent_of(tile)) for tile in tiles],
-        touched * math.prod(kernel.shape) >= STREAMED_BYTES,
+        _is_huge(kernel),
     )
 
 
@@ -270,7 +277,8 @@ def arguments(
     for array, offset in zip(outputs, binding.offsets):
         words.append(word_at(id(array) + DATA).value + offset)
     if binding.is_huge:
-        words[Header.STREAMS] = not any([address % ALIGNMENT for address in words[len(words) - len(outputs) :]])
+        unit = ALIGNMENT if binding.signature.loops == 1 else 8  # Rows find their own alignment.
+        words[Header.STREAMS] = not any([address % unit for address in words[len(words) - len(outputs) :]])
     try:
         return binding.pack(*words) + binding.strides
     except (struct.error, OverflowError, TypeError):  # A scalar does not fit its dtype.

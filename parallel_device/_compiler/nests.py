@@ -7,7 +7,7 @@ Short rows are packed into such buffers first, so that the vector loops run acro
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -19,6 +19,7 @@ from .lanes import Run, Step, stepping
 from .native import Header, Motion, Packing, Signature, numpy_loop
 from .packing import Rows, pack, unpack
 from .plan import BUFFER_BYTES, Plan, Value
+from .pool import ALIGNMENT
 
 _LEAF = 128
 """The longest run that NumPy's pairwise summation does not split."""
@@ -81,6 +82,18 @@ def _sum_leaf(out: ir.IRBuilder, values: ir.Value, length: ir.Value, kind: ir.Ty
     with out.if_then(out.icmp_signed("<", whole, length)), counting(out, whole, length) as index:
         out.store(out.fadd(out.load(total), read(out, values, index, kind)), total)
     return out.load(total)
+
+
+@contextlib.contextmanager
+def _aligned_parts(out: ir.IRBuilder, run: Run, length: ir.Value, streams: ir.Value) -> Iterator[tuple[ir.Value, ...]]:
+    """A loop over a run's start and its aligned rest: the first element of each, its length, and whether it streams."""
+    gap = out.udiv(out.and_(out.neg(out.ptrtoint(run.start, WORD)), WORD(ALIGNMENT - 1)), WORD(run.dtype.itemsize))
+    head = out.select(streams, least(out, gap, length), WORD(0))
+    with counting(out, WORD(0), WORD(2)) as part:
+        is_rest = out.trunc(part, ir.IntType(1))
+        count = out.select(is_rest, out.sub(length, head), head)
+        with out.if_then(out.icmp_signed(">", count, WORD(0))):
+            yield out.select(is_rest, head, WORD(0)), count, out.and_(streams, is_rest)
 
 
 class _Store(NamedTuple):
@@ -227,15 +240,24 @@ class _Writer:
             if plan.is_flat or (isinstance(key, int) and key not in arrays):
                 return run
             step = arrays[key][1][-2] if isinstance(key, int) else out.mul(columns, WORD(run.dtype.itemsize))
-            return run._replace(start=advance(out, run.start, out.mul(row, step)))
+            start = advance(out, run.start, out.mul(row, step))
+            if skipped is not None:
+                start = advance(out, start, out.mul(skipped, run.stride or WORD(run.dtype.itemsize)))
+            return run._replace(start=start)
+
+        skipped = None
 
         for number in range(plan.nests):
-            with counting(out, WORD(0), WORD(1) if plan.is_flat else rows) as row:
+            with counting(out, WORD(0), WORD(1) if plan.is_flat else rows) as row, contextlib.ExitStack() as parts:
+                count = length if plan.is_flat else columns
+                if streams is not None and plan.streams_rows:
+                    target = run_of(len(plan.arrays) - 1)
+                    skipped, count, streams = parts.enter_context(_aligned_parts(out, target, columns, streams))
                 stores = [_Store(value, run_of(key)) for value, key in self._stores(number)]
                 if (node := self._signature.reduced) is not None and plan.first_seen(node) == number:
                     run = Run(reduced, plan.nodes[node].dtype, None, self._signature.sums)
                     stores.append(_Store((node, run.dtype), in_row(run, None)))
-                _Nest(out, plan, number, run_of).write(length if plan.is_flat else columns, stores, digest, streams)
+                _Nest(out, plan, number, run_of).write(count, stores, digest, streams)
             for call in [call for call in plan.calls if plan.nest_of[call] == number]:
                 values = zip((*plan.nodes[call].args, call), plan.nodes[call].loop)
                 keys = [~value[0] if plan.is_passed_directly(*value) else value for value in values]

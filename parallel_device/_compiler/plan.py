@@ -34,8 +34,10 @@ class Plan:
         self.is_flat = signature.loops == 1 or bool(signature.block)
         """Whether one run of each nest covers a chunk."""
         self.packed = [place for place, how in enumerate(signature.packing) if how is not Packing.FLAT]
+        self.streams_rows = not (self.is_flat or self.calls) and len(signature.outputs) == 1
+        """If it streams, the start of each row is written as usual, as far as an aligned address."""
         self.can_stream = (
-            signature.loops == 1
+            (signature.loops == 1 or self.streams_rows)
             and signature.reduced is None
             and signature.updated is None
             and {motion for _, motion in signature.outputs} == {Motion.DENSE}

@@ -33,11 +33,19 @@ _METHODS: dict[Function, int] = {
     **{np.dot: 2, np.clip: 3},
 }
 """These only hand their arguments to the array's method, if there are so many."""
+_SEARCHES: dict[Function | None, tuple[str, str]] = {
+    np.maximum: ("argmax", "biuf"),
+    np.minimum: ("argmin", "biuf"),
+    np.logical_or: ("argmax", "b"),
+    np.logical_and: ("argmin", "b"),
+}
+"""The folds that give one of their entries: the method that finds it, and the kinds of dtype that it does so for."""
 _KEYWORD_OUT = (np.maximum, np.minimum)
 """NumPy deprecates a third positional argument for these."""
 _COPY = Method("copy")
 _NUMBERS = (int, float, complex)
 _EXACT_INTEGERS = 2**53
+_LONGEST_SEARCH = 2**10
 
 
 class Term(NamedTuple):
@@ -204,7 +212,22 @@ class Speller:
         if is_plain and not expression and _is_elementwise(function):
             return self._mapped(function, given, _spare(function, given, result), result.variable)
         expression = expression or self._expression(instruction, terms)
+        if expression and (searched := self._searched(instruction, given, result, expression)):
+            return searched
         return expression and f"{result.variable} = {expression}"
+
+    def _searched(self, instruction: Instruction, given: Sequence[Term], result: Term, fold: str) -> str | None:
+        """A fold of a whole array as a search, which starts in a quarter of the time."""
+        method, kinds = _SEARCHES.get(op_of(instruction.function).fold, ("", ""))
+        is_plain = len(given) == len(instruction.args) == 1 and instruction.kwargs.keys() <= {"axis", "keepdims"}
+        if not (is_plain and result.is_scalar and (spec := given[0].spec) and spec.dtype.kind in kinds):
+            return None
+        if not (given[0].is_array and all(map(math.prod, spec.shapes)) and spec.size <= _LONGEST_SEARCH):
+            return None
+        flat, found = self.operand(given[0]) + ".ravel()" * any(len(each) != 1 for each in spec.shapes), result.variable
+        search = f"view = {flat}; {found} = view[view.{method}()]; del view"
+        # Only the fold knows which zero or NaN it picks.
+        return f"{search}; {found} = {found} if abs({found}) > 0 else {fold}" if spec.dtype.kind == "f" else search
 
     def _expression(self, instruction: Instruction, terms: Sequence[Term]) -> str | None:
         function, args, kwargs = instruction.function, instruction.args, instruction.kwargs

@@ -130,6 +130,19 @@ def test_a_long_run_of_maps_is_compiled_by_the_fourth_call(dev, monkeypatch):
     assert launches
 
 
+@pytest.mark.parametrize("dtype", ["f8", "f2", ">f4", "i1", "?"])
+def test_extrema_are_numpys_with_zeros_and_nans(dev, dtype):
+    def program(x):
+        return x.max(), x.min(), x[::-2].max(axis=0), x.reshape(4, 5).T.min(), (x > 0).any(), (x > 0).all(), x.any()
+
+    traced, rng = pdev.function(program), np.random.default_rng(2)
+    pools = [[0.0, -0.0], [0.0, -0.0, -1], [1, 2, -3], [1, 5]] + [[np.nan, -np.nan, 1, np.inf]] * ("f" in dtype)
+    for pool in pools * 3:
+        values = rng.choice(pool, 20).astype(dtype)
+        for result, expected in zip(traced(dev.replicate(values)), program(values), strict=True):
+            assert_same(result, expected)
+
+
 def heard(function, *args):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -251,3 +251,24 @@ def test_a_recording_that_has_run_can_be_pickled(dev, monkeypatch):
     for _ in range(2):
         assert_same(traced(dev.replicate(MATRIX[0]), dev.replicate(MATRIX))[1], scalars(MATRIX[0], MATRIX)[1])
     assert [copy.name for _, copy in seen] == [seen[0][0].name] * 2
+
+
+class Plain(pdev.Device):
+    """Another package's device, whose passages are not spelled out."""
+
+    name = "plain"
+
+    def to_device(self, array):
+        return np.array(array)
+
+    to_host = to_device
+
+
+@pytest.mark.parametrize("body", [in_place, swapped])
+def test_other_devices_run_the_same_recordings(body):
+    state = 0, MATRIX[0].copy(), MATRIX[1].copy()
+    with pdev.ParallelDevice([Plain(), Plain()]) as dev:
+        start = 0, *[dev.pack([each, each]) for each in state[1:]]
+        got = pdev.function(body)(pdev.while_loop(lambda state: state[0] < 2, body, start))
+        for result, expected in zip(got, body(body(body(state))), strict=True):
+            assert_same(dev.unpack(result)[1], expected)

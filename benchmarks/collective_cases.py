@@ -114,34 +114,41 @@ def _change(params):
     return (_flat(programs.mlp_data()[0][2:]) - _flat(params[2:])) / RATE
 
 
-def sgd_expected():
-    (w1, b1, w2, b2), x, onehot = programs.mlp_data()
+def sgd_expected(batch):
+    (w1, b1, w2, b2), x, onehot = programs.mlp_data(batch)
     hidden = np.tanh(x @ w1 + b1)
     weights = np.exp(hidden @ w2 + b2)
     slope = weights / weights.sum(axis=1, keepdims=True) - onehot
     return _flat([hidden.T @ slope, slope.sum(axis=0)])
 
 
-def sgd_ours():
+def sgd_ours(batch, traced, split):
     pdev, dev = our_device()
-    params, x, onehot = programs.mlp_data()
-    params, x, onehot = [pdev.Variable(dev.replicate(each)) for each in params], dev.shard(x), dev.shard(onehot)
+    params, x, onehot = programs.mlp_data(batch)
+    params = [pdev.Variable(dev.replicate(each)) for each in params]
+    x, onehot = (dev.shard if split else dev.replicate)((x, onehot))
+
+    def step(x, onehot):
+        with pdev.GradientTape() as tape:
+            loss = programs.mlp_loss_sum(np, params, x, onehot)
+            loss = pdev.all_reduce(loss) if split else loss
+        pdev.assign(params, [each - RATE * grad for each, grad in zip(params, tape.gradient(loss, params))])
+
+    step = pdev.function(step) if traced else step
 
     def run():
-        with pdev.GradientTape() as tape:
-            loss = pdev.all_reduce(programs.mlp_loss_sum(np, params, x, onehot))
-        pdev.assign(params, [each - RATE * grad for each, grad in zip(params, tape.gradient(loss, params))])
+        step(x, onehot)
         dev.wait()
         return params
 
     return Entry(run, _change)
 
 
-def sgd_torch():
+def sgd_torch(batch):
     import torch
 
     torch.set_num_threads(DEVICES)
-    params, x, onehot = programs.mlp_data()
+    params, x, onehot = programs.mlp_data(batch)
     params, x, onehot = (
         [torch.tensor(each, requires_grad=True) for each in params],
         torch.tensor(x),
@@ -158,10 +165,13 @@ def sgd_torch():
     return Entry(run, lambda params: _change([each.detach().numpy() for each in params]))
 
 
-def sgd_jax():
+def sgd_jax(batch, split):
     jax, _, place = jax_mesh(x64=False)
-    params, x, onehot = programs.mlp_data()
-    params, x, onehot = [place(each, False) for each in params], place(x), place(onehot)
+    params, x, onehot = programs.mlp_data(batch)
+    if split:
+        params, x, onehot = [place(each, False) for each in params], place(x), place(onehot)
+    else:  # On one device, whose threads divide each op. Replicas would each do all the work.
+        params, x, onehot = jax.device_put((params, x, onehot), jax.devices()[0])
 
     @partial(jax.jit, donate_argnums=0)
     def step(params, x, onehot):
@@ -173,6 +183,18 @@ def sgd_jax():
         return params
 
     return Entry(run, _change)
+
+
+def _sgd_case(batch, traced):
+    contenders = {
+        OURS: partial(sgd_ours, batch, traced, split=True),
+        "replicated": partial(sgd_ours, batch, traced, split=False),
+        "PyTorch": partial(sgd_torch, batch),
+        "jax.jit": partial(sgd_jax, batch, split=True),
+        "jax.jit, whole": partial(sgd_jax, batch, split=False),
+    }
+    title = f"SGD step on an MLP, batch of {batch}{', traced' if traced else ''}"
+    return Case(title, contenders, partial(sgd_expected, batch), 1e-3)
 
 
 CASES = {
@@ -197,5 +219,7 @@ CASES = {
         },
         lambda: heat_numpy().run(),
     ),
-    "sgd": Case("SGD step on an MLP", {OURS: sgd_ours, "PyTorch": sgd_torch, "jax.jit": sgd_jax}, sgd_expected, 1e-3),
+    "sgd": _sgd_case(2048, traced=False),
+    "sgd-traced": _sgd_case(2048, traced=True),
+    "sgd-64": _sgd_case(64, traced=True),
 }

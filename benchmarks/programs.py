@@ -64,9 +64,9 @@ def heat_data():
     return np.random.default_rng(0).random((2048, 2048))
 
 
-def mlp_data():
+def mlp_data(batch=2048):
     rng = np.random.default_rng(0)
     shapes = [(784, 256), (256,), (256, 10), (10,)]
     params = [0.03 * rng.standard_normal(shape, dtype=np.float32) for shape in shapes]
-    onehot = np.eye(10, dtype=np.float32)[rng.integers(10, size=2048)]
-    return params, rng.random((2048, 784), dtype=np.float32), onehot
+    onehot = np.eye(10, dtype=np.float32)[rng.integers(10, size=batch)]
+    return params, rng.random((batch, 784), dtype=np.float32), onehot

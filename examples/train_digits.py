@@ -40,22 +40,25 @@ def first_state(dev):
     return {"params": variables(1), "mean": variables(0), "square": variables(0), "steps": 0, "rng": rng, "losses": []}
 
 
-def adam_step(state, grads):
-    state["steps"] += 1
-    rate = RATE * (1 - 0.999 ** state["steps"]) ** 0.5 / (1 - 0.9 ** state["steps"])
-    mean = {name: 0.9 * state["mean"][name] + 0.1 * grad for name, grad in grads.items()}
-    square = {name: 0.999 * state["square"][name] + 0.001 * grad * grad for name, grad in grads.items()}
-    params = {name: state["params"][name] - rate * mean[name] / (np.sqrt(square[name]) + 1e-8) for name in grads}
-    pdev.assign([state["params"], state["mean"], state["square"]], [params, mean, square])
+def train_step(params, mean, square, x, onehot, count, rate):
+    """One step of Adam, on the variables in `params`, `mean` and `square`."""
+    loss, grads = pdev.value_and_grad(loss_of)(params, x, onehot, count)
+    new_mean = {name: 0.9 * mean[name] + 0.1 * grad for name, grad in grads.items()}
+    new_square = {name: 0.999 * square[name] + 0.001 * grad * grad for name, grad in grads.items()}
+    new_params = {name: params[name] - rate * new_mean[name] / (np.sqrt(new_square[name]) + 1e-8) for name in grads}
+    pdev.assign([params, mean, square], [new_params, new_mean, new_square])
+    return loss
 
 
-def train_epoch(dev, state, x, labels):
+def train_epoch(dev, step, state, x, labels):
     order, total = state["rng"].permutation(len(x)), 0.0
     for start in range(0, len(x), BATCH):
         rows = order[start : start + BATCH]
         batch = dev.shard((x[rows], np.eye(10)[labels[rows]]))
-        loss, grads = pdev.value_and_grad(loss_of)(state["params"], *batch, len(rows))
-        adam_step(state, grads)
+        state["steps"] += 1
+        # An array is an input of the recording. Each new value of a Python number would be recorded anew.
+        rate = np.array(RATE * (1 - 0.999 ** state["steps"]) ** 0.5 / (1 - 0.9 ** state["steps"]))
+        loss = step(state["params"], state["mean"], state["square"], *batch, len(rows), rate)
         total = total + loss * len(rows)
     state["losses"].append(float(total) / len(x))
 
@@ -78,9 +81,10 @@ def main():
             state = pdev.load(args.checkpoint, dev) if args.resume else first_state(dev)
         except (OSError, pdev.CheckpointError) as error:
             sys.exit(f"Cannot resume: {error}")
+        step = pdev.function(train_step)  # Recorded once for each size of batch, and then replayed as one op.
         done = len(state["losses"])
         for _ in (bar := trange(done, args.epochs, initial=done, total=args.epochs, unit="epoch")):
-            train_epoch(dev, state, x, labels)
+            train_epoch(dev, step, state, x, labels)
             pdev.save(args.checkpoint, state)
             bar.set_postfix(loss=f"{state['losses'][-1]:.4f}")
         is_right = logits_of(state["params"], dev.shard(test_x)).argmax(axis=1) == dev.shard(test_labels)

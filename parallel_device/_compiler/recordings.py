@@ -14,7 +14,7 @@ from .._program.types import Number
 from .._runtime.step import Site
 from .lower import SMALLEST
 
-LED = 2**18
+LED = 2**16
 """Among ops on parts, an op on whole arrays of this many elements is made once, by the team, and not on each slot."""
 _SMALL_RUN = 32
 """So many small lines in a row are worth a passage of their own, though that may cut a kernel in two."""
@@ -121,7 +121,15 @@ def _cuts(lines: Sequence[Line], facts: Sequence[Facts], is_whole: bool) -> list
 
     def key(entry: tuple[int, bool]) -> object:
         number, is_led = entry
-        return is_led, number in apart, facts[number].errstate, None if facts[number].is_foretold else number
+        # A product ends any kernel, so cutting at a large one costs no fusion, and frees the small lines around it.
+        is_product = op_of(lines[number].instruction.function).kind is Kind.PRODUCT and facts[number].size >= SMALLEST
+        return (
+            is_led,
+            number in apart,
+            is_product,
+            facts[number].errstate,
+            None if facts[number].is_foretold else number,
+        )
 
     runs = [list(run) for _, run in itertools.groupby(found, key)]
     return [([number for number, _ in run], run[0][1]) for run in runs]

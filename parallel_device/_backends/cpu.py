@@ -4,6 +4,7 @@ A batch of whole arrays is run once, by the *leader*: whichever thread holds the
 It has the team to itself. Other batches are run by each slot's worker, or by the leader for one slot after another.
 """
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -25,6 +26,7 @@ from .._program.spec import Spec
 from .._program.template import fill
 from .._program.types import Args, Array, Component, Function, Kwargs
 from .._runtime.batch import Batch
+from .._runtime.blas import blas_limit
 from .._runtime.device import Device
 from .._runtime.exceptions import caught
 from .._runtime.slot import Routine, Slot, current
@@ -180,18 +182,42 @@ class CpuBackend(LocalBackend):
             step.fail(0, error)
 
     def lend_lead(self, batch: Batch) -> Callable[[], None]:
-        steps, runs = batch.steps(), self._runs(batch, BaseException)
+        steps, function = batch.steps(), batch.work[0][1].function
+        if isinstance(function, Routine) and function.can_be_led and not batch.is_whole:
+            runs: list[Callable[[], object]] = [partial(self._run_together, steps[0], function)]
+        else:
+            runs = [partial(run.run, _unheard) for run in self._runs(batch, BaseException)]
         for step in steps:
             step.is_led, step.reports_due = True, 1
         self.threads[0].execution_mutex.acquire()
         return partial(self._run_led, steps, runs)
 
-    def _run_led(self, steps: list[Step], runs: list[Run]) -> None:
+    def _run_together(self, step: Step, routine: Routine) -> None:
+        """Run a routine for all the slots, whose inputs are finished."""
+
+        def run() -> None:
+            arrays = [[slot.fetch(cell, path) for cell, path in step.inputs] for slot in self.slots]
+            for cell, _ in step.inputs:
+                if not cell.is_needed_after(step.id):  # A write may then reuse its buffers.
+                    cell.parts, cell.deferred = [None] * len(self.slots), None
+            for slot in self.slots:
+                slot.step = step
+            with blas_limit(self._blas_threads) if len(self.slots) > 1 else contextlib.nullcontext():
+                results = routine.together(self._lead[0], step, arrays)
+            for cell, parts in zip(step.outputs, zip(*results)):
+                cell.parts[:] = parts
+
+        if step.is_doomed():
+            step.abort()
+        elif (error := caught(Exception, step.context.copy().run, run)) is not None:
+            step.fail(0, error)
+
+    def _run_led(self, steps: list[Step], runs: list[Callable[[], object]]) -> None:
         began, outer = time.perf_counter(), current.slot
         try:
             current.slot = self._lead[0]  # A callback or finaliser that waits for the device would wait for itself.
             while runs:
-                runs.pop(0).run(_unheard)
+                runs.pop(0)()
         except BaseException as error:  # From a signal's handler.
             for step in steps:
                 step.fail(0, CancelledError(f"{step.name} was interrupted by {error!r}"))

@@ -7,7 +7,7 @@ memory, and otherwise by sending each device only its pieces.
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,10 +26,12 @@ from .._runtime.slot import Routine, Slot, label
 from .._runtime.step import Step
 from .cpu import CpuSlot
 from .nested import NestedSlot
+from .slot import LocalSlot
 
 SMALL_BYTES = 2**16
 """A component up to this size travels with the first rendezvous."""
-
+_DIVIDED_BYTES = 2**20
+"""With less than this from all the slots, a leader does not call its team."""
 
 T = TypeVar("T")
 Everyone = list[tuple[str, list[T]]]
@@ -62,6 +64,10 @@ class _Leaf:
     unfinished: bool = True
 
 
+def _native(array: Component) -> Component:
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
 def _finished(array: Component) -> Component:
     """A NumPy result as the host expects it: dense in C order, or a scalar."""
     return np.ascontiguousarray(array) if array.ndim else array[()]
@@ -80,9 +86,13 @@ class Exchange(Routine):
     """What a worker calls for a collective: `run` on the step's inputs."""
 
     collective: Collective
+    can_be_led = True
 
     def __call__(self, slot: Slot, arrays: list[Component]) -> Sequence[Component]:
         return run(self.collective, slot, arrays)
+
+    def together(self, lead: LocalSlot, step: Step, arrays: list[list[Component]]) -> Sequence[Sequence[Component]]:
+        return run_together(self.collective, lead, arrays)
 
     def at_once(self, step: Step) -> None:
         """Set every device's results for small NumPy inputs that are known to fit, with no rendezvous."""
@@ -102,7 +112,7 @@ def run(
     group, tag = slot.meet(slot), str(collective)
     is_numpy = all(isinstance(peer, CpuSlot) for peer in slot.slots)
     in_place = is_numpy and isinstance(group, LocalGroup)
-    arrays = [array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("=")) for array in arrays]
+    arrays = list(map(_native, arrays))
     is_nested = all(isinstance(peer, NestedSlot) for peer in slot.slots)
     # Tensors can stand in for arrays only where one shape describes each of them.
     if is_nested and group.share(tag, any(len(set(array.shapes)) > 1 for array in arrays), any):
@@ -134,6 +144,29 @@ def run(
             if leaf.results is not None or (not in_place and collective.passes_on):
                 results[position] = results[position].copy()
     return results
+
+
+def run_together(collective: Collective, lead: LocalSlot, arrays: list[list[Component]]) -> list[list[Component]]:
+    """Each CPU slot's results from each one's leaves, with no rendezvous. The caller leads the team."""
+
+    def offer(index: int) -> tuple[str, list[_Offer]]:
+        return "", [_Offer(each.shape, each.dtype, collective.prepare(each)) for each in map(_native, arrays[index])]
+
+    def finish(index: int) -> list[Component]:
+        slot = lead.slots[index]
+        return [
+            leaf.results[index]
+            if leaf.results is not None and not leaf.unfinished
+            else _finished(_read_peers(collective, slot, leaf, private=False))
+            for leaf in leaves
+        ]
+
+    def on_each(task: Callable[[int], T], is_long: bool) -> list[T]:
+        return lead.engine.team.map(task, len(arrays)) if is_long else list(map(task, range(len(arrays))))
+
+    is_large = sum([each.nbytes for own in arrays for each in own]) >= _DIVIDED_BYTES
+    leaves = _agree(collective, lead, on_each(offer, is_large and collective.reduces_first), in_place=True)
+    return on_each(finish, is_large)
 
 
 def _run_nested(collective: Collective, slot: Slot, tensors: list[Component], structure: str) -> list[Component]:

@@ -247,6 +247,7 @@ class Dispatcher:
         if can_wait and op.small and window.work and not window.is_whole:
             is_whole = False  # Repeating a small op on each slot costs less than ending their window.
         is_held = can_wait or (is_whole and not is_function) or (op.small and not may_meet)
+        is_held |= isinstance(function, Routine) and function.can_be_led and self.allows_quick and step.outlines is None
         self._enqueue(work, changes, is_whole, can_wait, is_held)
         return outputs
 

@@ -64,6 +64,8 @@ class Routine:
 
     is_function = False
     """It runs a user's code, which may take any time."""
+    can_be_led = False
+    """One thread can run it for all the CPU slots, through `together`."""
 
     @property
     def can_fail(self) -> bool:
@@ -77,6 +79,10 @@ class Routine:
 
     def __call__(self, slot: Slot, arrays: list[Component]) -> Sequence[Component]:
         """From its operands to its results."""
+        raise NotImplementedError
+
+    def together(self, lead: Any, step: Step, arrays: list[list[Component]]) -> Sequence[Sequence[Component]]:
+        """From each slot's operands to each slot's results. They are void if it aborts the step."""
         raise NotImplementedError
 
 

@@ -8,6 +8,8 @@ from typing import cast
 from .._compiler.recordings import Recording
 from .._program.types import Component
 from .._runtime.slot import Routine, Slot
+from .._runtime.step import Step
+from .lockstep import lockstep_for, suits
 from .scripts import EXIT, script_for
 from .slot import LocalSlot
 
@@ -26,11 +28,20 @@ class Replay(Routine):
     def can_fail(self) -> bool:
         return self.may_raise
 
+    def __post_init__(self) -> None:
+        self.can_be_led = self.may_meet and not self.is_function and suits(self.recording)
+
+    def together(self, lead: LocalSlot, step: Step, arrays: list[list[Component]]) -> Sequence[Sequence[Component]]:
+        return lockstep_for(self.recording).run(lead, step, arrays)
+
     @property
     def may_meet(self) -> bool:
         return not self.recording.is_small
 
     def __call__(self, slot: Slot, arrays: list[Component]) -> Sequence[Component]:
+        lead = cast(LocalSlot, slot).lead
+        if self.can_be_led and lead is not None and (lockstep := lockstep_for(self.recording)).is_worth_joining:
+            return lockstep.join(slot, lead, arrays)
         results = self._run(cast(LocalSlot, slot), arrays)
         if self.is_function and self.is_outermost:  # A peer whose loop goes on must not wait for this one.
             slot.meet(slot).leave()

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._dispatch import tracing
 from ..._tensor.functions import astype
 from ..._tensor.handle import Handle
 
@@ -31,6 +32,9 @@ class _Classifier(abc.ABCMeta):
         if len(args) == 1 and isinstance(tensor := args[0], Handle) and own is not np.ndarray:
             if any(tensor._spec().shapes):  # NumPy converts an array, and returns it if it has the dtype.
                 return astype(tensor, own, copy=False)
+            if tracing.current() is not None:
+                converted: Any = astype(tensor, own)
+                return converted[()]
             return own(tensor._on_host(f"np.{own.__name__}()"))
         return own(*args, **kwargs)
 

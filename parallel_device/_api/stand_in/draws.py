@@ -1,4 +1,4 @@
-"""NumPy's random numbers, as tensors. Every draw is made on the host by NumPy, through `draw`."""
+"""NumPy's random numbers, as tensors. NumPy makes every draw: on the host, or in a replay if it was recorded."""
 
 import functools
 import re
@@ -7,12 +7,25 @@ from typing import Any
 
 import numpy as np
 
+from ..._dispatch import tracing
 from ..._program.types import Args, Function, Kwargs
 from ..._tensor.handle import Handle
 from ..._tensor.writes import assign
 from .crossing import is_plain, placed, plainly, to_host
+from .recorded_draws import record_draw
+from .streams import Watched, bits_of, catch_up
 
-_NOT_DRAWS = frozenset("bit_generator spawn get_state set_state get_bit_generator set_bit_generator".split())
+_MAKING = "A generator cannot be made"
+_NOT_DRAWS = {
+    "seed": "A generator cannot be seeded",
+    **dict.fromkeys(("spawn", "__init__"), _MAKING),
+    **dict.fromkeys(("set_state", "set_bit_generator", "__setstate__"), "A generator's state cannot be set"),
+    **dict.fromkeys(
+        ("get_state", "get_bit_generator", "__reduce__", "__getstate__"), "A generator's state cannot be read"
+    ),
+}
+"""What else uses a generator's state, and how a recording refuses it."""
+_ALIASES = {"ranf": "random_sample", "sample": "random_sample"}
 
 
 def draw(function: Function, args: Args, kwargs: Kwargs, first: int) -> Any:
@@ -42,6 +55,13 @@ def _is_library(filename: str) -> bool:
 def _drawing(function: Function, first: int) -> Function:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if tracing.open_traces and (trace := tracing.current()) is not None:
+            if is_plain():
+                tracing.refuse("A callback cannot draw", "Draw an array first, and pass it in.")
+            generator, name = args[0] if first else np.random.mtrand._rand, function.__name__
+            return record_draw(trace, generator, _ALIASES.get(name, name), args[first:], kwargs)
+        if first and args:
+            catch_up(args[0])
         if is_plain():
             return function(*args, **kwargs)
         box = [draw(function, args, kwargs, first)]
@@ -54,6 +74,23 @@ def _drawing(function: Function, first: int) -> Function:
     return call
 
 
+def _outside_recordings(function: Function, deed: str) -> Function:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        tracing.refuse(deed)
+        if args:
+            catch_up(args[0])
+        return function(*args, **kwargs)
+
+    return call
+
+
+def _wrapped(name: str, function: Function, first: int) -> Function:
+    if name not in _NOT_DRAWS:
+        return _drawing(function, first)
+    return _outside_recordings(_drawing(function, first) if name == "seed" else function, _NOT_DRAWS[name])
+
+
 class _CountsNumpys(type):
     """NumPy's own generators, which unpickling gives, are instances too."""
 
@@ -63,10 +100,14 @@ class _CountsNumpys(type):
 
 
 def _subclass(own: type) -> Any:
-    names = {name for name in dir(own) if not name.startswith("_")} - _NOT_DRAWS
-    methods = {name: _drawing(getattr(own, name), 1) for name in names}
+    names = {name for name in dir(own) if not name.startswith("_") or name in _NOT_DRAWS}
+    bits = property(_outside_recordings(bits_of, "A generator's state cannot be read or set"))
+    methods: dict[str, object] = {
+        name: bits if name == "bit_generator" else _wrapped(name, getattr(own, name), 1) for name in names
+    }
+    methods["_bit_generator"] = bits
     return _CountsNumpys(
-        own.__name__, (own,), methods | {"__module__": "parallel_device.numpy.random", "__doc__": own.__doc__}
+        own.__name__, (own, Watched), methods | {"__module__": "parallel_device.numpy.random", "__doc__": own.__doc__}
     )
 
 
@@ -76,6 +117,8 @@ RandomState = _subclass(np.random.RandomState)
 
 @functools.wraps(np.random.default_rng)
 def default_rng(seed: Any = None) -> Any:
+    if not isinstance(seed, np.random.Generator):
+        tracing.refuse(_MAKING)
     generator = np.random.default_rng(to_host(seed))
     return generator if generator is seed or is_plain() else Generator(generator.bit_generator)
 
@@ -84,4 +127,4 @@ def stand_in(name: str, found: Any) -> Any:
     """What stands for a name of ``numpy.random``."""
     if own := {"Generator": Generator, "RandomState": RandomState, "default_rng": default_rng}.get(name):
         return own
-    return _drawing(found, 0) if callable(found) and not isinstance(found, type) and name not in _NOT_DRAWS else found
+    return _wrapped(name, found, 0) if callable(found) and not isinstance(found, type) else found

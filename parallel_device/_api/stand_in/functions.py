@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
+from ..._dispatch import tracing
 from ..._ops.joins import concatenated
 from ..._ops.record import functions_of
 from ..._program.types import Args, Function, Kwargs
@@ -16,6 +17,7 @@ from ..._tensor.handle import DeviceCore, Handle
 from ..._tensor.namespace import OWN
 from ..default import default_device
 from .crossing import as_callback, find_tensor, is_plain, placed, plainly, to_host, tree_to_host
+from .trials import foretell
 
 DISPATCHER = type(np.sum)
 """The type of the functions that NumPy hands over to a tensor among their arguments."""
@@ -114,6 +116,9 @@ def _filling(function: Function) -> Function:
     dtype_at = 1 if function is np.full else 0
 
     def call(shape: Any, *args: Any, **kwargs: Any) -> Any:
+        if tracing.open_traces and tracing.current() is not None and not is_plain():
+            if (fill := find_tensor([*args, kwargs.get("fill_value")])) is not None:  # It has no value to read yet.
+                return _on_device(fill._device, function, (shape, *args), kwargs)
         size = shape if type(shape) is int else math.prod(shape) if _is_shape(shape) else 0
         if size <= MOST_FILLED_HERE or is_plain() or not kwargs.keys() <= {"dtype", "order"}:
             return here(shape, *args, **kwargs)
@@ -163,12 +168,29 @@ def _load(*args: Any, **kwargs: Any) -> Any:
     return placed(box)
 
 
-def _answering(function: Function) -> Function:
-    """For functions whose result is Python's own `bool`, which programs test with ``is`` and write as JSON."""
+def _foretold(function: Function) -> Function:
+    """For functions that have no rule for their result's shape, which a recording cannot wait to see."""
     inner = _dispatching(function)
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        if not tracing.open_traces or tracing.current() is None:
+            return inner(*args, **kwargs)
+        return foretell(inner(*args, **kwargs), function, args, kwargs)
+
+    return call
+
+
+def _answering(function: Function) -> Function:
+    """For functions whose result is Python's own `bool`, which programs test with ``is`` and write as JSON.
+
+    While recording, it is a tensor.
+    """
+    inner = _foretold(function)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
         result = inner(*args, **kwargs)
+        if tracing.current() is not None:
+            return result
         return bool(result) if isinstance(result, Handle) and result._ref.get().replicated else result
 
     return call
@@ -183,6 +205,7 @@ _WRAPPERS: dict[Function, Function] = {
     **dict.fromkeys(_TAKE_CALLBACKS, _with_callbacks),
     **dict.fromkeys(functions_of("zeros empty ones full"), _filling),
     **dict.fromkeys(functions_of("allclose array_equal array_equiv"), _answering),
+    **dict.fromkeys(functions_of("linspace logspace geomspace"), _foretold),
     np.load: lambda _: _load,
     np.isscalar: lambda _: _isscalar,
 }
@@ -220,7 +243,8 @@ class IndexTrick:
         key = tuple(items) if type(key) is tuple else items[0]
         if (tensor := find_tensor(items)) is None:
             return placed([trick[key]])
-        return apply(tensor._device, concatenated, (self._name, key), name=self._name)
+        result = apply(tensor._device, concatenated, (self._name, key), name=self._name)
+        return result if tracing.current() is None else foretell(result, trick.__getitem__, (key,), {})
 
 
 def _with_host_bounds(item: object) -> object:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._api.stand_in.streams import Stream, with_streams
 from .._api.variable import History
 from .._backends.replay import Replay
 from .._compiler.recordings import Facts, Recording, recording_of
@@ -131,4 +132,6 @@ def dispatch(
         op.is_builtin = finished.recording.is_whole and all(replicated)
         return device._dispatcher.dispatch(op)
 
+    if hooks and (streams := [ref for _, ref in rebinds if isinstance(ref, Stream)]):
+        return with_streams(streams, lambda: locked(device._assigning, send))
     return locked(device._assigning, send) if hooks else send()

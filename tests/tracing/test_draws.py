@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal, assert_equal
 from strict_backend import StrictDevice
 
 import parallel_device as pdev
-import parallel_device.dask  # noqa: F401
+import parallel_device.dask
 import parallel_device.numpy as pnp
 
 

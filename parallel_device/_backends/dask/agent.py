@@ -1,7 +1,7 @@
 """The worker's side of a Dask device: an actor that feeds an ordinary device thread.
 
-The worker's event loop receives messages, and owns the table of cells. The device thread runs steps,
-and appends to the outbox, which the client polls. Neither ever blocks the other.
+The worker's event loop receives messages, and owns the tables of cells and recordings. The device thread runs
+steps, and appends to the outbox, which the client polls. Neither ever blocks the other.
 """
 
 import asyncio
@@ -33,7 +33,8 @@ from ..cpu import CpuSlot
 from ..local import seat
 from ..run import Run
 from .group import Post, RemoteGroup
-from .wire import Laid, Order, Parcel, Remark, pack_error, unpack_error, unpack_instruction
+from .recordings import Kept
+from .wire import Laid, Order, Parcel, Remark, pack_error, unpack_error
 
 ERRSTATE_KEYS = ("divide", "over", "under", "invalid")
 _POLL_SECONDS = 5.0
@@ -63,6 +64,7 @@ class _Station:
         self._index = index
         self._loop = worker.loop.asyncio_loop
         self._cells: dict[int, Cell] = {}
+        self._recordings = Kept()
         self._own_keys = itertools.count(-1, -1)
         self._steps: dict[int, Step] = {}
         self._outbox: deque[Any] = deque()
@@ -89,6 +91,10 @@ class _Station:
                 self._cells[content[0]] = self._cell(content[1])
             elif kind == "free" and (cell := self._cells.pop(content[0], None)) is not None:
                 cell.owner = _nobody
+            elif kind == "keep":
+                self._recordings[content[0]] = content[1]
+            elif kind == "forget":
+                self._recordings.pop(content[0], None)
             elif kind == "cancel" and (step := self._steps.get(content[0])) is not None:
                 step.abort()
             elif kind == "left":
@@ -115,7 +121,7 @@ class _Station:
             step.outputs = [self._cell() for _ in results]
             self._cells.update({order.kept[r]: cell for r, cell in zip(results, step.outputs) if r in order.kept})
             try:
-                instruction = _SKIP if packed is None else unpack_instruction(*packed)
+                instruction = _SKIP if packed is None else self._recordings.unpack(packed)
             except Exception as error:
                 error.add_note("The function could not be unpickled on the worker. Are its modules installed there?")
                 instruction = Instruction(_raise, (error,), {})
@@ -205,6 +211,7 @@ class _Station:
         wake(self._answered)
         self._thread.inbox.put(None)
         self._cells.clear()
+        self._recordings.clear()
         self._tell("stopped")
 
 

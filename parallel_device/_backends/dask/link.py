@@ -31,7 +31,8 @@ from ..._runtime.step import Cell, Step, Unplaced
 from ..._runtime.waiting import Waiters, wait_for, wake
 from ..._status import DeadlineExceededError, DeviceClosedError, DeviceLostError
 from .agent import ERRSTATE_KEYS
-from .wire import Laid, Order, Remark, call_agent, pack_error, pack_instruction, unpack_error
+from .recordings import Sent
+from .wire import Laid, Order, Packed, Remark, call_agent, pack_error, portable, unpack_error
 
 _CHECK_SECONDS = 0.2
 _ANSWER_SECONDS = 3.0
@@ -67,6 +68,7 @@ class Link:
         self._address = address
         self._actor = actor
         self._keys = itertools.count()
+        self._recordings = Sent(self.inbox)
         self._lock = threading.RLock()
         """Orders reports, and guards the two fields below."""
         self._sent: deque[Step] = deque()
@@ -199,7 +201,7 @@ class Link:
                 order.sources.append(source)
         for (step, _, _), line in zip(batch.work, program.lines):
             step.on_abort = self._cancel_everywhere
-            order.lines.append((None if step.is_doomed() else self._pack(step, line.instruction), *line[1:]))
+            order.lines.append((None if step.is_doomed() else self._pack(step, line.instruction, messages), *line[1:]))
             is_described = step.outlines is not None
             for register, cell in zip(line.results, step.outputs):
                 if register in program.kept:
@@ -207,16 +209,15 @@ class Link:
                     cell.parts[self._index] = RemotePart(self.inbox, key)
                     is_described |= not cell.is_foretold
             modes: Any = step.context.copy().run(np.geterr)
-            # A callback cannot travel, so the modes that use one warn instead.
-            errstate = tuple(["warn" if modes[flag] in ("call", "log") else modes[flag] for flag in ERRSTATE_KEYS])
+            errstate = tuple(map(portable(modes).__getitem__, ERRSTATE_KEYS))
             order.steps.append((step.id, step.name, errstate, is_described))
         return order
 
-    def _pack(self, step: Step, instruction: Instruction) -> tuple[bytes, bool] | None:
+    def _pack(self, step: Step, instruction: Instruction, messages: list[Any]) -> Packed | None:
         if isinstance(instruction.function, Routine) and instruction.function.is_function:
             self._functions.add(step.id)
         try:
-            return pack_instruction(instruction)
+            return self._recordings.pack(instruction, messages)
         except Exception as error:
             error.add_note(f"{step.name} and its arguments must be picklable to run on a cluster.")
             step.fail(self._index, error)

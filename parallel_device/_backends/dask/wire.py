@@ -50,10 +50,19 @@ def _lay_out(stored: Array, axes: list[int]) -> Array:
     return stored.copy().transpose(axes)  # A copy is aligned, and owns its memory, so writes can reuse it.
 
 
+class Packed(NamedTuple):
+    """An instruction, pickled by itself so that it can fail by itself."""
+
+    pickled: bytes
+    is_data: bool
+    recording: str | None = None
+    """For a replay: the name of its recording, which the worker has."""
+
+
 class Order(NamedTuple):
     """A batch, with its cells as keys."""
 
-    lines: list[tuple[tuple[bytes, bool] | None, tuple[tuple[int, Path], ...], tuple[int, ...]]]
+    lines: list[tuple[Packed | None, tuple[tuple[int, Path], ...], tuple[int, ...]]]
     """Those of its program, each with its instruction pickled, or `None` if its step has failed already."""
     sources: list[tuple[int | None, Path, bool] | Number]
     """For an array: its key, its views, and whether anything needs it afterwards."""
@@ -79,14 +88,18 @@ _pack_data = functools.lru_cache(maxsize=1024)(cloudpickle.dumps)
 _unpack_data = functools.lru_cache(maxsize=1024)(cloudpickle.loads)
 
 
-def pack_instruction(instruction: Instruction) -> tuple[bytes, bool]:
-    """Each is pickled by itself, so that it can fail by itself."""
-    return (_pack_data if instruction.is_data else cloudpickle.dumps)(instruction), instruction.is_data
+def pack_instruction(instruction: Instruction) -> Packed:
+    return Packed((_pack_data if instruction.is_data else cloudpickle.dumps)(instruction), instruction.is_data)
 
 
-def unpack_instruction(pickled: bytes, is_data: bool) -> Instruction:
-    instruction: Instruction = (_unpack_data if is_data else cloudpickle.loads)(pickled)
+def unpack_instruction(packed: Packed) -> Instruction:
+    instruction: Instruction = (_unpack_data if packed.is_data else cloudpickle.loads)(packed.pickled)
     return instruction
+
+
+def portable(errstate: dict[str, str]) -> dict[str, str]:
+    """A callback cannot travel, so the modes that use one warn instead."""
+    return {flag: "warn" if mode in ("call", "log") else mode for flag, mode in errstate.items()}
 
 
 def pack_error(error: BaseException) -> tuple[bytes | None, str, str, Any]:

@@ -10,11 +10,12 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from .._ops.call import Cast, Method, identity, name_of, pick, set_flat
-from .._ops.views import contiguous, einsum_view
+from .._ops.views import contiguous, einsum_view, is_view, read_through, write_through
 from .._program.program import View
+from .._program.spec import dense_form, spec_of
 from .._program.template import PerDevice, leaves_of, per_device, substitute
 from .._program.types import Function
-from .._tensor.reference import _write_through
+from .._tensor.apply import apply
 from .._tensor.views import derive, sliced, take_view
 from . import shaping
 from .shaping import Axis, Derivative, Gradient, Place, Tensor, Unsupported, by_position, reshaped, unchanged, xp
@@ -105,14 +106,32 @@ def _pick(at: tuple[int, int], g: Tensor, y: Tensor, positions: PerDevice, candi
     return shaping.only_where(flags, g, candidates[at[1]])
 
 
+def _is_view(index: object, view: View, base: Tensor) -> Tensor:
+    spec = spec_of([dense_form((), np.dtype(bool))] * len(base.device))
+    flag: Tensor = apply(base.device, is_view, (index, view, base), spec=spec)
+    return flag
+
+
+def _read_through(at: Place, g: Tensor, y: Tensor, index: object, view: View, base: Tensor, own: Tensor) -> Tensor:
+    if at == 3:
+        return xp.where(_is_view(index, view, base), 0, g)
+    origins = seen_through(shaping.numbered(base), [view])
+    return shaping.traced_back(xp.where(_is_view(index, view, base), g, 0), origins, base)
+
+
 def _written_through(
-    at: Place, g: Tensor, y: Tensor, flags: PerDevice, indices: object, view: View, base: Tensor, own: Tensor
+    at: Place, g: Tensor, y: Tensor, flags: PerDevice | None, index: object, view: View, base: Tensor, own: Tensor
 ) -> Tensor:
     """A write that reaches `base` only on the devices where `own` is a view of it."""
+
+    def reached(whole: Tensor) -> Tensor:
+        part = seen_through(whole, [view])
+        return xp.where(_is_view(index, view, base), part, 0) if flags is None else shaping.only_where(flags, part, own)
+
     if at == 4:
-        return shaping.only_where(flags, seen_through(g, [view]), own)
+        return reached(g)
     rest = xp.pad(xp.ravel(g), (1, 0))
-    rest[shaping.only_where(flags, seen_through(shaping.numbered(g), [view]), own)] = 0
+    rest[reached(shaping.numbered(g))] = 0
     return reshaped(rest[1:], g)
 
 
@@ -164,10 +183,11 @@ DERIVATIVES: dict[object, Derivative] = {
     **dict.fromkeys([np.sort, Method("sort")], by_position(_sort)),
     operator.getitem: by_position(_getitem),
     pick: _pick,
+    read_through: _read_through,
     shaping.scattered: by_position(lambda g, y, x, shape, key, accumulate: _indexed(g, key)),
     shaping.kept_if: by_position(None, lambda g, y, flags, x, like: shaping.only_where(flags, g, x), _constant),
     # For a write, the result is its target afterwards.
-    _write_through: _written_through,
+    write_through: _written_through,
     np.add.at: by_position(unchanged, None, lambda g, y, x, key, value: _indexed(g, key)),
     np.subtract.at: by_position(unchanged, None, lambda g, y, x, key, value: -_indexed(g, key)),
     **{function: rearrangement(function, (0, 2), writes=True) for function in _PUTS},

@@ -215,7 +215,7 @@ def replacement_pullback(old: Value | None, region: Value, new: Value) -> Pullba
     def backward(device: ParallelDevice, upstream: Gradients, wanted: list[bool]) -> Gradients:
         (g,), rest = filled_in(device, [new], upstream), None
         if old is not None and wanted[1]:
-            rest = g.flatten()
+            rest = xp.ravel(g).copy()
             rest[_seen_as(numbered(g), region) - 1] = 0
             rest = reshaped(rest, g)
         return [_seen_as(g, region) if wanted[0] else None, rest]

@@ -126,8 +126,8 @@ def scattered(g: Component, shape: Shape, key: Any, accumulate: bool) -> Compone
     elif isinstance(total, np.ndarray):
         np.add.at(total, key, g)
     else:  # CuPy's protocol takes one index array, and no tuple.
-        positions = np.cumsum(np.ones_like(total, np.intp)).reshape(shape) - 1
-        np.add.at(total.reshape(-1), positions[key], g)
+        positions = np.reshape(np.cumsum(np.ones_like(total, np.intp)), shape) - 1
+        np.add.at(np.reshape(total, -1), positions[key], g)
     return total
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._program.layout import dense_strides, hollow, normalized, order_of, refuse_uneven
 from .._program.program import View
-from .._program.spec import Form, Spec, dense_form, spec_of
+from .._program.spec import Form, Spec, dense_form, form_of, spec_of
 from .._program.template import fill
 from .._program.types import Array, Component, Kwargs
 from .arguments import by_name
@@ -90,6 +90,27 @@ def _outcome_on(view: View, form: Form, index: int) -> tuple[Form, bool | None, 
     # NumPy's record scalars are views and ours are not, so a write to one of their fields would be lost.
     is_writable = result.flags.writeable and not (form.scalar and form.dtype.kind == "V")
     return Form(result.shape, result.dtype, strides), not form.scalar, is_writable
+
+
+@functools.lru_cache(maxsize=4096)
+def _shares(view: View, form: Form, index: int) -> bool:
+    return bool(_outcome_on(view, form, index)[1])
+
+
+def is_view(index: int, view: View, base: Component) -> bool:
+    """Whether a view op shares the memory of one component, as that is laid out."""
+    return _shares(view, form_of(base), index)
+
+
+def write_through(is_shared: bool | None, index: int, view: View, base: Component, own: Component) -> None:
+    """Pass a write on to `base`, if `own` stands for a view of it. With `None`, the layout of `base` tells."""
+    if is_view(index, view, base) if is_shared is None else is_shared:
+        view(base, index)[...] = own
+
+
+def read_through(index: int, view: View, base: Component, own: Component) -> Component:
+    """What `own` is after a write to `base`, whose layout tells whether it stands for a view or a copy."""
+    return view(base, index) if is_view(index, view, base) else own
 
 
 @functools.lru_cache(maxsize=4096)

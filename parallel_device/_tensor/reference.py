@@ -6,7 +6,8 @@ value again when the parent has moved on. Two rarer kinds keep NumPy's answer wh
 - *Undecided*: whether NumPy would give a view depends on something not yet computed. It acts as a base
   until the first write to it or to its parent, which waits and settles it.
 - *Mixed*: a view on some devices and a copy on others. It holds a value of its own, which is refreshed
-  from the parent, and written back, on the devices where it is a view.
+  from the parent, and written back, on the devices where it is a view. In a recording, where nothing can
+  be waited for, an undecided reference becomes mixed, and each device tells which it has as it replays.
 
 The quick path makes neither values nor specs. Its bases are *loose*: they hold NumPy's result itself. Its
 views hold only their parent and how to index it. Either builds its value when first asked for one.
@@ -22,14 +23,14 @@ from .._dispatch import tracing
 from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.marks import Mark
 from .._dispatch.results import assumed_spec, spec_of_value, wait_step
-from .._dispatch.tracing import open_traces
+from .._dispatch.tracing import NEVER, open_traces
 from .._dispatch.value import Request, Value
 from .._ops.call import pick
-from .._ops.views import Outcome, outcome_of
+from .._ops.views import Outcome, outcome_of, read_through, write_through
 from .._program.program import Instruction, View, view_of
 from .._program.spec import Form, Spec, describe, form_of, spec_of
 from .._program.template import Operand, PerDevice
-from .._program.types import Args, Component, Function
+from .._program.types import Args, Function
 from .._runtime.step import Cell
 from .keys import view_by
 
@@ -42,24 +43,30 @@ class Undecided(NamedTuple):
     parent: "Reference"
     view: Callable[[], View | None]
     """May wait, for tensors in an index. `None` if they turn out to be arrays, which select a copy."""
+    known: View | None
+    """The view op, if only a layout is in doubt."""
 
 
 @dataclass
 class Mixed:
     dispatcher: Dispatcher
-    shares: tuple[bool, ...]
+    shares: tuple[bool, ...] | None
+    """`None` if only a replay can tell."""
     seen: Value
     """The parent's value when the two last agreed."""
+
+    def index(self, view: View) -> PerDevice | int:
+        """What each device passes to the view op."""
+        return PerDevice(tuple(range(self.dispatcher.count))) if view.varies else 0
+
+    def replicated(self, view: View) -> list[bool] | None:
+        """For the requests that keep the two in step."""
+        return None if self.shares is None and not view.varies else [False]
 
 
 @functools.lru_cache(maxsize=1024)
 def _replicated_spec(form: Form, count: int) -> Spec:
     return spec_of((form,) * count)
-
-
-def _write_through(is_shared: bool, index: int, view: View, base: Component, own: Component) -> None:
-    if is_shared:
-        view(base, index)[...] = own
 
 
 class _FirstValue:
@@ -166,9 +173,14 @@ class Reference:
                 tracing.refuse(
                     "A reshape that is a view on only some devices cannot be used", "Pass it as an argument."
                 )
-            call = Instruction(pick, (PerDevice(tuple(map(int, mixed.shares))), [Operand(0), Operand(1)]), {})
-            inputs = [self.value, base.seen_through(view, self.value.spec)]
-            (self.value,) = mixed.dispatcher.dispatch(Request("view", call, inputs, [self.value.spec], [False]))
+            if mixed.shares is None:
+                call = Instruction(read_through, (mixed.index(view), view, Operand(0), Operand(1)), {})
+                inputs = [base, self.value]
+            else:
+                call = Instruction(pick, (PerDevice(tuple(map(int, mixed.shares))), [Operand(0), Operand(1)]), {})
+                inputs = [self.value, base.seen_through(view, self.value.spec)]
+            request = Request("view", call, inputs, [self.value.spec], mixed.replicated(view))
+            (self.value,) = mixed.dispatcher.dispatch(request)
             mixed.seen = base
 
     def top(self) -> "Reference":
@@ -185,25 +197,41 @@ class Reference:
             ref = ref.parent
         return ref
 
-    def attach(self, dispatcher: Dispatcher, parent: "Reference", base: Value, view: View, outcome: Outcome) -> None:
-        """Become what `outcome` says: a view of `parent`, whose value is `base`, a copy, or a mix."""
-        assert outcome.shares is not None
-        if not any(outcome.shares):
-            self.writable = outcome.writable
+    def attach(
+        self, dispatcher: Dispatcher, parent: "Reference", base: Value, view: View, outcome: Outcome | None
+    ) -> None:
+        """Become what `outcome` says: a view of `parent`, whose value is `base`, a copy, or a mix.
+
+        With no outcome, each replay tells.
+        """
+        shares, is_writable = (outcome.shares, outcome.writable) if outcome else (None, True)
+        if shares and not any(shares):
+            self.writable = is_writable
             return
-        self.view, self.writable = view, outcome.writable and parent.writable
-        if all(outcome.shares):
+        self.view, self.writable = view, is_writable and parent.writable
+        if outcome and shares and all(shares):
             self.value = base.seen_through(view, outcome.spec)
         else:
-            self.mixed = Mixed(dispatcher, outcome.shares, base)
+            self.mixed = Mixed(dispatcher, shares, base)
         self.is_opaque = self.mixed is not None or self.undecided is not None
         if self.mixed is not None or self.has_mixed:
             parent.top().has_mixed = True
         self.depth, self.parent = parent.depth + 1, parent
 
-    def leave_undecided(self, parent: "Reference", view: Callable[[], View | None]) -> None:
-        self.undecided = Undecided(parent, view)
+    def leave_undecided(self, parent: "Reference", view: View | Callable[[], View | None]) -> None:
+        if isinstance(view, View):
+            self.undecided = Undecided(parent, lambda: view, view)
+        else:
+            self.undecided = Undecided(parent, view, None)
         parent.top()._await(self)
+
+    def possible_source(self) -> "tuple[Reference, View] | None":
+        """If it has a value of its own, but a layout may make it a view: its parent, and the view op."""
+        if self.mixed is not None and self.parent is not None and self.view is not None:
+            return self.parent, self.view
+        if self.undecided is not None and self.undecided.known is not None:
+            return self.undecided.parent, self.undecided.known
+        return None
 
     def forget_sources(self) -> None:
         """Cut the chain of undecided references at one that has turned out to be a copy. Never waits.
@@ -235,7 +263,11 @@ class Reference:
         if is_alive and (view := undecided.view()) is not None:
             parent = undecided.parent
             base = parent.get()
-            self.attach(dispatcher, parent, base, view, outcome_of(view, spec_of_value(dispatcher, base)))
+            is_told = base.cell.step is not NEVER or any(
+                each.spec and each.spec.laid_out for each in (base, base.ancestry()[0])
+            )
+            outcome = outcome_of(view, spec_of_value(dispatcher, base)) if is_told else None
+            self.attach(dispatcher, parent, base, view, outcome)
             if self.parent is not None and self.waiting:
                 parent.top()._await(*self.waiting)
         self.undecided = None
@@ -265,13 +297,11 @@ class Reference:
     def write_back(self) -> None:
         """After a write that rebound this reference: pass it on, if this is partly a view."""
         ref = self
-        while ref.mixed is not None and ref.parent is not None:
+        while ref.mixed is not None and ref.parent is not None and ref.view is not None:
             mixed, holder = ref.mixed, ref.parent.holder()
-            indices = PerDevice(tuple(range(len(mixed.shares))))
-            args = PerDevice(mixed.shares), indices, ref.view, Operand(0), Operand(1)
-            call = Instruction(_write_through, args, {}, 0, (0,))
-            mixed.dispatcher.dispatch(
-                Request("view", call, [ref.parent.get(), ref.value], (), [False], targets=[(0, holder)])
-            )
+            args = mixed.shares and PerDevice(mixed.shares), mixed.index(ref.view), ref.view, Operand(0), Operand(1)
+            call, inputs = Instruction(write_through, args, {}, 0, (0,)), [ref.parent.get(), ref.value]
+            request = Request("view", call, inputs, (), mixed.replicated(ref.view), targets=[(0, holder)])
+            mixed.dispatcher.dispatch(request)
             mixed.seen = ref.parent.get()
             ref = holder

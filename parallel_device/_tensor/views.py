@@ -72,7 +72,7 @@ def derive(tensor: Tensor, view: View) -> Tensor:
         return result  # type: ignore[no-any-return]
     result = device._wrap(materialize(device, name_of(view.function), base.seen_through(view, spec), spec))
     if outcome is None or shares is None:
-        result._ref.leave_undecided(parent, lambda: view)
+        result._ref.leave_undecided(parent, view)
     else:
         result._ref.attach(dispatcher, parent, base, view, outcome)
     return result  # type: ignore[no-any-return]

@@ -51,6 +51,25 @@ class _Result(NamedTuple):
     kind: str
     source: Any
     views: tuple[View, ...]
+    origin: "tuple[_Result, View] | None" = None
+    """What a result of the recording may turn out to be a view of."""
+
+
+def _located(
+    trace: Trace, ref: Reference, kind: type | None, places: dict[Reference, int], made: dict[Reference, int]
+) -> _Result:
+    views = list[View]()
+    while ref not in places and trace.owns(ref) and ref.parent is not None and ref.mixed is None:
+        assert ref.view is not None
+        views.insert(0, ref.view)
+        ref = ref.parent
+    if ref in places:
+        return _Result("argument", places[ref], tuple(views))
+    if not trace.owns(ref):
+        return _Result("outside", (None if views else kind, ref), tuple(views))
+    source = ref.possible_source()
+    origin = source and (_located(trace, source[0], None, places, made), source[1])
+    return _Result("result", made.setdefault(ref, len(made)), tuple(views), origin)
 
 
 class Call:
@@ -97,17 +116,8 @@ class Call:
         if not isinstance(leaf, Handle):
             return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
         trace.meet(leaf._device._dispatcher)
-        ref, views = leaf._ref, list[View]()
         leaf._ref.get().current()
-        while ref not in places and trace.owns(ref) and ref.parent is not None and ref.mixed is None:
-            assert ref.view is not None
-            views.insert(0, ref.view)
-            ref = ref.parent
-        if ref in places:
-            return _Result("argument", places[ref], tuple(views))
-        if trace.owns(ref):
-            return _Result("result", made.setdefault(ref, len(made)), tuple(views))
-        return _Result("outside", (type(leaf) if ref is leaf._ref else None, ref), tuple(views))
+        return _located(trace, leaf._ref, type(leaf), places, made)
 
     @property
     def minds_sharing(self) -> bool:
@@ -167,6 +177,8 @@ class Call:
             elif result.kind == "result":
                 if result.source not in made:
                     made[result.source] = device._wrap(values[result.source])
+                    if result.origin is not None:
+                        made[result.source]._ref.leave_undecided(rebuilt(result.origin[0])._ref, result.origin[1])
                 tensor = made[result.source]
             else:
                 tensor = object.__new__(result.source[0] or device._tensor_type)

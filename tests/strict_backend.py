@@ -22,6 +22,9 @@ class StrictArray(NDArrayOperatorsMixin):
     def __array__(self, *args, **kwargs):
         raise TypeError(f"An array on {self._owner.name} was implicitly converted to NumPy's.")
 
+    def __bool__(self):
+        return bool(self._data)
+
     def _call(self, function, *args, **kwargs):
         def unwrap(leaf):
             if isinstance(leaf, StrictArray) and leaf._owner is self._owner:

@@ -28,6 +28,8 @@ from .._tensor.reference import Reference
 
 _LINE_COST, _PER_UNIT = 2000, 16
 """For guessing how long a replay takes: the elements that a line costs by itself, and those in a unit of its size."""
+_BRIEF = 2**18
+"""A replay of this size takes a millisecond or two, which is less than workers lose by taking turns at the GIL."""
 _EXACT = (np.where, np.copy, np.negative, np.absolute, np.maximum, np.minimum, identity)
 
 
@@ -62,7 +64,8 @@ def _facts(entry: Entry, errstate: tuple[str, ...]) -> Facts:
     op = op_of(entry.instruction.function)
     is_told = op.infer is not None or bool(entry.instruction.targets) or op.kind is Kind.MAP
     is_foretold = entry.instruction.is_data and is_told and all(value.spec for value in entry.outputs)
-    return Facts(entry.name, entry.site, own, entry.is_whole, entry.size, is_foretold, _is_harmless(entry))
+    specs = tuple([value.spec for value in (*entry.inputs, *entry.outputs)])
+    return Facts(entry.name, entry.site, own, entry.is_whole, entry.size, is_foretold, _is_harmless(entry), specs)
 
 
 def _nested(instruction: Instruction) -> Instruction:
@@ -128,6 +131,7 @@ def dispatch(
         values = [each.get() if isinstance(each, Reference) else each for each in inputs]
         op = Request(name, instruction, [*values, *finished.constants], specs, replicated)
         op.rebinds, op.on_retire, op.size = rebinds, (*finished.on_retire, *hooks), finished.size
+        op.small = finished.size <= _BRIEF and finished.recording.is_small
         op.is_builtin = finished.recording.is_whole and all(replicated)
         return device._dispatcher.dispatch(op)
 

@@ -474,7 +474,7 @@ def test_while_loop(dev, is_traced):
         rng, turns = dev.default_rng(4), pdev.Variable(dev.replicate(0))
 
         def body(state):
-            x, total, count = state
+            x, _, count = state
             turns.assign_add(1)
             x = (x.T * 1.5).T + rng.random(4)
             x.reshape(-1)[0] += 1

@@ -24,9 +24,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(item)
 
 
-def _with_recording(instruction: Instruction, recording: Recording | None) -> Instruction:
-    routine: Any = instruction.function
-    return dataclasses.replace(instruction, function=dataclasses.replace(routine, recording=recording))
+def _without_recording(replay: Replay) -> Instruction:
+    """The call that makes the routine again, once it is given its recording."""
+    names = [field.name for field in dataclasses.fields(replay) if field.init and field.name != "recording"]
+    return Instruction(type(replay), (), {name: getattr(replay, name) for name in names})
 
 
 class _Lease:
@@ -55,7 +56,7 @@ class Sent:
             _Pickler(file := io.BytesIO()).dump(recording)
             messages.append(("keep", recording.name, file.getvalue()))
             self._leases[recording] = _Lease(self._inbox, recording.name)
-        return pack_instruction(_with_recording(instruction, None))._replace(recording=recording.name)
+        return pack_instruction(_without_recording(instruction.function))._replace(recording=recording.name)
 
 
 class Kept(dict[str, Recording | bytes]):
@@ -67,4 +68,4 @@ class Kept(dict[str, Recording | bytes]):
             return instruction
         if isinstance(recording := self[packed.recording], bytes):
             recording = self[packed.recording] = cloudpickle.loads(recording)
-        return _with_recording(instruction, recording)
+        return Instruction(instruction.function(recording, **instruction.kwargs), (), {})

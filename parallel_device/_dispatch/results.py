@@ -12,6 +12,7 @@ from .._runtime.waiting import wait_for_async
 from .._status import DeadlineExceededError, Status, rank, status_of
 from .dispatcher import Dispatcher, call_site
 from .tracing import NEVER, refuse_wait
+from .trials import foretell
 from .value import Value
 
 
@@ -163,6 +164,8 @@ def spec_of_value(dispatcher: Dispatcher, value: Value) -> Spec:
     if value.spec is not None and value.spec.laid_out:
         return value.spec
     root, *views = value.ancestry()
+    if root.cell.step is NEVER and not (root.spec and root.spec.laid_out):
+        foretell(root)
     if (spec := root.spec) is None or not spec.laid_out:
         with holding(dispatcher, [root]) as (held,):
             wait_cells(dispatcher, [held.cell])

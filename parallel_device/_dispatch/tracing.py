@@ -101,7 +101,7 @@ class Entry(NamedTuple):
     instruction: Instruction
     inputs: Sequence[Value]
     scalars: tuple[Number, ...]
-    outputs: Sequence[Value]
+    outputs: list[Value]
     name: str
     site: Site
     errstate: tuple[str, ...]
@@ -128,7 +128,10 @@ class Trace:
         self.on_retire: tuple[Any, ...] = ()
         self.can_fail = False
         """With prompt errors, one of its ops would be waited for."""
-        self.is_differentiated = False
+        self.sees_sharing = False
+        """Even with no write, it matters which inputs share memory, as it does to a gradient."""
+        self.given: set[Any] = set()
+        """The references that stand for arguments."""
 
     def _wants(self, inputs: Sequence[Value]) -> bool:
         return False
@@ -190,11 +193,12 @@ class Trace:
             self.rebind(holder, outputs[position])
         size = max([value.spec.size if value.spec else 2**20 for value in (*inputs, *outputs)])
         errstate = tuple(map(str, np.geterr().values()))
-        self.entries.append(Entry(op.instruction, inputs, op.scalars, outputs, op.name, site, errstate, is_whole, size))
+        entry = Entry(op.instruction, inputs, op.scalars, outputs.copy(), op.name, site, errstate, is_whole, size)
+        self.entries.append(entry)
         self.can_fail |= prompt.may_raise(op.instruction.function, inputs)
         self.on_retire = op.on_retire or self.on_retire
         if recorders := recording.interested(inputs):
-            op.recorders, self.is_differentiated = recorders, True
+            op.recorders, self.sees_sharing = recorders, True
             for recorder in recorders if op.is_awaited else ():
                 recorder._record(op, outputs)
         return outputs

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import optree
 
-from .._dispatch import recording
+from .._dispatch import recording, tracing
 from .._dispatch.dispatcher import Dispatcher
-from .._dispatch.results import known_spec
+from .._dispatch.results import known_spec, spec_of_value
+from .._dispatch.trials import tried_structure
 from .._dispatch.value import Request, Value
 from .._ops.call import identity, name_of
 from .._ops.inference import infer, scalar_key, structure_of
@@ -175,8 +176,12 @@ def apply(
     *,
     name: str | None = None,
     spec: Spec | None = None,
+    is_unknown: bool = False,
 ) -> Any:
-    """``function(*args, **kwargs)`` on each device. Waits only if the structure of its result cannot be told."""
+    """``function(*args, **kwargs)`` on each device. Waits only if the structure of its result cannot be told.
+
+    If it `is_unknown`, not even the number of its results is known.
+    """
     if (
         device._dispatcher.allows_quick
         and (rule := quick.rule_for(function))
@@ -194,8 +199,11 @@ def apply(
     owner = getattr(function, "__self__", function)
     if isinstance(owner, np.ufunc) and owner.nout > 1:
         structure = _tuple_of(owner.nout)
-    elif op.has_several_results:
-        structure = None if specs is None else structure_of(instruction, specs)
+    elif op.has_several_results or is_unknown:
+        structure = None if specs is None or is_unknown else structure_of(instruction, specs)
+        if structure is None and tracing.current() is not None:
+            specs = [value.spec or spec_of_value(dispatcher, value) for value in capture.values]
+            structure = tried_structure(instruction, specs)
         if structure is None:
             return start(device, function, args, kwargs or {}, is_builtin=True).join()
     count = 1

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
+from .._dispatch import tracing
 from .._ops.arguments import by_name, first_by_position, parameters, rest_by_name
 from .._ops.call import Cast, Method
 from .._ops.inference import call_on, flat_stand_in
@@ -69,7 +70,7 @@ def _tidied(op: Op, function: Function, args: Args, kwargs: Kwargs) -> tuple[Arg
     """The same call, with its arguments in the forms that the shape rules expect."""
 
     def tidy(name: str, arg: object) -> object:
-        if name in op.structural:
+        if name in op.structural and not (name == "shift" and tracing.current()):  # It decides no shape.
             return concrete(arg)
         if name == "overwrite_input":  # Other tensors may share the memory.
             return False
@@ -148,6 +149,8 @@ def _unknown(device: DeviceCore, function: Function, /, *args: object, **kwargs:
     if name == "rename_fields":
         return views.take_view(named["base"], function, named["namemapper"])
     if (written := {"assign_fields_by_name": "dst", "recursive_fill_fields": "output"}.get(name)) is None:
+        if tracing.current() is not None:
+            return apply(device, function, args, kwargs, is_unknown=True)
         return start(device, function, args, kwargs, is_builtin=True).join()
     if not isinstance(named[written], Handle):
         return into_host_array(function, (), named)
@@ -268,6 +271,8 @@ def _shares(device: DeviceCore, function: Function, a: object, b: object, *args:
         if isinstance(tensor, Handle) and isinstance(host, np.ndarray) and not host.flags.writeable:
             return tensor._ref.get().replicated and bool(function(np.asarray(tensor), host, *args, **kwargs))
         return False
+    if (trace := tracing.current()) is not None:
+        trace.sees_sharing = True
     first, second = views.settled(a), views.settled(b)
     return first.top() is second.top() and (
         first.holder() is not second.holder() or any(device.unpack(apply(device, function, (a, b, *args), kwargs)))

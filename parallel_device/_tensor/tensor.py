@@ -130,7 +130,7 @@ class ParallelTensor(Operators, Methods, Conversions):
         """Turn into a view of what this was. Views taken earlier keep their shapes, and still share its memory."""
         if self._layout().scalar:
             raise AttributeError("This tensor is a scalar, so its shape and dtype cannot be set.")
-        if (trace := tracing.current()) is not None and not trace.owns(self._ref):
+        if (trace := tracing.current()) is not None and (self._ref in trace.given or not trace.owns(self._ref)):
             tracing.refuse("The shape or dtype of a tensor from outside cannot be set", "Use reshape() or view().")
         self._ref = views.take_view(self, function, *args, **kwargs)._ref
 

@@ -36,6 +36,7 @@ def stand_in(trace: Trace, tensor: Handle, kind: type[Handle]) -> Handle:
     spec = assumed_spec(trace.dispatcher, value)
     new._device, new._ref = tensor._device, Reference(trace.blank(spec, value.replicated))
     new._ref.stamp, new._ref.writable, new._ref.value.lineage = trace.stamp, tensor._ref.writable, value.lineage
+    trace.given.add(new._ref)
     return new
 
 
@@ -81,12 +82,13 @@ class Call:
         replay = Replay(self._finished.recording, self._finished.is_function, self._finished.can_fail)
         self._instruction = Instruction(replay, (), {})
         self._results = [(value.spec, value.replicated) for value in results]
+        self._read_only = {position for ref, position in made.items() if not ref.writable}
         self._arguments = [places[ref] for ref in firsts if ref not in trace.first]
         self.reached: list[Any] = list(trace.first)
         """The references from outside, whose values are the inputs after the arguments'."""
         self._written = [(position, list(firsts).index(ref)) for position, ref in enumerate(written, len(made))]
         self._seen = [(value.spec, value.replicated) for value in trace.first.values()]
-        self._is_differentiated = trace.is_differentiated
+        self._sees_sharing = trace.sees_sharing
         self._joined = {place: _views(tensors[place]._ref) for place in joined}
         self._bases: dict[int, int] = {}
         """Among `reached`: those that are only there as the base of an argument, with its place."""
@@ -111,7 +113,7 @@ class Call:
 
     @property
     def minds_sharing(self) -> bool:
-        return bool(self._written) or self._is_differentiated
+        return bool(self._written) or self._sees_sharing
 
     def _sources(self, tensors: Sequence[Handle]) -> list[Reference]:
         reached = self.reached.copy()
@@ -124,7 +126,7 @@ class Call:
         if not self.minds_sharing:
             return set()
         tops = [ref.top() for ref in self._sources(tensors)]
-        tender = tops if self._is_differentiated else [tops[source] for _, source in self._written]
+        tender = tops if self._sees_sharing else [tops[source] for _, source in self._written]
         shared = {top for top in tender if tops.count(top) > 1}
         return {place for place, tensor in enumerate(tensors) if tensor._ref.top() in shared}
 
@@ -167,6 +169,7 @@ class Call:
             elif result.kind == "result":
                 if result.source not in made:
                     made[result.source] = device._wrap(values[result.source])
+                    made[result.source]._ref.writable = result.source not in self._read_only
                 tensor = made[result.source]
             else:
                 tensor = object.__new__(result.source[0] or device._tensor_type)

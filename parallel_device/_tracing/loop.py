@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,8 +14,9 @@ from .._dispatch.dispatcher import call_site
 from .._dispatch.tracing import Entry, Trace
 from .._dispatch.value import Value
 from .._ops.record import Op, define
+from .._program.layout import dense_strides, order_of
 from .._program.program import Instruction
-from .._program.spec import form_of
+from .._program.spec import Spec, form_of
 from .._program.trees import flatten
 from .._program.types import Component
 from .._runtime.slot import current
@@ -112,15 +113,21 @@ def _in_python(condition: Callable[[Any], object], body: Callable[[Any], Any], s
 
 
 def _on_devices(
-    condition: Callable[[Any], object], body: Callable[[Any], Any], state: Any, most: int | None, device: DeviceCore
+    condition: Callable[[Any], object],
+    body: Callable[[Any], Any],
+    state: Any,
+    most: int | None,
+    device: DeviceCore,
+    copied: Collection[int] = (),
 ) -> Any:
+    """The leaves at `copied` start as dense copies."""
     leaves, structure = flatten(state)
     tensors = [_tensor(device, leaf) for leaf in leaves]
     if recording.interested([tensor._ref.get() for tensor in tensors]):
         return _in_python(condition, body, structure.unflatten(tensors), most)
     for tensor in tensors:
         tensor._ref.settle(device._dispatcher)
-    starts = [each if each._ref.parent is None or each._spec().scalar else each.copy("K") for each in tensors]
+    starts = [each.copy("K") if place in copied else each for place, each in enumerate(tensors)]
     trace = Trace(device._dispatcher)
     given = [stand_in(trace, start, device._tensor_type) for start in starts]
     firsts = [each._ref.value for each in given]
@@ -142,14 +149,17 @@ def _on_devices(
     if recording.interested([ref.get() for ref in trace.first]):
         return _in_python(condition, body, structure.unflatten(tensors), most)
 
+    refs = [each._ref for each in given]
+    moves = [refs.index(each._ref) if each._ref in refs else None for each in returned]
+    # A view with gaps keeps its layout, which decides the order of sums, unless other arrays come to take its place.
+    if not copied and (gapped := [at for at, old in enumerate(firsts) if moves[at] != at and _has_gaps(old.spec)]):
+        return _on_devices(condition, body, structure.unflatten(tensors), most, device, gapped)
     changed = [ref for ref, first in trace.first.items() if trace.latest[ref] is not first]
     fixed = [ref for ref in trace.first if ref not in changed]
     written = [place for place, each in enumerate(given) if each._ref.value is not firsts[place]]
     _check_apart(trace, tensors, written, changed)
     at_exit += [latest.get(ref, trace.first[ref]) for ref in changed]
     trace.entries.insert(exit_at, Entry(EXIT, [predicate, *at_exit], (), [], "while_loop", call_site(), (), True, 0))
-    refs = [each._ref for each in given]
-    moves = [refs.index(each._ref) if each._ref in refs else None for each in returned]
     # A tensor that comes back in its own place just takes the last value.
     staying = [place for place in written if moves[place] == place]
     leaving = [place for place in written if place not in staying]
@@ -166,7 +176,16 @@ def _on_devices(
     ends = [device._wrap(value) for value in values]
     for place, end in (*[(place, ends[place]) for place in staying], *zip(followed, ends[len(carried) :])):
         assign(tensors[place], end)
-    return structure.unflatten([tensors[at] if at in staying else ends[at] for at in range(len(tensors))])
+    return structure.unflatten([tensors[at] if moves[at] == at else ends[at] for at in range(len(tensors))])
+
+
+def _has_gaps(spec: Spec | None) -> bool:
+    """Whether a copy would be laid out otherwise."""
+    return spec is not None and any(
+        form.strides != dense_strides(form.shape, form.dtype.itemsize, order_of(form.strides))
+        for form in spec.forms
+        if form.strides and 0 not in form.shape
+    )
 
 
 def _check_apart(trace: Trace, tensors: Sequence[Handle], written: Sequence[int], changed: Sequence[Any]) -> None:

@@ -94,7 +94,7 @@ def _dispatch(collective: Collective, tensors: list[Any]) -> list[Any]:
             )
             size = SMALL + 1
             continue
-        specs.append(dispatcher.backend.trusted(_result_spec(collective, spec, device.devices)))
+        specs.append(dispatcher.backend.trusted(transport.result_spec(collective, spec, device.devices)))
         replicated.append(collective.replicates(spec.shapes))
         size += spec.total
     if None in specs:  # Each result is then described when it is ready.
@@ -103,12 +103,6 @@ def _dispatch(collective: Collective, tensors: list[Any]) -> list[Any]:
         collective.name, Instruction(transport.Exchange(collective), (), {}), values, specs, replicated, size <= SMALL
     )
     return [device._wrap(value) for value in dispatcher.dispatch(op)]
-
-
-@functools.lru_cache(maxsize=1024)
-def _result_spec(collective: Collective, spec: Spec, names: tuple[str, ...]) -> Spec:
-    shapes, dtype = collective.result(spec.shapes, spec.dtype.newbyteorder("="), names)
-    return spec_of([dense_form(shape, dtype) for shape in shapes])
 
 
 def all_reduce(x: Tree, op: str = "sum") -> Tree:

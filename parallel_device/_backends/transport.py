@@ -5,6 +5,7 @@ arrays are dealt with at once. Large ones are then divided among the devices: in
 memory, and otherwise by sending each device only its pieces.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,7 @@ from .._ops.collectives import (
     Shapes,
 )
 from .._program.program import follow
-from .._program.spec import common_dtype, listing
+from .._program.spec import Spec, common_dtype, dense_form, listing, spec_of
 from .._program.template import leaves_of
 from .._program.types import Component, DType, Shape
 from .._runtime.rendezvous import Group, LocalGroup
@@ -75,6 +76,12 @@ def all_results(collective: Collective, prepared: Sequence[Component], shapes: S
     return [_finished(collective.combine(prepared, own, index, shapes)) for index, own in enumerate(owns)]
 
 
+@functools.lru_cache(maxsize=1024)
+def result_spec(collective: Collective, spec: Spec, names: tuple[str, ...]) -> Spec:
+    shapes, dtype = collective.result(spec.shapes, spec.dtype.newbyteorder("="), names)
+    return spec_of([dense_form(shape, dtype) for shape in shapes])
+
+
 @dataclass(frozen=True)
 class Exchange(Routine):
     """What a worker calls for a collective: `run` on the step's inputs."""
@@ -83,6 +90,9 @@ class Exchange(Routine):
 
     def __call__(self, slot: Slot, arrays: list[Component]) -> Sequence[Component]:
         return run(self.collective, slot, arrays)
+
+    def result_specs(self, specs: Sequence[Spec], names: Sequence[str]) -> list[Spec]:
+        return [result_spec(self.collective, spec, tuple(names)) for spec in specs]
 
     def at_once(self, step: Step) -> None:
         """Set every device's results for small NumPy inputs that are known to fit, with no rendezvous."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._program.program import Path, follow
+from .._program.spec import Spec
 from .._program.types import Array, Component, DType, Shape
 from .device import Device
 from .step import Cell, Deferred, Step, Unplaced
@@ -69,6 +70,10 @@ class Routine:
     def can_fail(self) -> bool:
         """Whether it can raise on some data, floating-point errors aside."""
         return False
+
+    def result_specs(self, specs: Sequence[Spec], names: Sequence[str]) -> Sequence[Spec] | None:
+        """What it gives for operands with these specs on the devices with these names, if that can be told."""
+        return None
 
     def __call__(self, slot: Slot, arrays: list[Component]) -> Sequence[Component]:
         """From its operands to its results."""

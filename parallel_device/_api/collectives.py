@@ -1,6 +1,5 @@
 """The collectives. On tensors they do not wait; inside a function they take plain arrays, and block."""
 
-import functools
 import operator
 from collections.abc import Iterable
 from typing import Any, TypeVar, cast
@@ -26,7 +25,7 @@ from .._ops.collectives import (
 from .._ops.global_reduce import GlobalReduce
 from .._ops.inference import moves_in_order
 from .._program.program import Instruction
-from .._program.spec import Spec, dense_form, spec_of
+from .._program.spec import Spec
 from .._program.trees import flatten
 from .._runtime.slot import current
 from .._tensor import costs

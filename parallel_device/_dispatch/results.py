@@ -164,7 +164,7 @@ def spec_of_value(dispatcher: Dispatcher, value: Value) -> Spec:
     if value.spec is not None and value.spec.laid_out:
         return value.spec
     root, *views = value.ancestry()
-    if root.cell.step is NEVER and not (root.spec and root.spec.laid_out):
+    if root.cell.step is NEVER:
         foretell(root)
     if (spec := root.spec) is None or not spec.laid_out:
         with holding(dispatcher, [root]) as (held,):

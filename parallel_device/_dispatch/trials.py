@@ -12,16 +12,18 @@ import numpy as np
 import optree
 
 from .._ops.call import as_component
+from .._ops.functions import Invoke
 from .._ops.inference import call_on, infer
 from .._ops.record import op_of
 from .._ops.views import outcome_of
-from .._program.layout import dense_strides, overlaps_itself
-from .._program.program import Instruction
+from .._program.layout import dense_strides, overlaps_itself, read_only
+from .._program.program import Instruction, follow
 from .._program.spec import Form, Spec, form_of, spec_of
 from .._program.template import Operand, fill, per_device
 from .._program.trees import flatten
 from .._program.types import Array, Component
 from .._runtime.slot import Routine
+from .._runtime.step import Unplaced
 from .._status import TracingError
 from .tracing import NEVER, Entry, Trace, current, within
 from .value import Request, Value
@@ -35,7 +37,8 @@ Filling = Callable[[Form], Array]
 def _varied(form: Form) -> Array:
     rng = np.random.default_rng(0)
     if form.dtype.kind in "fc":
-        return np.asarray(4 * rng.standard_normal(form.shape))
+        real, imaginary = 4 * rng.standard_normal((2, *form.shape))
+        return np.asarray(real + 1j * imaginary if form.dtype.kind == "c" else real)
     return np.asarray(rng.integers(0, 2 if form.dtype.kind == "b" else 3, form.shape))
 
 
@@ -59,18 +62,32 @@ def _made_up(filling: Filling, form: Form) -> Component:
     return array[()] if form.scalar else array
 
 
+def _operand(value: Value, spec: Spec, index: int) -> Component:
+    """A constant's own component, if it is at hand, and otherwise its form."""
+    part = value.cell.parts[index] if value.is_ready() else None
+    part = part.host if type(part) is Unplaced else part
+    return read_only(follow(part, value.path, index)) if isinstance(part, np.ndarray) else spec.forms[index]
+
+
+def _called(instruction: Instruction, index: int, *operands: Component) -> object:
+    if isinstance(function := instruction.function, Invoke):
+        (args, kwargs), function = function.arguments(operands), function.function
+    else:
+        args, kwargs = fill((instruction.args, instruction.kwargs), operands, index)
+    return function(*args, **kwargs)
+
+
 def _tried(
     instruction: Instruction, operands: Sequence[object], index: int
 ) -> Iterator[tuple[optree.PyTreeSpec, list[Form]]]:
     """What one device's call gives for each filling that it accepts."""
-    args, kwargs = fill((instruction.args, instruction.kwargs), operands, index)
     trial = op_of(instruction.function).trial
-    is_delicate = trial is not None and trial(args, kwargs) is None
-    for filling in _FILLINGS[: 2 if is_delicate else None]:
+    is_delicate = trial is not None and trial(*fill((instruction.args, instruction.kwargs), operands, index)) is None
+    call = functools.partial(_called, instruction, index)
+    for filling in _FILLINGS[: -1 if is_delicate else None]:
         try:
             with warnings.catch_warnings(action="ignore"):
-                result = call_on(functools.partial(_made_up, filling), instruction.function, args, kwargs)
-            leaves, structure = flatten(result)
+                leaves, structure = flatten(call_on(functools.partial(_made_up, filling), call, tuple(operands), {}))
             forms = [form_of(as_component(leaf)) for leaf in leaves]
         except Exception:  # The data may be to blame. If the call is, a replay reports that.
             continue
@@ -78,15 +95,18 @@ def _tried(
 
 
 def _can_try(instruction: Instruction, specs: Sequence[Spec]) -> bool:
-    return not isinstance(instruction.function, Routine) and all(each.regular and each.size <= LARGEST for each in specs)
+    is_plain = isinstance(instruction.function, Invoke) or not isinstance(instruction.function, Routine)
+    return is_plain and all(spec.regular and spec.size <= LARGEST for spec in specs)
 
 
-def tried_structure(instruction: Instruction, specs: Sequence[Spec]) -> optree.PyTreeSpec | None:
-    """How a built-in call's results are nested, if a trial tells."""
-    if not _can_try(instruction, specs):
-        return None
-    index = max(range(len(specs[0].forms)), key=lambda each: np.prod(specs[0].shapes[each])) if specs else 0
-    return next((structure for structure, _ in _tried(instruction, [spec.forms[index] for spec in specs], index)), None)
+def tried_structure(
+    instruction: Instruction, values: Sequence[Value], specs: Sequence[Spec]
+) -> optree.PyTreeSpec | None:
+    """How a built-in call's results are nested, if a trial on some device tells."""
+    for index in range(len(specs[0].forms)) if specs and _can_try(instruction, specs) else ():
+        for structure, _ in _tried(instruction, [_operand(*each, index) for each in zip(values, specs)], index):
+            return structure
+    return None
 
 
 def _tried_spec(entry: Entry, specs: Sequence[Spec], position: int, count: int) -> Spec | None:
@@ -95,9 +115,9 @@ def _tried_spec(entry: Entry, specs: Sequence[Spec], position: int, count: int) 
     forms: list[Form] = []
     is_whole = all(value.replicated for value in entry.outputs)
     for index in range(1 if is_whole else count):
-        operands = [*[spec.forms[index] for spec in specs], *entry.scalars]
-        found = {each[position] for _, each in _tried(entry.instruction, operands, index)}
-        if len(found) != 1:
+        operands = [*[_operand(*each, index) for each in zip(entry.inputs, specs)], *entry.scalars]
+        results = [each for _, each in _tried(entry.instruction, operands, index)]
+        if len(found := {each[position] for each in results if len(each) == len(entry.outputs)}) != 1:
             return None
         forms += found
     return spec_of(forms * count if is_whole else forms) if len({form.dtype for form in forms}) == 1 else None
@@ -147,9 +167,12 @@ def _assume(trace: Trace, entry: Entry, blank: Value) -> None:
         bases = list({(base := entry.inputs[at].ancestry()[0]).cell: base for at in instruction.targets}.values())
         blank.spec = bases[position].spec
         return
-    if len(specs) < len(found) or isinstance(instruction.function, Routine):
+    if len(specs) < len(found):
         return
-    told = infer(instruction, specs, entry.scalars, count)
+    if isinstance(instruction.function, Routine):
+        told = instruction.function.result_specs(specs, [slot.name for slot in trace.dispatcher.backend.slots])
+    else:
+        told = infer(instruction, specs, entry.scalars, count)
     spec = told[position] if told and told[position].laid_out else _tried_spec(entry, specs, position, count)
     if spec is None:
         return
@@ -163,15 +186,18 @@ def _assume(trace: Trace, entry: Entry, blank: Value) -> None:
 
 def foretell(blank: Value) -> None:
     """Give a blank its spec and layout, and so those that it was made from, as far as no data decides them."""
-    wanted, makers = {blank.cell: blank}, list[tuple[Trace, Entry, Value]]()
-    each = current()
-    while each is not None:
-        for entry in reversed(each.entries):
-            if outputs := [wanted[value.cell] for value in entry.outputs if value.cell in wanted]:
-                makers += [(each, entry, output) for output in outputs]
-                roots = [value.ancestry()[0] for value in entry.inputs]
-                wanted |= {root.cell: root for root in roots if _is_open(root)}
-        each = each.outer
-    for owner, entry, output in reversed(makers):
-        with within(owner):
-            _assume(owner, entry, output)
+    if (trace := current()) is None or not _is_open(blank):
+        return
+    wanted, makers = {blank.cell: blank}, list[tuple[Entry, Value]]()
+    for entry in reversed(trace.entries):
+        if outputs := [wanted[value.cell] for value in entry.outputs if value.cell in wanted]:
+            makers += [(entry, output) for output in outputs]
+            roots = [value.ancestry()[0] for value in entry.inputs]
+            wanted |= {root.cell: root for root in roots if _is_open(root)}
+    for ref, first in trace.first.items():
+        if first.cell in wanted and trace.outer is not None:
+            with within(trace.outer):
+                foretell((outer := ref.get()).ancestry()[0])
+            first.spec = _seen(outer)
+    for entry, output in reversed(makers):
+        _assume(trace, entry, output)

@@ -203,7 +203,7 @@ def apply(
         structure = None if specs is None or is_unknown else structure_of(instruction, specs)
         if structure is None and tracing.current() is not None:
             specs = [value.spec or spec_of_value(dispatcher, value) for value in capture.values]
-            structure = tried_structure(instruction, specs)
+            structure = tried_structure(instruction, capture.values, specs)
         if structure is None:
             return start(device, function, args, kwargs or {}, is_builtin=True).join()
     count = 1

@@ -13,6 +13,7 @@ views hold only their parent and how to index it. Either builds its value when f
 """
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,12 +45,21 @@ class Undecided(NamedTuple):
     """May wait, for tensors in an index. `None` if they turn out to be arrays, which select a copy."""
 
 
+class Key(NamedTuple):
+    """An index with tensors in it."""
+
+    template: object
+    values: list[Value]
+
+
 @dataclass
 class Mixed:
     dispatcher: Dispatcher
     shares: tuple[bool, ...]
     seen: Value
     """The parent's value when the two last agreed."""
+    key: Key | None = None
+    """While recording: the index that gave it, if that has tensors in place of integers."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -166,6 +176,11 @@ class Reference:
                 tracing.refuse(
                     "A reshape that is a view on only some devices cannot be used", "Pass it as an argument."
                 )
+            if mixed.key is not None:
+                call = Instruction(operator.getitem, (Operand(len(mixed.key.values)), mixed.key.template), {})
+                request = Request("getitem", call, [*mixed.key.values, base], [self.value.spec])
+                (self.value,), mixed.seen = mixed.dispatcher.dispatch(request), base
+                return
             call = Instruction(pick, (PerDevice(tuple(map(int, mixed.shares))), [Operand(0), Operand(1)]), {})
             inputs = [self.value, base.seen_through(view, self.value.spec)]
             (self.value,) = mixed.dispatcher.dispatch(Request("view", call, inputs, [self.value.spec], [False]))
@@ -205,6 +220,12 @@ class Reference:
         self.undecided = Undecided(parent, view)
         parent.top()._await(self)
 
+    def mirror(self, dispatcher: Dispatcher, parent: "Reference", key: Key) -> None:
+        """Act as the view ``parent[key]``, of which a recording cannot know the place: a copy that is kept in step."""
+        self.mixed, self.view = Mixed(dispatcher, (True,) * dispatcher.count, parent.get(), key), view_by(...)
+        self.is_opaque = True
+        self.writable, self.depth, self.parent = parent.writable, parent.depth + 1, parent
+
     def forget_sources(self) -> None:
         """Cut the chain of undecided references at one that has turned out to be a copy. Never waits.
 
@@ -236,8 +257,8 @@ class Reference:
             parent = undecided.parent
             base = parent.get()
             self.attach(dispatcher, parent, base, view, outcome_of(view, spec_of_value(dispatcher, base)))
-            if self.parent is not None and self.waiting:
-                parent.top()._await(*self.waiting)
+        if self.parent is not None and self.waiting:
+            self.top()._await(*self.waiting)
         self.undecided = None
 
     def settle(self, dispatcher: Dispatcher) -> bool:
@@ -267,11 +288,17 @@ class Reference:
         ref = self
         while ref.mixed is not None and ref.parent is not None:
             mixed, holder = ref.mixed, ref.parent.holder()
-            indices = PerDevice(tuple(range(len(mixed.shares))))
-            args = PerDevice(mixed.shares), indices, ref.view, Operand(0), Operand(1)
-            call = Instruction(_write_through, args, {}, 0, (0,))
-            mixed.dispatcher.dispatch(
-                Request("view", call, [ref.parent.get(), ref.value], (), [False], targets=[(0, holder)])
-            )
+            if (key := mixed.key) is None:
+                indices = PerDevice(tuple(range(len(mixed.shares))))
+                args = PerDevice(mixed.shares), indices, ref.view, Operand(0), Operand(1)
+                call = Instruction(_write_through, args, {}, 0, (0,))
+                request = Request("view", call, [ref.parent.get(), ref.value], (), [False], targets=[(0, holder)])
+            else:
+                at = len(key.values)
+                call = Instruction(operator.setitem, (Operand(at), key.template, Operand(at + 1)), {}, 0, (at,))
+                request = Request(
+                    "setitem", call, [*key.values, ref.parent.get(), ref.value], (), targets=[(at, holder)]
+                )
+            mixed.dispatcher.dispatch(request)
             mixed.seen = ref.parent.get()
             ref = holder

@@ -3,11 +3,13 @@
 import functools
 import itertools
 import operator
+import weakref
 from typing import Any, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from .._dispatch import tracing
 from .._dispatch.results import hold, known_spec
 from .._ops.call import name_of
 from .._ops.collectives import split_range
@@ -18,10 +20,10 @@ from .._program.template import PerDevice, leaves_of, per_device, substitute
 from .._program.types import Args, Function, Kwargs
 from .apply import apply, materialize
 from .handle import Handle, Tensor
-from .operands import concrete
+from .operands import Capture, concrete
 from .quick import attempt
 from .quick_views import VIEWS, viewed
-from .reference import DEEPEST, Reference
+from .reference import DEEPEST, Key, Reference
 
 
 def _view(function: Function, args: Args, kwargs: Kwargs) -> View:
@@ -89,11 +91,17 @@ def slice_by_tensors(tensor: Tensor, key: Args, spec: Spec | None) -> Tensor:
     result: Tensor = apply(tensor._device, operator.getitem, (tensor, key), spec=spec)
     if spec is None or not spec.scalar:
         frozen = substitute(key, lambda leaf: frozen_copy(leaf) if isinstance(leaf, Handle) else leaf)
+        device, parent, watched = tensor._device, tensor._ref, weakref.ref(result._ref)
 
         def view() -> View | None:
             specs = [entry._spec() for entry in frozen if isinstance(entry, Handle)]
-            is_basic = all(each.scalar and each.dtype.kind in "iu" for each in specs)
-            return _view(operator.getitem, (frozen,), {}) if is_basic else None
+            if not all(each.scalar and each.dtype.kind in "iu" for each in specs):
+                return None
+            if (trace := tracing.current()) is None or (ref := watched()) is None or not trace.owns(ref):
+                return _view(operator.getitem, (frozen,), {})
+            capture = Capture(device)
+            ref.mirror(device._dispatcher, parent, Key(substitute(frozen, capture), capture.values))
+            return None
 
         if any(isinstance(entry, Handle) and entry._known_spec() is None for entry in frozen):
             tensor._ref.forget_sources()

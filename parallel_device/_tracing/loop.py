@@ -12,6 +12,7 @@ from .._backends.replay import EXIT, Loop
 from .._dispatch import recording
 from .._dispatch.dispatcher import call_site
 from .._dispatch.tracing import Entry, Trace
+from .._dispatch.trials import foretell
 from .._dispatch.value import Value
 from .._ops.record import Op, define
 from .._program.layout import dense_strides, order_of
@@ -127,6 +128,7 @@ def _on_devices(
         return _in_python(condition, body, structure.unflatten(tensors), most)
     for tensor in tensors:
         tensor._ref.settle(device._dispatcher)
+        foretell(tensor._ref.get().ancestry()[0])
     starts = [each.copy("K") if place in copied else each for place, each in enumerate(tensors)]
     trace = Trace(device._dispatcher)
     given = [stand_in(trace, start, device._tensor_type) for start in starts]

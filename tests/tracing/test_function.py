@@ -125,7 +125,12 @@ def test_a_tensor_that_escapes_cannot_be_used(dev):
     kept = []
     pdev.function(lambda x: kept.append(x + 1))(dev.replicate(DATA))
     uses = [lambda x: x + 1, np.sum, dev.gather, lambda x: x.tolist(), lambda x: x.fill(0), pdev.all_reduce]
-    uses += [pdev.function(np.negative), lambda x: pdev.function(lambda: x + 1)(), lambda x: x[1:].copy(), pdev.Variable]
+    uses += [
+        pdev.function(np.negative),
+        lambda x: pdev.function(lambda: x + 1)(),
+        lambda x: x[1:].copy(),
+        pdev.Variable,
+    ]
     for use in uses:
         with pytest.raises(pdev.TracingError, match="no value outside"):
             use(kept[0])
@@ -221,7 +226,7 @@ def test_a_cancelled_replay_leaves_variables_at_their_last_good_value(dev):
     step().wait()
     with occupied(dev):
         result = step()
-        dev.cancel()
+        dev._dispatcher.cancel()
     with pytest.raises(pdev.CancelledError):
         result.wait()
     dev.wait_status()

@@ -61,7 +61,7 @@ def nested(loop, turns, x, y):
 
 def in_a_function(loop, turns, x, y):
     def whole(x):
-        return *in_place(loop, turns, x, y), *rotating(loop, turns, x, y)
+        return *in_place(loop, turns, x, y), *map(np.copy, rotating(loop, turns, x, y))
 
     call = whole if loop is in_python else pdev.function(whole)
     return *call(x), *call(x)
@@ -89,7 +89,21 @@ def on_views(loop, turns, x, y):
     return repeated(loop, turns, body, x[::2], y[::-2])
 
 
-PROGRAMS = [in_place, rotating, writing_what_it_reaches, assigning, nested, in_a_function]
+def by_rows(loop, turns, x, y):
+    reached = np.outer(x, y)
+
+    def body(state):
+        turn, matrix = state
+        row, other = matrix[turn], reached[turn]
+        matrix[:, turn] /= 2
+        matrix[3 - turn] += row
+        other -= row
+        return turn + 1, matrix
+
+    return reached, *loop(lambda state: state[0] < turns, body, (0, np.outer(y, x)))[1:]
+
+
+PROGRAMS = [by_rows, in_place, rotating, writing_what_it_reaches, assigning, nested, in_a_function]
 
 
 @pytest.mark.parametrize("program", [*PROGRAMS, with_an_op, with_gradients, drawing, on_views])
@@ -106,7 +120,9 @@ def test_agrees_with_the_loop_in_python(dev, program, place):
 def test_it_is_traced_once_and_stops_at_max_iterations(dev):
     calls = []
     for most in (0, 3):
-        ends = pdev.while_loop(lambda n: calls.append("?") or True, lambda n: calls.append("+") or n + 1, 0, max_iterations=most)
+        ends = pdev.while_loop(
+            lambda n: calls.append("?") or True, lambda n: calls.append("+") or n + 1, 0, max_iterations=most
+        )
         assert (int(ends), ends.device) == (most, dev)
     assert calls == ["?", "+"] * 2
     with pytest.raises(ValueError, match="-1"):
@@ -118,7 +134,9 @@ def test_it_is_traced_once_and_stops_at_max_iterations(dev):
 )
 def test_a_leaf_that_changes_is_named(dev, change):
     with pytest.raises(TypeError, match=r"state\['x'\]"):
-        pdev.while_loop(lambda _: True, lambda state: {"x": change(state["x"])}, {"x": dev.replicate(DATA)}).get("x").wait()
+        pdev.while_loop(lambda _: True, lambda state: {"x": change(state["x"])}, {"x": dev.replicate(DATA)}).get(
+            "x"
+        ).wait()
 
 
 def test_bad_conditions_and_trees_are_refused(dev):
@@ -162,7 +180,7 @@ def test_cancelling_ends_it(dev, place):
     end = pdev.while_loop(lambda _: True, lambda x: x + total.assign_add(1.0), getattr(dev, place)(DATA))
     with pytest.raises(pdev.DeadlineExceededError):
         end.wait(timeout=0.02)
-    dev.cancel()
+    dev._dispatcher.cancel()
     with pytest.raises(pdev.CancelledError):
         end.wait(timeout=PATIENCE)
     assert float(total) == 0

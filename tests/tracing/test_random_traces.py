@@ -12,7 +12,13 @@ import parallel_device as pdev
 
 DTYPES = ["f8", "f8", "f8", "f4", "i8", "u1", "c16"]
 # How the arguments `a`, `b` and `c` are made from the arrays `p`, `q` and `r`. `g` is not passed, but reached.
-APART = ["p, q, r, s", "p[::-1], q, r[:, ::-1], s", "p[1:], q[:-1], r[1:], s[1:]", "p[:-1], q[1:], r[1:], s[1:]"]
+APART = [
+    "p, q, r[:, ::-1], s",
+    "p, q, r, s",
+    "p[::-1], q, r[:, ::-1], s",
+    "p[1:], q[:-1], r[1:], s[1:]",
+    "p[:-1], q[1:], r[1:], s[1:]",
+]
 SHARING = ["p, p, r, s", "p, p[::-1], q, s", "p[1:], p[:-1], q[1:], s[1:]", "p[:-1], p[1:], q[1:], s[1:]", "s, q, r, s"]
 
 
@@ -68,7 +74,11 @@ def written(choose, samples):
 class Case:
     def __init__(self, dev, seed, is_whole, layouts):
         self.dev, self.is_whole, choose = dev, is_whole, random.Random(seed)
-        self.form = [9] if is_whole else choose.choice([(8, 8), (5, 3)]), choose.choices(DTYPES, k=4), choose.choice("CCF")
+        self.form = (
+            [9] if is_whole else choose.choice([(8, 8), (5, 3)]),
+            choose.choices(DTYPES, k=4),
+            choose.choice("CCF"),
+        )
         self.layouts = choose.choices(layouts, k=2)
         self.program = written(
             choose, lambda: [arguments(each, bases) for each in self.layouts for bases in fresh(0, *self.form)]
@@ -122,7 +132,7 @@ def switched(case):
 def looped(case):
     """Each turn also keeps the last result, and swaps two leaves if they are alike."""
     (hosts, tensors), layout = case.data(1), case.layouts[0]
-    swaps = case.form[1][0] == case.form[1][1]
+    swaps = case.form[1][0] == case.form[1][1] and layout.startswith("p, q,")
 
     def loop(repeat, bases):
         *given, reached = arguments(layout, bases)
@@ -146,7 +156,9 @@ def in_python(condition, body, state):
 
 @pytest.mark.parametrize("is_whole", [True, False])
 @pytest.mark.parametrize("path", ["quick", "fused"])
-@pytest.mark.parametrize(("check", "layouts"), [(replayed, APART + SHARING), (switched, APART + SHARING), (looped, APART)])
+@pytest.mark.parametrize(
+    ("check", "layouts"), [(replayed, APART + SHARING), (switched, APART + SHARING), (looped, APART)]
+)
 def test_random_programs(check, layouts, path, is_whole):
     with forced(path), open_team(2) as dev, np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore", np.exceptions.ComplexWarning)

@@ -65,6 +65,8 @@ class Routine:
 
     is_function = False
     """It runs a user's code, which may take any time."""
+    can_be_led = False
+    """One thread can run it for all the CPU slots, through `together`."""
 
     @property
     def can_fail(self) -> bool:
@@ -75,8 +77,17 @@ class Routine:
         """What it gives for operands with these specs on the devices with these names, if that can be told."""
         return None
 
+    @property
+    def may_meet(self) -> bool:
+        """Whether one slot can wait for another in it, so that each needs a thread."""
+        return True
+
     def __call__(self, slot: Slot, arrays: list[Component]) -> Sequence[Component]:
         """From its operands to its results."""
+        raise NotImplementedError
+
+    def together(self, lead: Any, step: Step, arrays: list[list[Component]]) -> Sequence[Sequence[Component]]:
+        """From each slot's operands to each slot's results. They are void if it aborts the step."""
         raise NotImplementedError
 
 

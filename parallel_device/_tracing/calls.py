@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backends.replay import Replay
-from .._dispatch.results import assumed_spec
+from .._dispatch.results import assumed_spec, spec_of_value
 from .._dispatch.tracing import Trace
 from .._dispatch.value import Value
+from .._ops.views import outcome_of
 from .._program.program import Instruction, View
 from .._program.trees import flatten
 from .._tensor.handle import DeviceCore, Handle
@@ -46,12 +47,19 @@ def _views(ref: Reference) -> tuple[View, ...]:
     return path[len(ref.holder().get().path) :]
 
 
+def _attach(tensor: Handle, parent: Handle, view: View) -> None:
+    dispatcher, base = parent._device._dispatcher, parent._ref.get()
+    tensor._ref.attach(dispatcher, parent._ref, base, view, outcome_of(view, spec_of_value(dispatcher, base)))
+
+
 class _Result(NamedTuple):
     """A returned tensor: some views of an argument, of a result of the recording, or of a tensor from outside."""
 
     kind: str
     source: Any
     views: tuple[View, ...]
+    mixed: "tuple[_Result, View] | None" = None
+    """For a result that is a view on only some devices: of what, and which."""
 
 
 class Call:
@@ -99,8 +107,14 @@ class Call:
         if not isinstance(leaf, Handle):
             return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
         trace.meet(leaf._device._dispatcher)
-        ref, views = leaf._ref, list[View]()
         leaf._ref.get().current()
+        return Call._located(trace, leaf._ref, type(leaf), places, made)
+
+    @staticmethod
+    def _located(
+        trace: Trace, start: Reference, kind: type | None, places: dict[Reference, int], made: dict[Reference, int]
+    ) -> _Result:
+        ref, views = start, list[View]()
         while ref not in places and trace.owns(ref) and ref.parent is not None and ref.mixed is None:
             assert ref.view is not None
             views.insert(0, ref.view)
@@ -108,8 +122,11 @@ class Call:
         if ref in places:
             return _Result("argument", places[ref], tuple(views))
         if trace.owns(ref):
-            return _Result("result", made.setdefault(ref, len(made)), tuple(views))
-        return _Result("outside", (type(leaf) if ref is leaf._ref else None, ref), tuple(views))
+            mixed = None
+            if ref.mixed and ref.mixed.key is None and ref.parent and ref.view:
+                mixed = Call._located(trace, ref.parent, None, places, made), ref.view
+            return _Result("result", made.setdefault(ref, len(made)), tuple(views), mixed)
+        return _Result("outside", (kind if ref is start else None, ref), tuple(views))
 
     @property
     def minds_sharing(self) -> bool:
@@ -170,6 +187,8 @@ class Call:
                 if result.source not in made:
                     made[result.source] = device._wrap(values[result.source])
                     made[result.source]._ref.writable = result.source not in self._read_only
+                    if result.mixed is not None:
+                        _attach(made[result.source], rebuilt(result.mixed[0]), result.mixed[1])
                 tensor = made[result.source]
             else:
                 tensor = object.__new__(result.source[0] or device._tensor_type)

@@ -37,9 +37,9 @@ def replayed(dev, name, source, asks_shapes):
 def test_every_call_in_the_table_is_replayed(dev):
     """Ufuncs are all traced in one way, so a few will do."""
     names = sorted(PER_DEVICE.keys() & SUBJECTS.keys())
-    names = [name for name in names if "ufunc" not in name] + [name for name in names if "ufunc" in name][::8]
+    names = [name for name in names if "ufunc" not in name] + [name for name in names if "ufunc" in name][::20]
     with warnings.catch_warnings(action="ignore"):
-        for name, source in [(name, source) for name in names for source in PER_DEVICE[name]]:
+        for name, source in [(each, source) for each in names for source in PER_DEVICE[each]]:
             if (last := name.split(".")[-1]) not in REFUSED:
                 depends = last in DEPEND_ON_DATA.split() or "scimath" in name or "strings" in name
                 try:

@@ -14,6 +14,7 @@ views hold only their parent and how to index it. Either builds its value when f
 """
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -47,6 +48,13 @@ class Undecided(NamedTuple):
     """The view op, if only a layout is in doubt."""
 
 
+class Key(NamedTuple):
+    """An index with tensors in it."""
+
+    template: object
+    values: list[Value]
+
+
 @dataclass
 class Mixed:
     dispatcher: Dispatcher
@@ -54,12 +62,35 @@ class Mixed:
     """`None` if only a replay can tell."""
     seen: Value
     """The parent's value when the two last agreed."""
+    key: Key | None = None
+    """While recording: the index that gave it, if that has tensors in place of integers."""
 
-    def index(self, view: View) -> PerDevice | int:
+    def reading(self, view: View, base: Value, own: Value) -> Request:
+        """For its value, after the parent has changed."""
+        if self.key is not None:
+            call = Instruction(operator.getitem, (Operand(len(self.key.values)), self.key.template), {})
+            return Request("getitem", call, [*self.key.values, base], [own.spec])
+        if self.shares is None:
+            call = Instruction(read_through, (self._index(view), view, Operand(0), Operand(1)), {})
+            return Request("view", call, [base, own], [own.spec], self._replicated(view))
+        call = Instruction(pick, (PerDevice(tuple(map(int, self.shares))), [Operand(0), Operand(1)]), {})
+        return Request("view", call, [own, base.seen_through(view, own.spec)], [own.spec], [False])
+
+    def writing(self, view: View, base: Value, own: Value, holder: "Reference") -> Request:
+        """For passing its value on to the parent."""
+        if self.key is not None:
+            at = len(self.key.values)
+            call = Instruction(operator.setitem, (Operand(at), self.key.template, Operand(at + 1)), {}, 0, (at,))
+            return Request("setitem", call, [*self.key.values, base, own], (), targets=[(at, holder)])
+        args = self.shares and PerDevice(self.shares), self._index(view), view, Operand(0), Operand(1)
+        call = Instruction(write_through, args, {}, 0, (0,))
+        return Request("view", call, [base, own], (), self._replicated(view), targets=[(0, holder)])
+
+    def _index(self, view: View) -> PerDevice | int:
         """What each device passes to the view op."""
         return PerDevice(tuple(range(self.dispatcher.count))) if view.varies else 0
 
-    def replicated(self, view: View) -> list[bool] | None:
+    def _replicated(self, view: View) -> list[bool] | None:
         """For the requests that keep the two in step."""
         return None if self.shares is None and not view.varies else [False]
 
@@ -173,14 +204,7 @@ class Reference:
                 tracing.refuse(
                     "A reshape that is a view on only some devices cannot be used", "Pass it as an argument."
                 )
-            if mixed.shares is None:
-                call = Instruction(read_through, (mixed.index(view), view, Operand(0), Operand(1)), {})
-                inputs = [base, self.value]
-            else:
-                call = Instruction(pick, (PerDevice(tuple(map(int, mixed.shares))), [Operand(0), Operand(1)]), {})
-                inputs = [self.value, base.seen_through(view, self.value.spec)]
-            request = Request("view", call, inputs, [self.value.spec], mixed.replicated(view))
-            (self.value,) = mixed.dispatcher.dispatch(request)
+            (self.value,) = mixed.dispatcher.dispatch(mixed.reading(view, base, self.value))
             mixed.seen = base
 
     def top(self) -> "Reference":
@@ -227,11 +251,17 @@ class Reference:
 
     def possible_source(self) -> "tuple[Reference, View] | None":
         """If it has a value of its own, but a layout may make it a view: its parent, and the view op."""
-        if self.mixed is not None and self.parent is not None and self.view is not None:
+        if self.mixed is not None and self.mixed.key is None and self.parent is not None and self.view is not None:
             return self.parent, self.view
         if self.undecided is not None and self.undecided.known is not None:
             return self.undecided.parent, self.undecided.known
         return None
+
+    def mirror(self, dispatcher: Dispatcher, parent: "Reference", key: Key) -> None:
+        """Act as the view ``parent[key]``, of which a recording cannot know the place: a copy that is kept in step."""
+        self.mixed, self.view = Mixed(dispatcher, (True,) * dispatcher.count, parent.get(), key), view_by(...)
+        self.is_opaque = True
+        self.writable, self.depth, self.parent = parent.writable, parent.depth + 1, parent
 
     def forget_sources(self) -> None:
         """Cut the chain of undecided references at one that has turned out to be a copy. Never waits.
@@ -268,8 +298,8 @@ class Reference:
             )
             outcome = outcome_of(view, spec_of_value(dispatcher, base)) if is_told else None
             self.attach(dispatcher, parent, base, view, outcome)
-            if self.parent is not None and self.waiting:
-                parent.top()._await(*self.waiting)
+        if self.parent is not None and self.waiting:
+            self.top()._await(*self.waiting)
         self.undecided = None
 
     def settle(self, dispatcher: Dispatcher) -> bool:
@@ -299,9 +329,6 @@ class Reference:
         ref = self
         while ref.mixed is not None and ref.parent is not None and ref.view is not None:
             mixed, holder = ref.mixed, ref.parent.holder()
-            args = mixed.shares and PerDevice(mixed.shares), mixed.index(ref.view), ref.view, Operand(0), Operand(1)
-            call, inputs = Instruction(write_through, args, {}, 0, (0,)), [ref.parent.get(), ref.value]
-            request = Request("view", call, inputs, (), mixed.replicated(ref.view), targets=[(0, holder)])
-            mixed.dispatcher.dispatch(request)
+            mixed.dispatcher.dispatch(mixed.writing(ref.view, ref.parent.get(), ref.value, holder))
             mixed.seen = ref.parent.get()
             ref = holder

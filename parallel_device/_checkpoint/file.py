@@ -1,7 +1,9 @@
 """The checkpoint file: named arrays and a description of their tree, in safetensors, with checksums."""
 
 import contextlib
+import functools
 import io
+import itertools
 import json
 import math
 import os
@@ -9,16 +11,17 @@ import re
 import shutil
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from .._program.types import Array, DType, Shape
 from .._status import CheckpointError, import_extra
+from . import dtypes
 
 FORMAT = "parallel_device"
-VERSION = 1
+VERSION = 2
 LARGEST_HEADER = 100_000_000
 """In bytes. The safetensors library reads no more."""
 
@@ -26,55 +29,63 @@ PathLike = str | os.PathLike[str]
 JsonObject = dict[str, Any]
 """Its values come from a file, so they may be anything."""
 
-_STORED_AS_IS = {
-    **{"|b1": "BOOL", "|i1": "I8", "|u1": "U8", "<i2": "I16", "<u2": "U16", "<i4": "I32", "<u4": "U32"},
-    **{"<i8": "I64", "<u8": "U64", "<f2": "F16", "<f4": "F32", "<f8": "F64", "<c8": "C64"},
-}
 _MOST_AXES = 64
-_DTYPE = re.compile(r"[<>|]([biufcSU][0-9]{1,9}|[mM]8(\[[0-9]{0,9}[a-zA-Z]{1,2}\])?)")
+_PIECE_BYTES = 2**22
 
 
-def _storage(dtype: DType) -> tuple[DType, Shape]:
-    """The dtype that safetensors is given for `dtype`, and the axis that this adds."""
-    little = dtype.newbyteorder("<")
-    if little.str in _STORED_AS_IS:
-        return little, ()
-    return (np.dtype("<f8"), (2,)) if little.str == "<c16" else (np.dtype(np.uint8), (dtype.itemsize,))
+def _checksum(pieces: Iterable[bytes | memoryview]) -> str:
+    return f"{functools.reduce(lambda so_far, piece: zlib.crc32(piece, so_far), pieces, 0):08x}"
 
 
-def _precision(dtype: DType) -> int | None:
-    """Long doubles of one size differ between processors."""
-    return int(np.finfo(dtype).nmant) if dtype.char in "gG" else None
-
-
-def _checksum(data: bytes | Array) -> str:
-    return f"{zlib.crc32(data if isinstance(data, bytes) else data.data):08x}"
-
-
-def _bytes_of(array: Array) -> Array:
-    return array.reshape(-1).view(np.uint8)
+def _pieces(array: Array) -> Iterator[memoryview]:
+    """An array's bytes, little-endian and in C order. Only a piece at a time is copied."""
+    if array.nbytes > _PIECE_BYTES and array.size > 1:
+        rows = max(len(array) * _PIECE_BYTES // array.nbytes, 1)
+        for start in range(0, len(array), rows):
+            yield from _pieces(array[start : start + rows] if rows > 1 else array[start, ...])
+    else:
+        little = array.dtype.newbyteorder("<") if array.dtype.str[0] == ">" else array.dtype
+        yield np.asarray(array, little, "C").reshape(-1).view(np.uint8).data
 
 
 def write_file(path: PathLike, arrays: dict[str, Array], tree: object) -> None:
-    stored, entries = {}, {}
-    for name, array in arrays.items():
-        if not _DTYPE.fullmatch(array.dtype.str):
-            raise TypeError(f"A checkpoint cannot hold {name!r}, of dtype {array.dtype}. Save its fields separately.")
-        dtype, extra = _storage(array.dtype)
-        # safetensors would silently save the wrong values for an array with gaps.
-        dense = np.asarray(array, array.dtype.newbyteorder("<"), "C")
-        stored[name] = _bytes_of(dense).view(dtype).reshape(array.shape + extra)
-        entries[name] = {"dtype": array.dtype.str, "shape": array.shape, "crc32": _checksum(_bytes_of(dense))}
-        if (precision := _precision(array.dtype)) is not None:
+    """The safetensors library would build the whole file in memory, so this writes the format itself."""
+    header: JsonObject = {}
+    entries: dict[str, JsonObject] = {name: {} for name in arrays}
+    widest_first, end = sorted(arrays, key=lambda name: -arrays[name].dtype.alignment), 0
+    for name in widest_first:
+        array = arrays[name]
+        if (dtype := dtypes.name_of(array.dtype)) is None:
+            raise TypeError(
+                f"A checkpoint cannot hold {name!r}, of dtype {array.dtype}. Convert it, or save its fields separately."
+            )
+        header[name] = _as_stored(dtype, array.shape, end)
+        entries[name] = {"dtype": dtype, "shape": array.shape, "crc32": _checksum(_pieces(array))}
+        if (precision := dtypes.precision(array.dtype)) is not None:
             entries[name]["precision"] = precision
+        end += array.nbytes
     manifest = json.dumps({"tree": tree, "entries": entries}, separators=(",", ":"))
-    metadata = {"format": FORMAT, "version": str(VERSION), "manifest": manifest, "crc32": _checksum(manifest.encode())}
-    if len(json.dumps(metadata)) + sum(len(json.dumps(name)) + 100 for name in arrays) > LARGEST_HEADER:
+    metadata = {
+        "format": FORMAT,
+        "version": str(VERSION),
+        "manifest": manifest,
+        "crc32": _checksum([manifest.encode()]),
+    }
+    text = json.dumps({"__metadata__": metadata} | header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > LARGEST_HEADER:
         raise ValueError(
             f"A checkpoint's header can be at most {LARGEST_HEADER} bytes, and this tree needs more. "
             "Put long lists of numbers in arrays, or split the tree over several files."
         )
-    _replace(os.fspath(path), import_extra("safetensors.numpy", "io").save(stored, metadata))
+    body = itertools.chain.from_iterable(_pieces(arrays[name]) for name in widest_first)
+    _replace(os.fspath(path), itertools.chain([len(text).to_bytes(8, "little"), text], body))
+
+
+def _as_stored(dtype: str, shape: Shape, start: int) -> JsonObject:
+    """An array's entry in the header of safetensors."""
+    (code, extra), size = dtypes.storage(dtype), math.prod(shape) * dtypes.dtype_named(dtype).itemsize
+    return {"dtype": code, "shape": [*shape, *extra], "data_offsets": [start, start + size]}
 
 
 def _local(path: str) -> str | None:
@@ -83,12 +94,13 @@ def _local(path: str) -> str | None:
     return None if "://" in path else os.path.expanduser(path)
 
 
-def _replace(path: str, data: bytes) -> None:
+def _replace(path: str, data: Iterable[bytes | memoryview]) -> None:
     """Put `data` at `path`, so that a reader finds the old file or the new one, whatever happens meanwhile."""
     if (local := _local(path)) is None:
         filesystem, location = import_extra("fsspec", "io").url_to_fs(path, skip_instance_cache=True)
         with filesystem.transaction, filesystem.open(location, "wb") as file:
-            file.write(data)
+            for piece in data:
+                file.write(piece)
         return
     path = os.path.realpath(local)
     os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -97,7 +109,7 @@ def _replace(path: str, data: bytes) -> None:
         with open(temporary, "xb") as file:
             with contextlib.suppress(OSError):  # A private checkpoint stays private.
                 shutil.copymode(path, temporary)
-            file.write(data)
+            file.writelines(data)
             file.flush()
             os.fsync(file.fileno())
         os.replace(temporary, path)
@@ -121,7 +133,7 @@ def damage_in(path: str) -> Iterator[None]:
         yield
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
         raise CheckpointError(
-            f"{path} is damaged, or was not written by parallel_device.save(): {type(error).__name__}: {error}"
+            f"{path} is damaged, or is no safetensors file: {type(error).__name__}: {error}"
         ) from error
 
 
@@ -130,7 +142,8 @@ class StoredArray(NamedTuple):
     shape: Shape
     start: int
     size: int
-    checksum: str
+    checksum: str | None
+    """Other programs' files have none."""
     precision: int | None
 
 
@@ -143,17 +156,13 @@ def read_header(file: io.BufferedIOBase, path: str) -> tuple[dict[str, StoredArr
         if not 0 < size <= min(length - 8, LARGEST_HEADER):
             raise ValueError(f"a header of {size} bytes in a file of {length}; the limit is {LARGEST_HEADER}")
         header = json.loads(file.read(size).decode())
-        metadata = header.pop("__metadata__")
-        if metadata["format"] != FORMAT:
-            raise ValueError(f"its format is {metadata['format']!r}")
-        if (version := int(metadata["version"])) > VERSION:
-            raise CheckpointError(
-                f"{path} has format version {version}, and this release reads up to {VERSION}. Upgrade parallel-device."
-            )
-        if metadata["version"] != str(VERSION) or _checksum(metadata["manifest"].encode()) != metadata["crc32"]:
-            raise ValueError("the checksum of its manifest does not match")
-        manifest = json.loads(metadata["manifest"])
+        metadata = header.pop("__metadata__", None) or {}
+        # By two signs, so that one damaged byte cannot switch the checksums off.
+        is_ours = metadata.get("format") == FORMAT or {"manifest", "crc32"} <= metadata.keys()
+        manifest = _own_manifest(metadata, path) if is_ours else _foreign_manifest(header, path)
         entries = {name: _stored_array(each, header.pop(name), 8 + size) for name, each in manifest["entries"].items()}
+        if is_ours and not all(isinstance(entry.checksum, str) for entry in entries.values()):
+            raise ValueError("an array has no checksum")
         end = 8 + size
         for start, extent in sorted((entry.start, entry.size) for entry in entries.values()):
             end = end + extent if start == end else -1
@@ -162,26 +171,54 @@ def read_header(file: io.BufferedIOBase, path: str) -> tuple[dict[str, StoredArr
         return entries, manifest["tree"]
 
 
+def _own_manifest(metadata: JsonObject, path: str) -> JsonObject:
+    if metadata["format"] != FORMAT:
+        raise ValueError(f"its format is {metadata['format']!r}")
+    if (version := int(metadata["version"])) > VERSION:
+        raise CheckpointError(
+            f"{path} has format version {version}, and this release reads up to {VERSION}. Upgrade parallel-device."
+        )
+    if version < 1 or metadata["version"] != str(version):
+        raise ValueError(f"its version is {metadata['version']!r}")
+    if _checksum([metadata["manifest"].encode()]) != metadata["crc32"]:
+        raise ValueError("the checksum of its manifest does not match")
+    manifest: JsonObject = json.loads(metadata["manifest"])
+    return manifest
+
+
+def _foreign_manifest(header: JsonObject, path: str) -> JsonObject:
+    """What another program's file amounts to: a flat dict of replicated tensors."""
+    entries = {}
+    for name, stored in header.items():
+        if (dtype := dtypes.name_for_code(stored["dtype"])) is None:
+            raise CheckpointError(f"{name!r} in {path} has dtype {stored['dtype']}, which NumPy has no arrays of.")
+        entries[name] = {"dtype": dtype, "shape": stored["shape"]}
+    tree = [[name, {"tensor": [name], "replicated": True, "variable": False}] for name in entries]
+    return {"entries": entries, "tree": {"dict": tree}}
+
+
 def _stored_array(described: JsonObject, stored: JsonObject, origin: int) -> StoredArray:
-    shape = tuple(described["shape"])
+    shape, start = tuple(described["shape"]), stored["data_offsets"][0]
     if len(shape) > _MOST_AXES:
         raise ValueError(f"an array has {len(shape)} axes; the limit is {_MOST_AXES}")
-    if not _DTYPE.fullmatch(described["dtype"]) or not all(type(length) is int and length >= 0 for length in shape):
-        raise ValueError(f"an array has dtype {described['dtype']!r} and shape {shape}")
-    dtype = np.dtype(described["dtype"])
-    (storage, extra), size, start = _storage(dtype), math.prod(shape) * dtype.itemsize, stored["data_offsets"][0]
-    expected = {"dtype": _STORED_AS_IS[storage.str], "shape": [*shape, *extra], "data_offsets": [start, start + size]}
-    if stored != expected or type(start) is not int:
+    if not all(type(number) is int and number >= 0 for number in (*shape, start)):
+        raise ValueError(f"an array has shape {shape}, and starts at {start}")
+    expected, dtype = _as_stored(described["dtype"], shape, start), dtypes.dtype_named(described["dtype"])
+    if any(stored[key] != each for key, each in expected.items()):
         raise ValueError(f"an array is stored as {stored}, not as {expected}")
-    return StoredArray(dtype, shape, origin + start, size, described["crc32"], described.get("precision"))
+    size = math.prod(shape) * dtype.itemsize
+    return StoredArray(dtype, shape, origin + start, size, described.get("crc32"), described.get("precision"))
 
 
 def read_array(file: io.BufferedIOBase, path: str, name: str, entry: StoredArray) -> Array:
-    if entry.precision != _precision(entry.dtype):
+    if entry.precision != dtypes.precision(entry.dtype):
         raise CheckpointError(f"{name!r} in {path} is a long double of another kind of processor.")
     file.seek(entry.start)
     data = np.empty(entry.size, np.uint8)
-    if file.readinto(data.data) != entry.size or _checksum(data) != entry.checksum:
+    if file.readinto(data.data) != entry.size or (
+        entry.checksum is not None and _checksum([data.data]) != entry.checksum
+    ):
         raise CheckpointError(f"{path} is damaged: the checksum of {name!r} does not match. Use an earlier checkpoint.")
     with damage_in(path):
-        return data.view(entry.dtype.newbyteorder("<")).reshape(entry.shape).astype(entry.dtype, copy=False)
+        array = data.view(entry.dtype).reshape(entry.shape)
+        return array.byteswap(inplace=True) if entry.dtype.str[0] == ">" else array

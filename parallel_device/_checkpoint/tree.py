@@ -211,7 +211,7 @@ class _Loader:
 
 
 def load(path: PathLike, dev: ParallelDevice, *, reshard_axis: int | None = None) -> Any:
-    """The tree that `save` wrote, with its tensors on `dev`.
+    """The tree that `save` wrote, with its tensors on `dev`. Another program's safetensors file is a flat dict.
 
     Entries that are not replicated need as many devices as they were saved from, or `reshard_axis`.
     """

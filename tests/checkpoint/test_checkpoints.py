@@ -8,6 +8,7 @@ import signal
 import zlib
 
 import fsspec
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -186,17 +187,63 @@ def test_what_cannot_be_saved_leaves_the_previous_file(dev, path):
 
 def test_a_newer_version_says_to_upgrade(dev, path):
     header, manifest, body = parts_of(FIXTURE.read_bytes())
-    header["__metadata__"]["version"] = "2"
+    header["__metadata__"]["version"] = "3"
     path.write_bytes(sealed(header, manifest, body))
-    with pytest.raises(pdev.CheckpointError, match=r"version 2.*Upgrade"):
+    with pytest.raises(pdev.CheckpointError, match=r"version 3.*Upgrade"):
         pdev.load(path, dev)
 
 
-def test_a_foreign_safetensors_file_is_refused(dev, path):
-    for metadata in (None, {"format": "pt"}):
-        safetensors.numpy.save_file({"w": np.ones(1)}, path, metadata)
-        with pytest.raises(pdev.CheckpointError, match="not written by"):
-            pdev.load(path, dev)
+@pytest.mark.parametrize("metadata", [None, {"format": "pt"}, {"version": "7"}])
+def test_another_programs_file_is_a_flat_dict(dev, path, metadata):
+    arrays = {"a/w": np.arange(6, dtype=np.float16).reshape(2, 3), "b.0": np.array(True), "none": np.ones((0, 2))}
+    arrays["half"] = np.arange(3).astype(ml_dtypes.bfloat16)
+    safetensors.numpy.save_file(arrays, path, metadata)
+    loaded, reader = pdev.load(path, dev), pdev.CheckpointReader(path)
+    assert loaded.keys() == arrays.keys() == reader.shapes.keys()
+    for name, array in arrays.items():
+        assert_array_equal(np.asarray(loaded[name]), array, strict=True)
+        assert_array_equal(reader.read(name), array, strict=True)
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(pdev.CheckpointError, match="damaged"):
+        pdev.load(path, dev)
+
+
+def test_a_dtype_of_less_than_a_byte_is_refused_by_name(dev, path):
+    path.write_bytes(sealed({"w": {"dtype": "F4", "shape": [2], "data_offsets": [0, 1]}}, "", b"0"))
+    with pytest.raises(pdev.CheckpointError, match=r"'w'.*F4"):
+        pdev.load(path, dev)
+
+
+@pytest.mark.parametrize("name", [name for name in dir(ml_dtypes) if name.startswith(("bfloat", "float8", "int4"))])
+def test_small_floats_come_back(dev, path, name):
+    data = np.array([[1, 2], [4, 1]]).astype(getattr(ml_dtypes, name)).T
+    pdev.save(path, [data, dev.shard(data), pdev.Variable(dev.replicate(data))])
+    host, *tensors = pdev.load(path, dev)
+    for back in (host, *dev.gather(tensors)):
+        assert (back.dtype, back.tobytes()) == (data.dtype, data.tobytes())
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_pytorch_shares_small_floats(dev, path, name):
+    torch, files = pytest.importorskip("torch"), pytest.importorskip("safetensors.torch")
+    files.save_file({"w": torch.tensor([0.5, -3.0]).to(getattr(torch, name))}, path)
+    pdev.save(path, pdev.load(path, dev))
+    back = files.load_file(path)["w"]
+    assert (back.dtype, back.float().tolist()) == (getattr(torch, name), [0.5, -3.0])
+
+
+def test_float8_in_a_version_1_file_loads(dev):
+    back = np.asarray(pdev.load(FIXTURE.with_name("version1-float8.safetensors"), dev)["w"])
+    assert (back.dtype, back.astype(float).tolist()) == (ml_dtypes.float8_e5m2, [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize("shape", [(50, 7), (2, 3, 40), (1, 300)])
+def test_large_arrays_are_written_in_pieces(dev, path, monkeypatch, shape):
+    monkeypatch.setattr(checkpoint_file, "_PIECE_BYTES", 100)
+    array = np.random.default_rng(0).random(shape).astype(">f8")
+    pdev.save(path, [array, array.T])
+    for back, wanted in zip(pdev.load(path, dev), [array, array.T], strict=True):
+        assert_array_equal(back, wanted, strict=True)
 
 
 def test_every_truncation_and_bit_flip_is_found(dev, url):

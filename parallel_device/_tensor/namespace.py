@@ -19,9 +19,8 @@ from .apply import apply
 from .functions import astype, call_function, check_placement
 from .handle import DeviceCore, Handle
 from .operands import as_array, concrete, has_tensor, host_array
+from .standard import ARRAY_API_VERSIONS, EXTENDED, Info, signature_of
 from .views import take_view
-
-ARRAY_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 
 CREATORS = frozenset(
     functions_of("array asarray asanyarray ascontiguousarray asfortranarray require zeros ones empty full arange eye")
@@ -53,15 +52,19 @@ def _array(
     order: Any = "K",
     subok: bool = False,
     ndmin: int = 0,
+    **options: Any,
 ) -> Any:
     if not isinstance(object, Handle) and not has_tensor(object):
         data = host_array(object) if hasattr(object, "__dlpack__") else object
-        array = np.array(data, dtype, copy=None, order=order, ndmin=ndmin)
+        array = np.array(data, dtype, copy=None, order=order, ndmin=ndmin, **options)
         if copy is False:
             raise ValueError("Host data cannot become a tensor without a copy. Use dev.replicate(x, copy=False).")
         return device.replicate(array)
     given = tensor = as_array(object)
     tensor._value_on(device)
+    if options:  # Such as ndmax. NumPy judges them on an empty array, or on the nested lists that it would have seen.
+        sample = np.empty((0,) * tensor.ndim) if isinstance(object, Handle) else np.empty((1,) * tensor.ndim).tolist()
+        np.array(sample, **options)
     order = (order or "K").upper()
     if tensor._is_scalar:
         is_text = tensor.dtype.kind in "SU"  # Its scalars are indexed as Python's strings are.
@@ -75,24 +78,31 @@ def _array(
     return tensor[(None,) * (ndmin - tensor.ndim)] if ndmin and ndmin > tensor.ndim else tensor
 
 
-def _asarray(device: DeviceCore, a: object, dtype: Any = None, order: Any = None, *, copy: bool | None = None) -> Any:
-    return _array(device, a, dtype, copy=copy, order=order)
+def _asarray(
+    device: DeviceCore, a: object, dtype: Any = None, order: Any = None, *, copy: bool | None = None, **options: Any
+) -> Any:
+    return _array(device, a, dtype, copy=copy, order=order, **options)
 
 
 def _contiguous(order: str) -> Function:
-    return lambda device, a, dtype=None: take_view(_array(device, a, dtype, copy=None, ndmin=1), contiguous, order)
+    def convert(device: DeviceCore, a: object, dtype: Any = None, **options: Any) -> object:
+        return take_view(_array(device, a, dtype, copy=None, ndmin=1, **options), contiguous, order)
+
+    return convert
 
 
-def _require(device: DeviceCore, a: object, dtype: DTypeLike | None = None, requirements: Any = None) -> object:
-    np.require(np.empty(0), None, requirements)
+def _require(device: DeviceCore, a: object, dtype: DTypeLike | None = None, requirements: Any = None, **options: Any) -> object:
+    np.require(np.empty(0), None, requirements, **options)
     letters = {name[0].upper() for name in requirements or ()}
     order = next(iter(letters & {"C", "F"}), "K")
     tensor = _array(device, a, dtype, copy=None, order=order)
     return tensor if all(tensor.flags[letter] for letter in letters - {"E"}) else tensor.copy(order)
 
 
-def _filled(function: Function, device: DeviceCore, shape: object, dtype: Any = None, order: str = "C") -> object:
-    return apply(device, function, (_shape(shape), np.dtype(dtype), order))
+def _filled(function: Function, device: DeviceCore, shape: object, dtype: Any = None, order: str = "C", **options: Any) -> object:
+    if options:
+        function(0, **options)  # So that a wrong one is refused at the call.
+    return apply(device, function, (_shape(shape), np.dtype(dtype), order), options)
 
 
 def _shape(shape: Any) -> object:
@@ -105,19 +115,21 @@ def _shape(shape: Any) -> object:
 
 
 def _full(
-    device: DeviceCore, shape: object, fill_value: object, dtype: DTypeLike | None = None, order: str = "C"
+    device: DeviceCore, shape: object, fill_value: object, dtype: DTypeLike | None = None, order: str = "C", **options: Any
 ) -> object:
+    if options:
+        np.full(0, 0, **options)
     if not np.isscalar(fill_value):
         spread = take_view(_asarray(device, fill_value), np.broadcast_to, _shape(shape))
         return astype(spread, spread.dtype if dtype is None else dtype, order)
-    return apply(device, np.full, (_shape(shape), fill_value, dtype, order))
+    return apply(device, np.full, (_shape(shape), fill_value, dtype, order), options)
 
 
 OWN: dict[Function, Function] = {
     np.array: _array,
     np.asarray: _asarray,
     np.asanyarray: _asarray,
-    np.from_dlpack: lambda device, x, /, *, copy=None: _array(device, x, copy=copy),
+    np.from_dlpack: lambda device, x, /, *, copy=None, **options: _array(device, x, copy=copy, **options),
     np.ascontiguousarray: _contiguous("C"),
     np.asfortranarray: _contiguous("F"),
     np.require: _require,
@@ -135,7 +147,6 @@ OWN: dict[Function, Function] = {
 def _bound(device: DeviceCore, function: Function) -> Function:
     dispatches = isinstance(function, _DISPATCHER) and function not in OWN
 
-    @functools.wraps(function)
     def call(*args: object, **kwargs: object) -> object:
         if dispatches and args and isinstance(args[0], Handle) and not kwargs:
             return call_function(device, function, args, kwargs)
@@ -150,7 +161,10 @@ def _bound(device: DeviceCore, function: Function) -> Function:
                 return apply(device, function, *concrete((args, kwargs)))
         return _placed(device, function(*args, **kwargs))
 
-    return call
+    bound: Any = functools.partial(EXTENDED[function], call) if function in EXTENDED else call
+    functools.update_wrapper(bound, function)
+    bound.__signature__ = signature_of(function)
+    return bound  # type: ignore[no-any-return]
 
 
 @dataclass(eq=False)
@@ -174,6 +188,11 @@ class Namespace:
     def __init__(self, device: DeviceCore, module: ModuleType = np) -> None:
         self._device = device
         self._module = module
+        # Libraries know NumPy by this name, and would hand its arrays to compiled code.
+        self.__name__ = f"parallel_device.ParallelDevice.{module.__name__}"
+
+    def __array_namespace_info__(self) -> Info:
+        return Info(self._device)
 
     def __getattr__(self, name: str) -> Any:
         if name == "random":

@@ -20,9 +20,10 @@ from .conversions import Conversions
 from .flat import FlatIterator
 from .functions import call_function
 from .methods import Methods
-from .namespace import ARRAY_API_VERSIONS, CREATORS
+from .namespace import CREATORS
 from .operators import Operators
 from .quick import attempt, product, unary
+from .standard import ARRAY_API_VERSIONS
 from .ufuncs import call_ufunc
 from .writes import assign
 

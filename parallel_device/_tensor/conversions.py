@@ -14,6 +14,7 @@ from .._program.layout import read_only
 from .._program.types import Array, Component, Function
 from .._runtime.slot import label
 from .._runtime.step import Unplaced
+from .._status import NotReplicatedError
 from .contents import SCALARS, operand
 from .handle import Handle
 from .quick import attempt, caught_up
@@ -23,6 +24,14 @@ _DLPACK_CPU = (1, 0)
 _SCALAR_NAMES = frozenset(
     name for kind in (np.float64, np.int64, np.str_, np.bytes_) for name in dir(kind) if not name.startswith("_")
 ) - {*dir(np.ndarray), *dir(np.generic)}
+
+
+class _NotReplicatedExport(NotReplicatedError, BufferError):
+    """DLPack's consumers expect a `BufferError`."""
+
+
+class _StreamRefused(BufferError, ValueError, RuntimeError):
+    """NumPy raises one or other of the last two, depending on its version."""
 
 
 def _of_host_value(name: str) -> Function:
@@ -120,11 +129,28 @@ class Conversions(Handle, metaclass=_Unlisted):
     def __format__(self, format_spec: str) -> str:
         return format(self._number("A number format"), format_spec) if format_spec else str(self)
 
-    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> object:
-        # PyTorch writes through an export even if it is marked read-only, so by default it gets a copy.
-        array = self._on_host("DLPack export")
-        array = read_only(array) if copy is False else np.array(array, array.dtype.newbyteorder("="))
-        return array.__dlpack__(**options)
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        """Export a replicated tensor's value from host memory, which has no streams. Waits.
+
+        PyTorch writes through an export even if it is marked read-only, so it is a copy unless `copy` is false.
+        """
+        try:
+            self._replicated_value("DLPack export")
+        except NotReplicatedError as error:
+            raise _NotReplicatedExport(*error.args) from None
+        if stream is not None:
+            raise _StreamRefused(f"A tensor is exported from host memory, so stream must be None: got {stream!r}.")
+        array = np.asarray(self._on_host("DLPack export"))
+        array = read_only(array) if copy is False else array.astype(array.dtype.newbyteorder("="), copy=False)
+        # NumPy makes the copy, since it then sets the flag that tells the consumer so.
+        return array.__dlpack__(max_version=max_version, dl_device=dl_device, copy=copy is not False)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CPU

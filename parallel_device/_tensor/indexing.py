@@ -24,6 +24,7 @@ from .operands import as_array, host_array, is_array_like, target
 from .quick import attempt, caught_up
 from .quick_views import indexed, sliced
 from .quick_writes import assigned
+from .scalars import is_written_whole, write_scalar
 from .views import derive, slice_by_tensors
 from .writes import assign, converted, write
 
@@ -185,6 +186,8 @@ def setitem(tensor: Handle, key: object, value: object) -> None:
         return None
     if attempt(device, assigned, tensor, key, value):
         return None
+    if is_written_whole(tensor, key):
+        return write_scalar(tensor, key, value)
     marked = target(tensor)
     if _is_fields(key):
         return assign(getitem(tensor, key), value)

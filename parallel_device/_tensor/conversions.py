@@ -30,8 +30,8 @@ class _NotReplicatedExport(NotReplicatedError, BufferError):
     """DLPack's consumers expect a `BufferError`."""
 
 
-class _StreamRefused(BufferError, ValueError, RuntimeError):
-    """NumPy raises one or other of the last two, depending on its version."""
+class _StreamRefused(BufferError, RuntimeError):
+    """NumPy's own refusal is a `RuntimeError`."""
 
 
 def _of_host_value(name: str) -> Function:

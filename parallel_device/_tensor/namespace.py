@@ -66,7 +66,7 @@ def _array(
         sample = np.empty((0,) * tensor.ndim) if isinstance(object, Handle) else np.empty((1,) * tensor.ndim).tolist()
         np.array(sample, **options)
     order = (order or "K").upper()
-    if tensor._is_scalar:
+    if tensor._is_scalar and copy is not False:  # With no copy, it is its own 0-d array.
         is_text = tensor.dtype.kind in "SU"  # Its scalars are indexed as Python's strings are.
         tensor = apply(device, np.array, (tensor, tensor.dtype)) if is_text else tensor[...]
     if dtype is not None or order != "K":

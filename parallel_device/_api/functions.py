@@ -5,8 +5,8 @@ import operator
 from collections.abc import Callable
 from typing import Any, overload
 
-from .._dispatch.dispatcher import call_site
 from .._dispatch.results import wait_step_async
+from .._dispatch.sites import call_site
 from .._dispatch.value import Request, Value
 from .._program.trees import flatten
 from .._program.types import Args, Function, Kwargs

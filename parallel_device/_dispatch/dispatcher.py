@@ -7,17 +7,14 @@ not be seen half made is one `atomically` call.
 
 import contextvars
 import math
-import os
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
-
-import numpy as np
 
 from .._ops.functions import check_outlines
 from .._runtime.batch import Batch, Work
@@ -32,6 +29,7 @@ from .backend import Backend
 from .monitor import Monitor
 from .pace import AHEAD, AWAITED, BRIEF, Pace
 from .publish import hold_for_tapes, new_values, plain_inputs, read_inputs, rebinding, written_values
+from .sites import locate
 from .sketch import Sketch
 from .value import Request, Value
 from .window import MOST_STEPS, UNFUSIBLE, WAITED, Changes, Window
@@ -39,20 +37,6 @@ from .window import MOST_STEPS, UNFUSIBLE, WAITED, Changes, Window
 T = TypeVar("T")
 
 _HEAD_START_SECONDS = 1e-4
-
-LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
-
-
-def locate() -> tuple[Site, Hashable]:
-    """The innermost line that is the user's, and which of its instructions is running."""
-    frame = sys._getframe(2)
-    while (code := frame.f_code).co_filename.startswith(LIBRARIES) and (caller := frame.f_back) is not None:
-        frame = caller
-    return (code.co_filename, frame.f_lineno), (id(code), frame.f_lasti)
-
-
-def call_site() -> Site:
-    return locate()[0]
 
 
 class Dispatcher:

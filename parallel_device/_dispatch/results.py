@@ -10,7 +10,8 @@ from .._runtime.slot import label
 from .._runtime.step import Cell, Step, Unplaced
 from .._runtime.waiting import wait_for_async
 from .._status import DeadlineExceededError, Status, rank, status_of
-from .dispatcher import Dispatcher, call_site
+from .dispatcher import Dispatcher
+from .sites import call_site
 from .tracing import NEVER, refuse_wait
 from .trials import foretell
 from .value import Value

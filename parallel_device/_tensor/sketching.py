@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from .._dispatch.dispatcher import LIBRARIES
 from .._dispatch.marks import Mark
+from .._dispatch.sites import LIBRARIES
 from .._ops.maps import power_call
 from .._program.types import Array, Function, Kwargs
 from .contents import Contents, operand, wrap

@@ -10,7 +10,7 @@ import optree
 
 from .._backends.replay import EXIT, Loop
 from .._dispatch import recording
-from .._dispatch.dispatcher import call_site
+from .._dispatch.sites import call_site
 from .._dispatch.tracing import Entry, Trace
 from .._dispatch.trials import foretell
 from .._dispatch.value import Value

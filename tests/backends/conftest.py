@@ -1,0 +1,44 @@
+"""The devices that the conformance suite runs on."""
+
+import contextlib
+
+import pytest
+from cluster import cluster_client
+from strict_backend import StrictDevice
+from support import PATIENCE
+
+import parallel_device as pdev
+import parallel_device.dask
+
+BACKENDS = ["cpu", "nested", "cpu+nested", "strict", "cpu+strict", "dask", "cuda+cuda", "cpu+cuda"]
+
+
+def require_gpu():
+    cupy = pytest.importorskip("cupy")
+    if not cupy.cuda.is_available():
+        pytest.skip("There is no GPU.")
+
+
+@pytest.fixture(scope="module", params=BACKENDS)
+def backend(request):
+    with contextlib.ExitStack() as stack:
+
+        def slot(kind, number):
+            if kind == "nested":
+                return stack.enter_context(pdev.ParallelDevice(2))
+            if kind == "cuda":
+                require_gpu()
+            return StrictDevice(number) if kind == "strict" else f"{kind}:0"
+
+        if request.param == "dask":
+            slots = pdev.dask.devices(stack.enter_context(cluster_client(3)))
+        else:
+            kinds = request.param.split("+") if "+" in request.param else [request.param] * 3
+            slots = [slot(kind, number) for number, kind in enumerate(kinds)]
+        yield stack.enter_context(pdev.ParallelDevice(slots))
+
+
+@pytest.fixture
+def dev(backend):
+    yield backend
+    backend.wait(PATIENCE)

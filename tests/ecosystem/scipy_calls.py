@@ -46,8 +46,8 @@ TABLE = {
         "p": """cbrt cosdg cosm1 cotdg digamma ellipk ellipkm1 entr erf erfc erfcx erfinv exp1 exp10 exp2 expi expit
             exprel gamma gammaln gammasgn i0 i0e i1 i1e j0 j1 k0 k0e k1 k1e log_ndtr log_softmax loggamma logit
             logsumexp ndtr ndtri psi rgamma sinc sindg softmax spence tandg y0 y1 zeta zetac""",
-        "p + 1, p": """betaln binom boxcox boxcox1p chdtr chdtrc chdtri gammainc gammaincc gammainccinv gammaincinv huber
-            inv_boxcox inv_boxcox1p kl_div pdtr pdtrc poch pseudo_huber rel_entr stdtr stdtrit xlog1py xlogy""",
+        "p + 1, p": """betaln binom boxcox boxcox1p chdtr chdtrc chdtri gammainc gammaincc gammainccinv gammaincinv
+            huber inv_boxcox inv_boxcox1p kl_div pdtr pdtrc poch pseudo_huber rel_entr stdtr stdtrit xlog1py xlogy""",
         "k, p": "expn pdtri polygamma yn",
         "2.0, p": "chdtr xlogy",
         "k, k + 2, p": """bdtr bdtrc bdtri betainc betaincc betaincinv fdtr fdtrc fdtri gdtr gdtrc hyp1f1 lpmv nbdtr
@@ -58,8 +58,8 @@ TABLE = {
         "x + 1j * y": "erf logsumexp",
     },
     "fft": {
-        "m": """dct dctn dst dstn fft fft2 fftn fftshift hfft hfft2 hfftn idct idctn idst idstn ifft ifft2 ifftn ifftshift
-            ihfft ihfft2 ihfftn irfft irfft2 irfftn rfft rfft2 rfftn""",
+        "m": """dct dctn dst dstn fft fft2 fftn fftshift hfft hfft2 hfftn idct idctn idst idstn ifft ifft2 ifftn
+            ifftshift ihfft ihfft2 ihfftn irfft irfft2 irfftn rfft rfft2 rfftn""",
         "single, n=7, norm='ortho'": "dct fft irfft rfft",
         "m, s=(4, 4), axes=(0, 1)": "fftn rfft2 rfftn",
         "x, 0.1, 0.5": "fht ifht",
@@ -81,7 +81,7 @@ TABLE = {
         "b, a, x": "filtfilt lfilter lfiltic",
         "sos": "freqz_sos sos2tf sos2zpk sosfilt_zi sosfreqz",
         # SciPy needs to own its copy of the coefficients, and makes one only to change their dtype.
-        "xp.astype(sos, xp.float32), x": "sosfilt",
+        "xp.astype(sos, xp.float32), x": "sosfilt sosfiltfilt",
         "-p[:2], -p[2:4], 2.0": "freqs_zpk freqz_zpk lp2bp_zpk lp2bs_zpk lp2hp_zpk lp2lp_zpk zpk2sos zpk2tf",
         "-p[:2], -p[2:4], 2.0, 10.0": "bilinear_zpk",
         "3, band": "firwin",

@@ -122,7 +122,7 @@ def test_a_scalar_is_written_on_each_device(dev):
 
 def test_a_refused_write_leaves_a_scalar_as_it_was(dev):
     total = dev.numpy.ones(3).sum()
-    with pytest.raises(ValueError, match="broadcast|sequence"):
+    with pytest.raises(ValueError, match=r"broadcast|sequence"):
         total[...] = np.ones(2)
     with pytest.raises(TypeError, match="scalar"):
         total[0] = 1

@@ -160,7 +160,7 @@ x.imag[0] = 1
 x.diagonal()[0] = 1
 np.broadcast_to(x[0], (2, 6))[0] = 1
 np.lib.stride_tricks.sliding_window_view(x, 2, 1)[1:][0] = 1
-x.sum()[...] = 1
+x.sum()[0] = 1
 x.sum().shape = (1,)
 np.add(1, 2, out=x.sum())
 del x[0]

@@ -240,7 +240,6 @@ def test_the_training_example_gives_the_local_result(client, tmp_path):
 @needs_signals
 @pytest.mark.parametrize("moment", ["op", "collective", "idle"])
 def test_a_killed_worker_is_reported_and_the_survivors_resume(client, moment, tmp_path):
-    pytest.importorskip("safetensors")
     slots = devices(client)
     with pdev.ParallelDevice(slots) as dev:
         pids, entered = process_ids(dev), dev.queue("entered")

@@ -266,7 +266,6 @@ def test_random_numbers(dev):
 
 
 def test_training(dev, tmp_path):
-    pytest.importorskip("safetensors")
     w, x, expected = pdev.Variable(dev.replicate(DATA[0] / 9)), dev.shard(DATA), DATA[0] / 9
     for _ in range(2):
         with pdev.GradientTape() as tape:

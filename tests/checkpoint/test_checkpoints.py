@@ -11,7 +11,6 @@ import fsspec
 import ml_dtypes
 import numpy as np
 import pytest
-import safetensors.numpy
 from fsspec.implementations.memory import MemoryFile
 from numpy.testing import assert_array_equal
 from support import ROOT, assert_components, occupied, run_script
@@ -27,6 +26,11 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals,
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "state.safetensors"
+
+
+@pytest.fixture
+def library():
+    return pytest.importorskip("safetensors.numpy")
 
 
 @pytest.fixture
@@ -66,7 +70,11 @@ def test_every_dtype_and_layout(dev, path, dtype):
         assert_components(each, block[:2, ::-2], block[2:, ::-2])
     assert (type(variable), type(tensor)) == (pdev.Variable, pdev.ParallelTensor)
     assert isinstance(scalar, np.generic) and (scalar.dtype, scalar) == (block[1, 2].dtype, block[1, 2])
-    assert safetensors.numpy.load_file(path).keys() == pdev.CheckpointReader(path).shapes.keys()
+
+
+def test_plain_safetensors_opens_every_dtype(path, library):
+    pdev.save(path, [np.arange(3).astype(dtype) for dtype in DTYPES])
+    assert library.load_file(path).keys() == pdev.CheckpointReader(path).shapes.keys()
 
 
 def test_plain_values_and_structure(dev, path):
@@ -76,11 +84,11 @@ def test_plain_values_and_structure(dev, path):
         assert repr(pdev.load(path, dev)) == repr(each)
 
 
-def test_the_file_opens_in_plain_safetensors(dev, path):
+def test_the_file_opens_in_plain_safetensors(dev, path, library):
     block = np.arange(6.0).reshape(3, 2)
     pdev.save(path, {"layer": [{"w": dev.replicate(block).T}], "x": dev.shard(block), "z": np.array([1 + 2j])})
     expected = {"layer/0/w": block.T, "x/0": block[:2], "x/1": block[2:], "z": np.array([[1.0, 2.0]])}
-    np.testing.assert_equal(safetensors.numpy.load_file(path), expected)
+    np.testing.assert_equal(library.load_file(path), expected)
 
 
 def test_the_version_1_file_loads(dev):
@@ -194,10 +202,10 @@ def test_a_newer_version_says_to_upgrade(dev, path):
 
 
 @pytest.mark.parametrize("metadata", [None, {"format": "pt"}, {"version": "7"}])
-def test_another_programs_file_is_a_flat_dict(dev, path, metadata):
+def test_another_programs_file_is_a_flat_dict(dev, path, metadata, library):
     arrays = {"a/w": np.arange(6, dtype=np.float16).reshape(2, 3), "b.0": np.array(True), "none": np.ones((0, 2))}
     arrays["half"] = np.arange(3).astype(ml_dtypes.bfloat16)
-    safetensors.numpy.save_file(arrays, path, metadata)
+    library.save_file(arrays, path, metadata)
     loaded, reader = pdev.load(path, dev), pdev.CheckpointReader(path)
     assert loaded.keys() == arrays.keys() == reader.shapes.keys()
     for name, array in arrays.items():

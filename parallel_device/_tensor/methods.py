@@ -11,7 +11,7 @@ from .._ops.call import Method
 from .._ops.record import Kind, op_of
 from .._program.spec import Form
 from .._program.template import substitute
-from .._program.types import Args, Function, Kwargs
+from .._program.types import Args, Array, Function, Kwargs
 from . import functions, quick
 from .apply import apply
 from .handle import Handle
@@ -151,6 +151,10 @@ class Methods(Handle):
         """The tensor itself: `device` must be its own."""
         functions.check_placement(self._device, device)
         return self
+
+    def to_numpy(self) -> Array:
+        """``np.asarray(x)``, under the name that Matplotlib and xarray look for. Waits."""
+        return np.asarray(self)
 
     def fill(self, value: Any) -> None:
         """Set every element."""

@@ -263,7 +263,11 @@ class ParallelTensor(Operators, Methods, Conversions):
                 return len(text)
             raise TypeError("len() of unsized object")
         if len({shape[0] for shape in shapes}) > 1 or shapes[0][0] is None:
-            raise ValueError(f"The components differ in length, so there is no one len(): got {shapes}. Use .shapes.")
+            # Not a NotReplicatedError: that is a TypeError, which libraries take to mean "not a sequence".
+            raise ValueError(
+                f"len() needs one value, but this tensor is not replicated, and its components differ in length: got "
+                f"{shapes}. Use dev.gather(x) to join them, dev.unpack(x) to list them, or x.shapes for their lengths."
+            )
         return shapes[0][0]
 
     def __iter__(self) -> Iterator["ParallelTensor"]:

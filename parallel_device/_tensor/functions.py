@@ -99,6 +99,10 @@ def _placed(device: DeviceCore, array: object) -> Any:
     return array if isinstance(array, Handle) else device.replicate(np.asanyarray(array))
 
 
+def _can_be_placed(array: object) -> bool:
+    return isinstance(array, Handle) or not np.asarray(array).dtype.hasobject
+
+
 def _with_out(device: DeviceCore, function: Function, args: Args, kwargs: Kwargs) -> object:
     if "out" not in kwargs:
         args, kwargs = rest_by_name(function, args, kwargs, parameters(function).index("out"))
@@ -122,6 +126,8 @@ def _reduction(device: DeviceCore, function: Function, /, *args: object, **kwarg
 
 def _view(device: DeviceCore, function: Function, /, *args: object, **kwargs: object) -> object:
     count = len(args) if op_of(function).arrays is None else 1
+    if count > 1 and not all(map(_can_be_placed, args)):  # As when Matplotlib broadcasts its options with the data.
+        return on_the_host(function, args, kwargs, f"np.{function.__name__} with Python objects")
     first, *rest = (_placed(device, arg) for arg in args[:count])
     return views.COMPOSED.get(function, views.take_view)(first, function, *rest, *args[count:], **kwargs)
 

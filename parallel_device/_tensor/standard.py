@@ -75,12 +75,18 @@ def _clip(clip: Function, a: Any, a_min: Any = _UNSET, a_max: Any = _UNSET, *arg
     return clip(a, a_min, kwargs.pop("max", None) if a_max is _UNSET else a_max, *args, **kwargs)
 
 
+def _unique_values(unique_values: Function, x: Any, /) -> Any:
+    """The standard allows any order, and NumPy's is that of a hash table. But scikit-learn counts on sorted labels."""
+    return np.sort(unique_values(x))
+
+
 EXTENDED: dict[Function, Function] = {
     np.sort: _sort,
     np.argsort: _argsort,
     np.fft.fftfreq: _frequencies,
     np.fft.rfftfreq: _frequencies,
     np.clip: _clip,
+    np.unique_values: _unique_values,
 }
 """Each takes NumPy's function, bound to a device, and then the caller's arguments."""
 

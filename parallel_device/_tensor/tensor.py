@@ -14,6 +14,7 @@ from .._ops.call import Method
 from .._program.layout import dense_strides, hollow
 from .._program.spec import Spec
 from .._program.types import Args, DType, Function, Kwargs, Shape
+from .._status import NotReplicatedError
 from . import indexing, views
 from .contents import contents
 from .conversions import Conversions
@@ -34,6 +35,10 @@ if TYPE_CHECKING:
 def _agreed(rows: Iterable[Shape]) -> tuple[int | None, ...]:
     """The entries that all rows have in common, with `None` where they differ."""
     return tuple(column[0] if len(set(column)) == 1 else None for column in zip(*rows))
+
+
+class _UnevenIteration(NotReplicatedError, ValueError):
+    """Iteration over components that differ in length, for callers that catch either class."""
 
 
 class Flags:
@@ -274,7 +279,11 @@ class ParallelTensor(Operators, Methods, Conversions):
     def __iter__(self) -> Iterator["ParallelTensor"]:
         if not all(self.shapes):
             raise TypeError("iteration over a 0-d array")
-        return map(indexing.getitem, itertools.repeat(self), range(len(self)))
+        try:
+            length = len(self)
+        except ValueError as error:
+            raise _UnevenIteration(*error.args) from None
+        return map(indexing.getitem, itertools.repeat(self), range(length))
 
     def __contains__(self, item: Any) -> bool:
         return bool((self == item).any()) if (text := self._text()) is None else item in text

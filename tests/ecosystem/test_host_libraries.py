@@ -42,7 +42,7 @@ CALLS = {
     "bar": lambda X, y: np.array([patch.get_bbox().bounds for patch in axes().bar(y, y)]),
     "boxplot of columns": lambda X, y: np.array([line.get_xydata() for line in axes().boxplot(X)["medians"]]),
 }
-ASK_FOR_LENGTH_FIRST = {"accuracy_score", "zscore", "pearsonr", "logsumexp", "Series", "columns"}
+ASK_FOR_LENGTH_FIRST = {"accuracy_score", "Series", "columns"}
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -60,6 +60,17 @@ def test_shards_are_refused_with_the_remedy(dev, name, rows):
     error = ValueError if rows % 2 and name in ASK_FOR_LENGTH_FIRST else pdev.NotReplicatedError
     with pytest.raises(error, match=r"needs one value, but this tensor is not replicated.*dev\.gather\(x\)"):
         CALLS[name](*dev.shard((DATA[:rows], DATA[:rows, 0])))
+
+
+def test_iteration_over_uneven_shards_is_refused(dev):
+    with pytest.raises(pdev.NotReplicatedError, match="differ in length") as caught:
+        iter(dev.shard(DATA[:11]))
+    assert isinstance(caught.value, ValueError)
+
+
+def test_python_objects_are_broadcast_on_the_host(dev):
+    values, options = np.broadcast_arrays(dev.replicate(DATA[0]), None)
+    assert type(values) is np.ndarray and values.tolist() == DATA[0].tolist() and options.tolist() == [None] * 4
 
 
 def test_to_numpy_is_a_read_only_snapshot(dev):

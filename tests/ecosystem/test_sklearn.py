@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import traceback
+import warnings
 
 import numpy as np
 import pytest
@@ -64,10 +65,9 @@ def declares_support(estimator):
         return False
 
 
-ESTIMATORS = {
-    " ".join(repr(estimator).split()): estimator
-    for estimator in [*filter(declares_support, candidates()), make_pipeline(StandardScaler(), Ridge(solver="svd"))]
-}
+with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Some candidates are deprecated.
+    FOUND = [*filter(declares_support, candidates()), make_pipeline(StandardScaler(), Ridge(solver="svd"))]
+ESTIMATORS = {" ".join(repr(estimator).split()): estimator for estimator in FOUND}
 
 
 def outputs(estimator, place, dtype=np.float64, rows=60, classes=3, weighted=False):
@@ -106,7 +106,10 @@ def compare(estimator, dev, tolerance, **options):
 
 
 def refuse(estimator, dev, rows):
-    with sklearn.config_context(array_api_dispatch=True), pytest.raises((TypeError, ValueError), match="not replicated"):
+    with (
+        sklearn.config_context(array_api_dispatch=True),
+        pytest.raises((TypeError, ValueError), match="not replicated"),
+    ):
         outputs(estimator, dev.shard, rows=rows)
 
 
@@ -140,6 +143,10 @@ def test_the_tags_find_the_estimators():
     names = {type(estimator).__name__ for estimator in ESTIMATORS.values()}
     assert names >= {"StandardScaler", "PCA", "GaussianMixture", "LogisticRegression", "GridSearchCV"}
     assert "KMeans" not in names
+
+
+def test_unique_values_are_sorted_as_labels_must_be(dev):
+    assert dev.numpy.unique_values(dev.replicate(np.array([3, 0, 1, 2, 7, 0]))).tolist() == [0, 1, 2, 3, 7]
 
 
 @pytest.mark.parametrize("name", ESTIMATORS)

@@ -14,6 +14,7 @@ from .._ops.call import Method
 from .._program.layout import dense_strides, hollow
 from .._program.spec import Spec
 from .._program.types import Args, DType, Function, Kwargs, Shape
+from .._status import NotReplicatedError
 from . import indexing, views
 from .contents import contents
 from .conversions import Conversions
@@ -34,6 +35,10 @@ if TYPE_CHECKING:
 def _agreed(rows: Iterable[Shape]) -> tuple[int | None, ...]:
     """The entries that all rows have in common, with `None` where they differ."""
     return tuple(column[0] if len(set(column)) == 1 else None for column in zip(*rows))
+
+
+class _UnevenIteration(NotReplicatedError, ValueError):
+    """Iteration over components that differ in length, for callers that catch either class."""
 
 
 class Flags:
@@ -264,13 +269,21 @@ class ParallelTensor(Operators, Methods, Conversions):
                 return len(text)
             raise TypeError("len() of unsized object")
         if len({shape[0] for shape in shapes}) > 1 or shapes[0][0] is None:
-            raise ValueError(f"The components differ in length, so there is no one len(): got {shapes}. Use .shapes.")
+            # Not a NotReplicatedError: that is a TypeError, which libraries take to mean "not a sequence".
+            raise ValueError(
+                f"len() needs one value, but this tensor is not replicated, and its components differ in length: got "
+                f"{shapes}. Use dev.gather(x) to join them, dev.unpack(x) to list them, or x.shapes for their lengths."
+            )
         return shapes[0][0]
 
     def __iter__(self) -> Iterator["ParallelTensor"]:
         if not all(self.shapes):
             raise TypeError("iteration over a 0-d array")
-        return map(indexing.getitem, itertools.repeat(self), range(len(self)))
+        try:
+            length = len(self)
+        except ValueError as error:
+            raise _UnevenIteration(*error.args) from None
+        return map(indexing.getitem, itertools.repeat(self), range(length))
 
     def __contains__(self, item: Any) -> bool:
         return bool((self == item).any()) if (text := self._text()) is None else item in text

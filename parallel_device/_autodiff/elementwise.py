@@ -39,7 +39,7 @@ def _turn(g: Tensor, side: Tensor, other: Tensor) -> Tensor:
     return g * (side / radius / radius)
 
 
-def _maskable(partials: tuple[Partial, ...]) -> Derivative:
+def maskable(partials: tuple[Partial, ...]) -> Derivative:
     plain = by_position(*partials)
 
     def derivative(at: Place, g: Tensor, r: Tensor, *args: object, where: object = True, **options: object) -> Gradient:
@@ -107,4 +107,4 @@ _PARTIALS: dict[object, tuple[Partial, ...]] = {
     np.divmod: (lambda g, r, a, b: g[1], lambda g, r, a, b: -g[1] * r[0]),
     np.where: (_zero, lambda g, r, c, a, b: xp.where(c, g, 0), lambda g, r, c, a, b: xp.where(c, 0, g)),
 }
-DERIVATIVES = {function: _maskable(partials) for function, partials in _PARTIALS.items()}
+DERIVATIVES = {function: maskable(partials) for function, partials in _PARTIALS.items()}

@@ -19,7 +19,7 @@ from .._program.template import Operand, fill, leaves_of, substitute
 from .._program.trees import flatten, is_number_list
 from .._program.types import Args, Function, Kwargs, Shape
 from .._runtime.slot import Routine
-from . import collectives, elementwise, moves, products, reductions
+from . import collectives, elementwise, moves, products, reductions, special
 from .engine import Gradients, Pullback
 from .moves import seen_through
 from .products import RESTATED
@@ -151,18 +151,21 @@ class _CallBackward:
 
     def _gradient(self, at: Place | str | None, g: Any, y: object, args: Args, kwargs: Kwargs) -> Gradient:
         function = Cast if isinstance(self._function, Cast) else self._function
-        if not self._is_built_in or not (function in BUILT_IN or function in RESTATED):
+        if not self._is_built_in:
             raise Unsupported
+        derivative = BUILT_IN.get(function) or special.derivative_of(function)
         if at == "out":  # What it held before survives only where nothing was written.
             is_masked = isinstance(function, np.ufunc) and "where" in kwargs
             return xp.where(kwargs["where"], 0, g) if is_masked else None
         if function in RESTATED:
             return self._by_restating(RESTATED[function], at, g, args, kwargs)
+        if derivative is None:
+            raise Unsupported
         if isinstance(at, str):
             raise Unsupported(f"with respect to {at}")
         if function and op_of(function).kind is Kind.REDUCTION:
             args, kwargs = rest_by_name(function, args, kwargs, 1)
-        return BUILT_IN[function](at, g, y, *args, **kwargs)
+        return derivative(at, g, y, *args, **kwargs)
 
     def _by_restating(self, restated: Function, at: Any, g: Tensor, args: Args, kwargs: Kwargs) -> Gradient:
         kwargs = {name: each for name, each in kwargs.items() if each is not None}

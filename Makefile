@@ -20,6 +20,7 @@ bench: .venv/with-bench
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.everyday
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.estimators
 
 soak: .venv/with-test
 	SOAK_OPS=1000000 $(BIN)/python -m pytest tests/dispatch/test_stress.py --timeout=0

@@ -31,6 +31,7 @@ SMALL = 2**16
 """Up to this many elements on all devices together, a step that visits each once is quicker than a hand-over."""
 TINY = 2**13
 """The same for any other built-in call."""
+_ACCUMULATING = (np.sum, np.prod, np.mean, np.var, np.std, np.nansum, np.nanprod, np.nanmean, np.nanvar, np.nanstd)
 
 
 def known_specs(dispatcher: Dispatcher, values: Sequence[Value]) -> list[Spec] | None:
@@ -66,6 +67,18 @@ def can_fuse(function: Function, args: Args, kwargs: Kwargs) -> bool:
     if kind is Kind.MAP:
         return kwargs.keys() <= {"out"} and all(type(arg) is Operand or type(arg) in NUMBERS for arg in args)
     return kind is Kind.REDUCTION and args == (Operand(0),) and kwargs.keys() <= {"axis", "keepdims", "ddof", "ord"}
+
+
+def _without_default_dtype(function: Function, args: Sequence[object], kwargs: Kwargs) -> Kwargs:
+    """A reduction of floats accumulates in their dtype anyway, and fuses only if it is not told to."""
+    if function not in _ACCUMULATING or not args or not isinstance(args[0], Handle):
+        return kwargs
+    spec = args[0]._known_spec()
+    if spec is None or spec.dtype.char not in "fd" or not spec.dtype.isnative:
+        return kwargs
+    given = kwargs["dtype"]
+    is_default = given is spec.dtype.type or given is spec.dtype
+    return {name: value for name, value in kwargs.items() if name != "dtype"} if is_default else kwargs
 
 
 def lifted(args: Args, first: int) -> tuple[Args, tuple[Number, ...]]:
@@ -188,6 +201,8 @@ def apply(
         and (result := quick.call(device, rule, function, tuple(args), kwargs or {})) is not None
     ):
         return result
+    if kwargs and "dtype" in kwargs:
+        kwargs = _without_default_dtype(function, args, kwargs)
     capture, op = Capture(device), op_of(function)
     dispatcher = capture.dispatcher
     template = substitute(tuple(args), capture), substitute(kwargs, capture) if kwargs else {}

@@ -107,6 +107,8 @@ def main():
     if args.rounds < 1:
         parser.error(f"--rounds must be at least 1: got {args.rounds}")
     warnings.simplefilter("ignore", ConvergenceWarning)  # The mixture takes a fixed number of steps.
+    # The scaler divides 0 by 0 and discards the result. It silences that only for NumPy's own arrays.
+    warnings.filterwarnings("ignore", "invalid value encountered in divide")
     host = data()
     table(f"{ROWS:,} x {COLUMNS}", args.names or CASES, lambda name: measure(name, host, args.rounds), seconds)
 

@@ -91,7 +91,9 @@ def _contiguous(order: str) -> Function:
     return convert
 
 
-def _require(device: DeviceCore, a: object, dtype: DTypeLike | None = None, requirements: Any = None, **options: Any) -> object:
+def _require(
+    device: DeviceCore, a: object, dtype: DTypeLike | None = None, requirements: Any = None, **options: Any
+) -> object:
     np.require(np.empty(0), None, requirements, **options)
     letters = {name[0].upper() for name in requirements or ()}
     order = next(iter(letters & {"C", "F"}), "K")
@@ -99,7 +101,9 @@ def _require(device: DeviceCore, a: object, dtype: DTypeLike | None = None, requ
     return tensor if all(tensor.flags[letter] for letter in letters - {"E"}) else tensor.copy(order)
 
 
-def _filled(function: Function, device: DeviceCore, shape: object, dtype: Any = None, order: str = "C", **options: Any) -> object:
+def _filled(
+    function: Function, device: DeviceCore, shape: object, dtype: Any = None, order: str = "C", **options: Any
+) -> object:
     if options:
         function(0, **options)  # So that a wrong one is refused at the call.
     return apply(device, function, (_shape(shape), np.dtype(dtype), order), options)
@@ -115,7 +119,12 @@ def _shape(shape: Any) -> object:
 
 
 def _full(
-    device: DeviceCore, shape: object, fill_value: object, dtype: DTypeLike | None = None, order: str = "C", **options: Any
+    device: DeviceCore,
+    shape: object,
+    fill_value: object,
+    dtype: DTypeLike | None = None,
+    order: str = "C",
+    **options: Any,
 ) -> object:
     if options:
         np.full(0, 0, **options)

@@ -39,6 +39,10 @@ _FAT = 512
 """With every side this long, BLAS's threads gain by sharing their packed copies of the operands."""
 _HOLDS_GIL = 500
 """``matmul`` keeps the GIL for a result of up to this many entries."""
+_STRIP = 512
+_SKINNY = 32
+"""With two sides up to this long, BLAS spends more on packing its operands than on arithmetic. Small matrices are
+not packed, or stay in the cache if they are, so the long side is cut into a stack of strips."""
 
 
 def _side_by_side(team: Team, task: Callable[[slice], T], parts: Sequence[slice]) -> list[T]:
@@ -66,6 +70,27 @@ def _is_gram(a: Array, b: Array) -> bool:
     return a.shape == b.shape[::-1] and a.strides == b.strides[::-1] and np.may_share_memory(a, b)
 
 
+def _is_skinny(a: Array, b: Array) -> bool:
+    """Whether a product gains by strips. NumPy gives BLAS only matrices of one dtype that are dense along an axis."""
+    if not (a.ndim == b.ndim == 2 and a.dtype == b.dtype and a.dtype.char in "fd"):
+        return False
+    least, middle, most = sorted((*a.shape, b.shape[1]))
+    is_dense = all(min(array.strides) == array.itemsize for array in (a, b))
+    return is_dense and least > 1 and middle <= _SKINNY and most >= 8 * _STRIP
+
+
+def _strips(matrix: Array) -> tuple[Array, Array]:
+    """Views of a matrix's rows: a stack of strips, and those that are left over."""
+    count = len(matrix) // _STRIP
+    return matrix[: count * _STRIP].reshape(count, _STRIP, matrix.shape[1]), matrix[count * _STRIP :]
+
+
+def _summed_in_strips(a: Array, b: Array) -> Array:
+    (left, left_rest), (right, right_rest) = _strips(a.T), _strips(b)
+    total: Array = np.matmul(left.mT, right).sum(axis=0) + np.matmul(left_rest.T, right_rest)
+    return total
+
+
 def _product(team: Team, function: Function, a: Array, b: Array) -> Any:
     """Of matrices or vectors."""
     rows, inner, columns = math.prod(a.shape[:-1]), len(b), math.prod(b.shape[1:])
@@ -86,6 +111,10 @@ def _product(team: Team, function: Function, a: Array, b: Array) -> Any:
 
     def task(part: slice) -> None:
         left, right, out = (a[part], b, result[part]) if by_rows else (a, b[:, part], result[..., part])
+        if _is_skinny(left, right) and len(left) > _SKINNY:
+            for strips, into in zip(_strips(left), _strips(out)):
+                np.matmul(strips, right, out=into)
+            return
         is_dense = left.flags.forc and right.flags.forc and out.flags.c_contiguous
         (np.dot if is_dense and out.size <= _HOLDS_GIL else np.matmul)(left, right, out=out)
 
@@ -99,6 +128,9 @@ def _product(team: Team, function: Function, a: Array, b: Array) -> Any:
 def _summed(team: Team, a: Array, b: Array, count: int) -> Any:
     """Divide the inner axis, and add the partial results in order."""
     parts = spans(len(b), count)
+    if _is_skinny(a, b) and not _is_gram(a, b):
+        found = _side_by_side(team, lambda part: _summed_in_strips(a[:, part], b[part]), parts)
+        return functools.reduce(np.add, found)
     # `dot` always releases the GIL, but copies a matrix that has gaps.
     is_dense = all(array.ndim == 1 or array.flags.forc for array in (a[..., parts[0]], b[parts[0]]))
     require(is_dense or a.size * b.size > _HOLDS_GIL * len(b) ** 2)

@@ -24,6 +24,7 @@ from .._dispatch.monitor import Trace
 from .._dispatch.queues import Queues
 from .._dispatch.value import Value
 from .._ops.collectives import choose
+from .._runtime import loops
 from .._runtime.device import Device
 from .._runtime.exceptions import add_note
 from .._runtime.slot import label
@@ -110,6 +111,8 @@ class ParallelDevice(DeviceCore):
         weakref.finalize(self, self._lifecycle.abandon).atexit = False
 
     _tensor_type = ParallelTensor
+    _entered_in: loops.Loop | None = None
+    """The event loop of the last ``async with``."""
 
     def _wrap(self, value: Value) -> ParallelTensor:
         tensor = _new_tensor()
@@ -208,7 +211,7 @@ class ParallelDevice(DeviceCore):
         return pending.start(self, fn, args, kwargs).join()
 
     async def run_async(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """`run` as a trio checkpoint, which awaits its turn at the in-flight limits. Cancelling cancels the op."""
+        """`run` as a checkpoint, which awaits its turn at the in-flight limits. Cancelling cancels the op."""
         return await functions.run_async(self, fn, args, kwargs)
 
     def wait_status(self, timeout: float | None = None) -> Status:
@@ -220,7 +223,8 @@ class ParallelDevice(DeviceCore):
         _raise(self.wait_status(timeout))
 
     async def wait_async(self) -> None:
-        """`wait` as a trio checkpoint. Cancelling ends the wait and leaves the ops running."""
+        """`wait` as a checkpoint. Cancelling ends the wait and leaves the ops running."""
+        results.shed_sketch(self._dispatcher)
         step, through = results.last_step(self._dispatcher)
         await results.wait_step_async(self._dispatcher, step)
         _raise(results.status_after_waiting(self._dispatcher, through))
@@ -230,7 +234,7 @@ class ParallelDevice(DeviceCore):
         _raise(self._lifecycle.close())
 
     async def aclose(self) -> None:
-        """`close` as a trio checkpoint. Cancelling cancels the unfinished ops, and the device still closes."""
+        """`close` as a checkpoint. Cancelling cancels the unfinished ops, and the device still closes."""
         _raise(await self._lifecycle.aclose())
 
     def __enter__(self) -> Self:
@@ -240,16 +244,19 @@ class ParallelDevice(DeviceCore):
         _leave(error, self._lifecycle.close(cancel=error is not None))
 
     async def __aenter__(self) -> Self:
+        self._entered_in = loops.running_loop()
         return self
 
     async def __aexit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        import trio
-
         if error is None:
-            return await self.aclose()
-        with contextlib.suppress(trio.Cancelled):  # The body's exception propagates; the next checkpoint is cancelled.
-            _leave(error, await self._lifecycle.aclose(cancel=True))
-        return None
+            await self.aclose()
+        elif loops.is_cancellation(error):
+            self._lifecycle.close_soon(cancel=True)
+        elif kind is GeneratorExit and loops.running_loop() != self._entered_in:
+            self._lifecycle.abandon()  # The task's loop has gone, and this is its finaliser.
+        else:
+            with loops.lasting_cancellation():  # The body's exception propagates.
+                _leave(error, await self._lifecycle.aclose(cancel=True))
 
     def queue(self, name: str, capacity: int = 16) -> Queue:
         """The FIFO queue of this name, with one lane per device. The first call sets its capacity."""
@@ -266,8 +273,8 @@ class ParallelDevice(DeviceCore):
 
         return self._dispatcher.locked(named)
 
-    def prefetch(self, batches: Iterable[Any], depth: int = 2, axis: int = 0) -> Iterator[Any]:
-        """Iterate over host batches, sharded, reading up to `depth` ahead in the background."""
+    def prefetch(self, batches: Iterable[Any], depth: int = 2, axis: int = 0) -> Prefetcher:
+        """Iterate over host batches, sharded, reading up to `depth` ahead in the background. Also for ``async for``."""
         self._dispatcher.check_open()
         if _limit("depth", depth) == math.inf:
             raise TypeError("depth must be an integer: got None.")

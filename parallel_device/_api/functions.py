@@ -6,45 +6,36 @@ from collections.abc import Callable
 from typing import Any, overload
 
 from .._dispatch.dispatcher import call_site
-from .._dispatch.results import wait_step_async
+from .._dispatch.results import shed_sketch, wait_step_async
 from .._dispatch.value import Request, Value
 from .._program.trees import flatten
 from .._program.types import Args, Function, Kwargs
+from .._runtime.loops import wait_in_turn
 from .._runtime.slot import Slot, current
-from .._runtime.step import Site
-from .._runtime.waiting import wait_for_async
 from .._tensor.handle import DeviceCore, Handle
 from .._tensor.pending import PendingOp, function_op
 
 
-async def _start_in_turn(device: DeviceCore, op: Request, site: Site) -> PendingOp:
-    import trio
+async def _start_in_turn(device: DeviceCore, op: Request) -> PendingOp:
+    dispatcher, site = device._dispatcher, call_site()
 
-    dispatcher = device._dispatcher
-    outputs: list[Value] = []
+    def attempt() -> list[Value] | None:
+        shed_sketch(dispatcher)  # Other tasks may have sketched ops meanwhile.
+        return dispatcher.try_dispatch(op, site)
 
-    def attempt() -> list[Value]:
-        outputs.extend(dispatcher.try_dispatch(op, site) or ())
-        return outputs
-
-    if device._turns is None:
-        device._turns = trio.lowlevel.RunVar("turn")
-    turn = device._turns.get(None)
-    if turn is None:
-        device._turns.set(turn := trio.Lock())
-    await trio.lowlevel.checkpoint_if_cancelled()
-    if turn.locked() or not attempt():
-        async with turn:  # Tasks go in order, and only the first is woken by each op that retires.
-            await wait_for_async(attempt, dispatcher.changed)
-    return PendingOp(device, op, outputs[0])
+    (value,) = await wait_in_turn(id(dispatcher), attempt, (dispatcher.changed,))
+    return PendingOp(device, op, value)
 
 
 async def run_async(device: DeviceCore, fn: Function, args: Args, kwargs: Kwargs) -> Any:
-    pending = await _start_in_turn(device, function_op(device, fn, args, kwargs, None, is_joined=True), call_site())
+    dispatcher = device._dispatcher
+    shed_sketch(dispatcher)
+    pending = await _start_in_turn(device, function_op(device, fn, args, kwargs, None, is_joined=True))
     try:
-        await wait_step_async(device._dispatcher, pending._step)
+        await wait_step_async(dispatcher, pending._step)
     except BaseException:
-        pending.cancel()
+        if not pending.done():
+            pending.cancel()
         raise
     return pending.join()
 

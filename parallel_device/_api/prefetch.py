@@ -7,9 +7,11 @@ Any thread may take from the buffer, or stop it.
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from .._dispatch.results import block_async
+from .._runtime.loops import checkpoint, wait_in_turn
 from .._runtime.waiting import Waiters, wait_for, wake
 
 if TYPE_CHECKING:
@@ -54,7 +56,7 @@ class _Buffer:
         wake(self.changed)
 
 
-class Prefetcher(Iterator[Any]):
+class Prefetcher(Iterator[Any], AsyncIterator[Any]):
     def __init__(self, device: "ParallelDevice", batches: Iterable[object], depth: int, axis: int) -> None:
         self._dispatcher = dispatcher = device._dispatcher
         self._buffer = _Buffer()
@@ -67,7 +69,20 @@ class Prefetcher(Iterator[Any]):
     def __next__(self) -> Any:
         if self._has_ended:
             raise StopIteration
-        outcome = self._dispatcher.block(self._buffer.take, self._buffer.changed)
+        return self._deliver(self._dispatcher.block(self._buffer.take, self._buffer.changed))
+
+    async def __anext__(self) -> Any:
+        """`__next__` as a checkpoint. If it is cancelled, no batch was taken."""
+        if self._has_ended:
+            await checkpoint()
+            raise StopAsyncIteration
+        take, changed = self._buffer.take, self._buffer.changed
+        try:
+            return self._deliver(await block_async(self._dispatcher, wait_in_turn, id(self), take, (changed,)))
+        except StopIteration:
+            raise StopAsyncIteration from None
+
+    def _deliver(self, outcome: _Outcome | None) -> Any:
         assert outcome is not None
         self._dispatcher.check_open()
         batch, error = outcome

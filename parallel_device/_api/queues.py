@@ -1,11 +1,11 @@
 """Named queues between the host and running functions."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from .._dispatch import tracing
 from .._dispatch.queues import Entry, Lanes, Row
-from .._dispatch.results import hold, on_host, read
+from .._dispatch.results import hold, on_host, read, shed_sketch
 from .._dispatch.value import Value
 from .._ops.functions import keep, lend
 from .._program.spec import common_dtype, describe, listing
@@ -45,24 +45,29 @@ class Queue:
             raise RuntimeError(f"This copy of the queue {self._name!r} works only inside a function on its device.")
         return slot if is_inside else None
 
+    def _on_host(self) -> tuple["ParallelDevice", Lanes]:
+        if self._own_slot() is not None:
+            raise RuntimeError(f"The queue {self._name!r} cannot be awaited inside a function. Use put and get there.")
+        assert self._device is not None and self._lanes is not None
+        tracing.refuse(*_NOT_RECORDED)
+        return self._device, self._lanes
+
     def put(self, x: object, timeout: float | None = None) -> None:
         """Add an item, waiting while the queue is full. The item itself need not be finished."""
-        leaves, structure = flatten(x, is_number_list)
         if (slot := self._own_slot()) is not None:
+            leaves, structure = flatten(x, is_number_list)
             leaves = [host_array(leaf) if type(leaf) is list else leaf for leaf in leaves]
             parts = keep(leaves, slot)
             slot.synchronize(parts)
             return slot.home.queues.lanes(self._name).put_entry(slot.step, slot.index, structure, parts, timeout)  # type: ignore[no-any-return]
-        assert self._device is not None and self._lanes is not None
-        tracing.refuse(*_NOT_RECORDED)
-        dispatcher = self._device._dispatcher
-        values = [
-            hold(dispatcher, leaf._value_on(self._device))
-            if isinstance(leaf, Handle)
-            else replicated_snapshot(dispatcher, leaf)
-            for leaf in leaves
-        ]
-        return self._lanes.put_row(Row(structure, values), timeout)
+        device, lanes = self._on_host()
+        return lanes.put_row(_row(device, x), timeout)
+
+    async def put_async(self, x: object) -> None:
+        """`put` as a checkpoint, on the host. If it is cancelled, the item was not added."""
+        device, lanes = self._on_host()
+        shed_sketch(device._dispatcher)
+        await lanes.put_row_async(_row(device, x))
 
     def get(self, timeout: float | None = None) -> Any:
         """Take the oldest item, waiting while there is none. Raises `QueueClosedError` once closed and drained."""
@@ -70,12 +75,13 @@ class Queue:
             item = slot.home.queues.lanes(self._name).get_entry(slot.step, slot.index, timeout)
             parts = [slot.fetch(value.cell, value.path) for value in item.values] if type(item) is Row else item.parts
             return item.structure.unflatten([lend(part, slot) for part in parts])
-        assert self._device is not None and self._lanes is not None
-        tracing.refuse(*_NOT_RECORDED)
-        items = self._lanes.get_row(timeout)
-        if type(row := items[0]) is Row and all(item is row for item in items):
-            return row.structure.unflatten([_reissued(self._device, value) for value in row.values])
-        return _packed(self._device, items, self._name)
+        device, lanes = self._on_host()
+        return _tensors(device, lanes.get_row(timeout), self._name)
+
+    async def get_async(self) -> Any:
+        """`get` as a checkpoint, on the host. If it is cancelled, no item was taken."""
+        device, lanes = self._on_host()
+        return _tensors(device, await lanes.get_row_async(), self._name)
 
     def close(self) -> None:
         """Refuse further items. Those already in the queue can still be taken. On the host, it does not wait.
@@ -88,18 +94,49 @@ class Queue:
             assert self._lanes is not None
             self._lanes.close()
 
+    def _is_another_closed(self) -> bool:
+        """Whether a `QueueClosedError` is the failure of a function that used another queue."""
+        return self._lanes is not None and not self._lanes.is_closing()
+
     def __iter__(self) -> Iterator[Any]:
         while True:
             try:
                 item = self.get()
             except QueueClosedError:
-                if self._lanes is not None and not self._lanes.is_closing():
-                    raise  # It is the failure of a function that used another queue.
+                if self._is_another_closed():
+                    raise
                 return
             yield item
 
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        try:
+            return await self.get_async()
+        except QueueClosedError:
+            if self._is_another_closed():
+                raise
+            raise StopAsyncIteration from None
+
     def __repr__(self) -> str:
         return f"<Queue {self._name!r}>"
+
+
+def _row(device: "ParallelDevice", x: object) -> Row:
+    dispatcher = device._dispatcher
+    leaves, structure = flatten(x, is_number_list)
+    values = [
+        hold(dispatcher, leaf._value_on(device)) if isinstance(leaf, Handle) else replicated_snapshot(dispatcher, leaf)
+        for leaf in leaves
+    ]
+    return Row(structure, values)
+
+
+def _tensors(device: "ParallelDevice", items: list[Row | Entry], name: str) -> object:
+    if type(row := items[0]) is Row and all(item is row for item in items):
+        return row.structure.unflatten([_reissued(device, value) for value in row.values])
+    return _packed(device, items, name)
 
 
 def _reissued(device: "ParallelDevice", value: Value) -> "ParallelTensor":

@@ -14,10 +14,11 @@ import time
 import traceback
 import weakref
 
-from .._runtime.waiting import Waiters, wait_for, wait_for_async, wake
+from .._runtime.loops import at_most, checkpoint, wait_for_async
+from .._runtime.waiting import Waiters, wait_for, wake
 from .._status import OK, Status
 from .dispatcher import Dispatcher
-from .results import take_status
+from .results import shed_sketch, take_status
 
 SILENCE_SECONDS = 0.002
 _IDLE_LOOKS = 10
@@ -117,17 +118,21 @@ class Lifecycle:
         self._dispatcher.block(lambda: self._has_stopped, self._stopped, GRACE_SECONDS if cancel else None)
         return self._end_closing()
 
-    async def aclose(self, *, cancel: bool = False) -> Status:
-        """`close` as a trio checkpoint. If it is cancelled, so are the ops, and closing goes on in the background."""
-        import trio
+    def close_soon(self, *, cancel: bool) -> None:
+        """Begin to close, and leave all the work to other threads."""
+        if not self._dispatcher.is_forked:
+            shed_sketch(self._dispatcher)
+            self._begin_closing(cancel)
 
+    async def aclose(self, *, cancel: bool = False) -> Status:
+        """`close` as a checkpoint. If it is cancelled, so are the ops, and closing goes on in the background."""
         if self._dispatcher.is_forked:
-            await trio.lowlevel.checkpoint()
+            await checkpoint()
             return OK
-        self._begin_closing(cancel)
+        self.close_soon(cancel=cancel)
         try:
-            with trio.move_on_after(GRACE_SECONDS if cancel else float("inf")):
-                await wait_for_async(lambda: self._has_stopped, self._stopped)
+            stopping = wait_for_async(lambda: self._has_stopped, (self._stopped,))
+            await (at_most(GRACE_SECONDS, stopping) if cancel else stopping)
         except BaseException:
             self._dispatcher.cancel()
             raise

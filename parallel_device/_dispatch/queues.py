@@ -13,11 +13,12 @@ from typing import Any, NamedTuple, TypeVar
 import optree
 
 from .._runtime.failure import Failure
+from .._runtime.loops import wait_in_turn
 from .._runtime.step import Step
 from .._runtime.waiting import Waiters, atomically, wait_for, wake
 from .._status import DeadlineExceededError, QueueClosedError
 from .dispatcher import Dispatcher
-from .results import wait_cells
+from .results import block_async, wait_cells
 from .value import Value
 
 T = TypeVar("T")
@@ -130,8 +131,8 @@ class Lanes:
         wake(self._changed)
         return result
 
-    def _on_host(self, attempt: Callable[[], T | None], verb: str, timeout: float | None) -> T:
-        """Wait for `attempt`, unless the function that would have served the queue has failed."""
+    def _host_attempt(self, attempt: Callable[[], T | None]) -> Callable[[], T | None]:
+        """`attempt` under the lock, made to raise if the function that would have served the queue has failed."""
         dispatcher, queues = self._dispatcher, self._queues
         earlier = queues.failure
 
@@ -143,28 +144,59 @@ class Lanes:
                 failure.throw()
             return result
 
-        result = dispatcher.block(lambda: dispatcher.locked(attempt_or_give_up), self._changed, timeout)
-        return self._finish(result, verb, timeout)
+        return partial(dispatcher.locked, attempt_or_give_up)
+
+    def _on_host(self, attempt: Callable[[], T | None], verb: str, timeout: float | None) -> T:
+        return self._finish(self._dispatcher.block(self._host_attempt(attempt), self._changed, timeout), verb, timeout)
+
+    async def _in_task(self, attempt: Callable[[], T | None], verb: str, *sources: Waiters) -> T:
+        result: T = await block_async(
+            self._dispatcher, wait_in_turn, (id(self), verb), attempt, (self._changed, *sources)
+        )
+        return self._finish(result, verb, None)
+
+    def _append_row(self, row: Row) -> bool:
+        self._refuse_if_closed(*range(len(self._lanes)))
+        if has_room := all(len(lane) < self.capacity for lane in self._lanes):
+            deque(map(deque.append, self._lanes, [row] * len(self._lanes)), maxlen=0)  # Indivisibly.
+        return has_room
+
+    def _pop_heads(self) -> list[Row | Entry] | None:
+        if not all(self._lanes):
+            self._refuse_if_closed(*(index for index, lane in enumerate(self._lanes) if not lane))
+            return None
+        heads = [lane[0] for lane in self._lanes]
+        atomically(*[lane.popleft for lane in self._lanes])
+        return heads
+
+    def _heads_would_block(self) -> bool:
+        """Whether making tensors of the next item would wait: to read a row, or to dispatch the copy of a view."""
+        dispatcher, heads = self._dispatcher, [lane[0] for lane in self._lanes if lane]
+        if len(heads) < len(self._lanes) or not dispatcher.in_flight:
+            return False
+        values = [value for head in heads if type(head) is Row for value in head.values]
+        if any(head is not heads[0] for head in heads):
+            return not all(value.is_ready() for value in values)
+        # Other ops finish by themselves, but a function may be waiting for whoever gets this item.
+        is_full = dispatcher.admission.is_full(len(dispatcher.in_flight), dispatcher.last_id)
+        if dispatcher.functions and dispatcher.is_async and not is_full:
+            return False
+        return any(value.path and not (value.is_ready() and value.cell.failure is None) for value in values)
 
     def put_row(self, row: Row, timeout: float | None) -> None:
-        def attempt() -> bool:
-            self._refuse_if_closed(*range(len(self._lanes)))
-            if has_room := all(len(lane) < self.capacity for lane in self._lanes):
-                deque(map(deque.append, self._lanes, [row] * len(self._lanes)), maxlen=0)  # Indivisibly.
-            return has_room
+        self._on_host(partial(self._append_row, row), "put", timeout)
 
-        self._on_host(attempt, "put", timeout)
+    async def put_row_async(self, row: Row) -> None:
+        await self._in_task(self._host_attempt(partial(self._append_row, row)), "put")
 
     def get_row(self, timeout: float | None) -> list[Row | Entry]:
-        def attempt() -> list[Row | Entry] | None:
-            if not all(self._lanes):
-                self._refuse_if_closed(*(index for index, lane in enumerate(self._lanes) if not lane))
-                return None
-            heads = [lane[0] for lane in self._lanes]
-            atomically(*[lane.popleft for lane in self._lanes])
-            return heads
+        return self._on_host(self._pop_heads, "get", timeout)
 
-        return self._on_host(attempt, "get", timeout)
+    async def get_row_async(self) -> list[Row | Entry]:
+        """The item stays in the lanes until nothing is left to wait for, so that cancelling cannot lose it."""
+        dispatcher, pop = self._dispatcher, self._host_attempt(self._pop_heads)
+        attempt = partial(dispatcher.locked, lambda: None if self._heads_would_block() else pop())
+        return await self._in_task(attempt, "get", dispatcher.changed)
 
     def _in_function(self, step: Step, attempt: Callable[[_Usage], T | None], verb: str, timeout: float | None) -> T:
         dispatcher = self._dispatcher

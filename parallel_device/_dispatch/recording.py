@@ -1,11 +1,11 @@
 """The hook through which tapes see ops. A recorder hears only from the thread or task that opened it."""
 
 import contextlib
-import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
+from .._runtime.loops import asyncio_task, trio_task
 from .value import Request, Value
 
 
@@ -33,16 +33,20 @@ class _Paused(threading.local):
 _paused = _Paused()
 
 
-def _caller() -> object:
-    # trio tasks inherit context variables, so one of those could not tell a task from its children.
-    trio = sys.modules.get("trio")
-    return trio.lowlevel.current_task() if trio and trio.lowlevel.in_trio_task() else threading.current_thread()
+def _callers() -> tuple[object, ...]:
+    """The caller, and then whoever else owns recorders that hear it."""
+    # Tasks inherit context variables, so one of those could not tell a task from its children.
+    if (task := trio_task()) is not None:
+        return (task,)
+    # A tape that is opened around ``asyncio.run`` belongs to the thread, and hears all of its tasks.
+    thread = threading.current_thread()
+    return (thread,) if (task := asyncio_task()) is None else (task, thread)
 
 
 def start(recorder: Recorder) -> None:
     if recorder in open_recorders:
         raise RuntimeError(f"This {type(recorder).__name__} is already open. To nest, open a second one.")
-    open_recorders[recorder] = _caller()
+    open_recorders[recorder] = _callers()[0]
 
 
 def stop(recorder: Recorder) -> None:
@@ -51,8 +55,8 @@ def stop(recorder: Recorder) -> None:
 
 def listening() -> list[Recorder]:
     """The caller's recorders that are not paused, outermost first."""
-    caller, silent = _caller(), _paused.recorders
-    return [each for each, owner in open_recorders.copy().items() if owner is caller and each not in silent]
+    callers, silent = _callers(), _paused.recorders
+    return [each for each, owner in open_recorders.copy().items() if owner in callers and each not in silent]
 
 
 def interested(inputs: Sequence[Value]) -> list[Recorder]:

@@ -1,19 +1,25 @@
 """Waiting for values, and reading them. Any thread but the device's own workers may call these."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
 
 from .._ops.views import outcome_of
 from .._program.program import follow
 from .._program.spec import Spec, describe
 from .._program.types import Component
+from .._runtime.loops import wait_for_async
 from .._runtime.slot import label
 from .._runtime.step import Cell, Step, Unplaced
-from .._runtime.waiting import wait_for_async
 from .._status import DeadlineExceededError, Status, rank, status_of
 from .dispatcher import Dispatcher, call_site
 from .tracing import NEVER, refuse_wait
 from .trials import foretell
 from .value import Value
+
+T = TypeVar("T")
+
+ON_LOOP = 0.00025
+"""Seconds. A task computes sketched ops itself only if they should take less. A guess can be several times too low."""
 
 
 def hold(dispatcher: Dispatcher, value: Value) -> Value:
@@ -66,16 +72,36 @@ def wait_step(dispatcher: Dispatcher, step: Step | None, timeout: float | None =
         raise _overdue(dispatcher, step, timeout)
 
 
-async def wait_step_async(dispatcher: Dispatcher, step: Step | None) -> None:
-    if step is NEVER:
-        refuse_wait(call_site())
+def shed_sketch(dispatcher: Dispatcher) -> None:
+    """Make steps of a long sketch. Whatever needs one of its results would otherwise compute it on the event loop."""
     dispatcher.check_can_wait()
+    dispatcher.locked(dispatcher.sketch.give_up_if_longer, ON_LOOP)
+
+
+async def block_async(dispatcher: Dispatcher, wait: Callable[..., Awaitable[T]], *args: object) -> T:
+    """`Dispatcher.block` for a task, which awaits ``wait(*args)``."""
+    shed_sketch(dispatcher)
     dispatcher.flush()
     try:
-        await wait_for_async(lambda: step is None or step.done, set() if step is None else step.waiters)
+        return await wait(*args)
     except KeyboardInterrupt:
         dispatcher.interrupt()
         raise
+
+
+async def wait_step_async(dispatcher: Dispatcher, step: Step | None) -> None:
+    if step is NEVER:
+        refuse_wait(call_site())
+    await block_async(dispatcher, wait_for_async, lambda: step is None or step.done, [step.waiters] if step else [])
+
+
+async def wait_value_async(dispatcher: Dispatcher, get: Callable[[], Value]) -> None:
+    """Wait for the value that `get` gives, and raise its error."""
+    shed_sketch(dispatcher)
+    cell = get().cell
+    cell.is_awaited = True
+    await wait_step_async(dispatcher, cell.step)
+    dispatcher.raise_failure(cell)
 
 
 def wait_cells(dispatcher: Dispatcher, cells: Sequence[Cell], timeout: float | None = None) -> None:

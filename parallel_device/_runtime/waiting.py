@@ -70,29 +70,6 @@ def wait_for(attempt: Callable[[], T], sources: Sequence[Waiters], timeout: floa
             source.discard(waiter)
 
 
-async def wait_for_async(attempt: Callable[[], object], source: Waiters) -> None:
-    """`wait_for` as a trio checkpoint. It holds no thread, and cancelling only ends the wait."""
-    import trio  # Only programs that await pay for importing it.
-
-    token = trio.lowlevel.current_trio_token()
-    changed = trio.Event()
-
-    def waiter() -> None:
-        try:
-            token.run_sync_soon(lambda: changed.set())
-        except trio.RunFinishedError:
-            pass
-
-    source.add(waiter)
-    try:
-        await trio.lowlevel.checkpoint()
-        while not attempt():
-            await changed.wait()
-            changed = trio.Event()
-    finally:
-        source.discard(waiter)
-
-
 def shielded(function: Callable[..., T], *args: object) -> T:
     """Make a short call, with Ctrl-C put off until it has returned."""
     if threading.current_thread() is not threading.main_thread() or not callable(handler := _getsignal(signal.SIGINT)):

@@ -1,4 +1,4 @@
-"""Tapes. One belongs to the thread or trio task that opened it."""
+"""Tapes. One belongs to the thread or task that opened it."""
 
 import functools
 from collections.abc import Callable, Container, MutableSet, Sequence

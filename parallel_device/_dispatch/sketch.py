@@ -170,6 +170,11 @@ class Sketch:
         else:
             shielded(self._promote)
 
+    def give_up_if_longer(self, seconds: float) -> None:
+        """Make steps of its ops, if computing them should take more than `seconds`."""
+        if self.entries and self._assignment is None and self.entries[-1][0].seconds > seconds:
+            shielded(self._promote)
+
     def has_room(self, mark: Mark) -> bool:
         return mark.seconds <= LONGEST and mark.register < MOST_STEPS
 

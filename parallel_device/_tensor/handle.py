@@ -21,8 +21,6 @@ class DeviceCore(ABC):
 
     _dispatcher: Dispatcher
     _tensor_type: "type[Handle]"
-    _turns: Any = None
-    """Orders the tasks that await their turn at the in-flight limits."""
     _assigning: threading.RLock
 
     @property

@@ -89,7 +89,7 @@ class PendingOp:
         return self._result
 
     async def join_async(self) -> Any:
-        """`join` as a trio checkpoint. Cancelling ends the wait and leaves the op running."""
+        """`join` as a checkpoint. Cancelling ends the wait and leaves the op running."""
         await wait_step_async(self._device._dispatcher, self._step)
         return self.join()
 

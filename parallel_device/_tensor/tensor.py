@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._dispatch import tracing
-from .._dispatch.results import spec_of_value, wait_cells, wait_step_async
+from .._dispatch.results import spec_of_value, wait_cells, wait_value_async
 from .._ops.call import Method
 from .._program.layout import dense_strides, hollow
 from .._program.spec import Spec
@@ -206,10 +206,8 @@ class ParallelTensor(Operators, Methods, Conversions):
         return self
 
     async def wait_async(self) -> Self:
-        """`wait` as a trio checkpoint. Cancelling ends the wait and leaves the op running."""
-        dispatcher, cell = self._device._dispatcher, self._ref.get().cell
-        await wait_step_async(dispatcher, cell.step)
-        dispatcher.raise_failure(cell)
+        """`wait` as a checkpoint. Cancelling ends the wait and leaves the op running."""
+        await wait_value_async(self._device._dispatcher, self._ref.get)
         return self
 
     @property

@@ -126,7 +126,7 @@ def test_a_class_has_these_members_only(owner):
 def test_what_a_device_hands_out_has_these_members_only(dev):
     assert public(dev) == public(pdev.ParallelDevice)
     assert public(dev.start(pdev.barrier)) == public(pdev.PendingOp)
-    assert public(dev.queue("jobs")) == {"put", "get", "close"}
+    assert public(dev.queue("jobs")) == {"put", "get", "put_async", "get_async", "close"}
     assert public(dev.prefetch([])) == set()
     assert public(dev.default_rng(0)) <= public(np.random.Generator)
     assert public(dev.numpy) <= public(np)

@@ -210,7 +210,7 @@ async def test_long_sketched_work_is_not_done_on_the_loop(lib, call, monkeypatch
         calls |= {"run": partial(dev.run_async, np.sum, y), "put": partial(dev.queue("q").put_async, y)}
         await calls[call]()
     assert not threads
-    assert np.array_equal(y, np.sin(host) + 1)
+    assert np.array_equal(np.asarray(y), np.sin(host) + 1)
 
 
 @under_both

@@ -19,7 +19,7 @@ from .._program.trees import flatten, is_number_list
 from .._runtime.step import Cell, Unplaced
 from .._tensor.apply import apply, materialize
 from .._tensor.handle import DeviceCore, Handle
-from .._tensor.operands import host_array, host_value, snapshot
+from .._tensor.operands import array_to_place, host_value, snapshot
 from .._tensor.views import sliced
 
 
@@ -51,13 +51,13 @@ def replicate(device: DeviceCore, leaf: Any, copy: bool) -> Any:
     dispatcher = device._dispatcher
     if isinstance(leaf, Handle):
         return _own_replicated(device, leaf, "replicate").copy("K")
-    array = snapshot(dispatcher, host_array(leaf), copy)
+    array = snapshot(dispatcher, array_to_place(leaf), copy)
     return _sent(device, host_value(dispatcher, [array] * dispatcher.count, replicated=True, copied=copy))
 
 
 def shard(device: DeviceCore, leaf: Any, axis: int, copy: bool) -> Any:
     dispatcher = device._dispatcher
-    whole = _own_replicated(device, leaf, "shard") if isinstance(leaf, Handle) else host_array(leaf)
+    whole = _own_replicated(device, leaf, "shard") if isinstance(leaf, Handle) else array_to_place(leaf)
     if whole.ndim == 0:
         raise ValueError(
             "shard needs an array with an axis to split: got a 0-d one. Use replicate() for scalars. A tuple, or a "
@@ -107,7 +107,7 @@ def _pack_leaf(device: DeviceCore, leaves: Sequence[Any], copy: bool) -> Any:
     dispatcher = device._dispatcher
     is_native = [slot.owns(leaf) for slot, leaf in zip(dispatcher.backend.slots, leaves)]
     arrays = [
-        leaf if native else _own_replicated(device, leaf, "pack") if isinstance(leaf, Handle) else host_array(leaf)
+        leaf if native else _own_replicated(device, leaf, "pack") if isinstance(leaf, Handle) else array_to_place(leaf)
         for leaf, native in zip(leaves, is_native)
     ]
     if len({array.dtype for array in arrays}) > 1:

@@ -15,6 +15,7 @@ from .._program.layout import read_only
 from .._program.spec import form_of, spec_of
 from .._program.template import Operand, PerDevice, leaves_of, substitute
 from .._program.types import Array
+from .._program.units import held_by, refuse_unit, unit_of, warn_of_unit
 from .._runtime.step import Cell
 from .handle import DeviceCore, Flat, Handle
 from .reference import Reference
@@ -33,14 +34,46 @@ def is_array_like(thing: object) -> bool:
 
 
 def host_array(data: Any) -> Array:
-    """Host data as a plain array, which may share its memory."""
-    if not isinstance(data, np.ndarray):
-        if hasattr(data, "__dlpack__"):
+    """Host data as a plain array, which may share its memory. A quantity with a unit is refused."""
+    refuse_unit(data)
+    return _values_of(data)
+
+
+def array_to_place(data: Any) -> Array:
+    """`host_array` for placement, which drops a unit with a warning."""
+    if not unit_of(data):
+        return _values_of(data)
+    warn_of_unit(data)
+    data = held_by(data)
+    numbers = data if isinstance(data, np.ndarray) else getattr(data, "magnitude", data)  # Or pint would warn too.
+    return plain(numbers if isinstance(numbers, np.ma.MaskedArray) else np.asarray(numbers))
+
+
+def _values_of(data: Any) -> Array:
+    if isinstance(data, np.ndarray):
+        return plain(data)
+    array = _exported(data) if hasattr(data, "__dlpack__") else np.asanyarray(data)
+    if array.dtype.hasobject and hasattr(data, "toarray"):
+        raise TypeError(f"A tensor is dense, so a {type(data).__name__} cannot be a component. Pass its toarray().")
+    return plain(array)
+
+
+def _exported(data: Any) -> Array:
+    """NumPy's conversion comes first, since DLPack has no nulls, times, small floats or pending negations."""
+    refusal = None
+    if hasattr(data, "__array__") or hasattr(data, "__array_interface__"):
+        try:
+            return np.asanyarray(data)
+        except Exception as error:  # An array on another device refuses, and can still be exported.
+            refusal = error
+    if not (hasattr(data, "is_neg") and data.is_neg()):  # PyTorch would export it without its sign.
+        try:
             is_near = data.__dlpack_device__()[0] == _DLPACK_CPU
-            data = np.from_dlpack(data) if is_near else np.from_dlpack(data, device="cpu")
-        else:
-            data = np.asanyarray(data)
-    return plain(data)
+            return np.from_dlpack(data) if is_near else np.from_dlpack(data, device="cpu")
+        except Exception as error:
+            refusal = refusal or error
+    kind = type(data)
+    raise TypeError(f"NumPy cannot read the values of this {kind.__module__}.{kind.__name__}: {refusal}") from refusal
 
 
 def snapshot(dispatcher: Dispatcher, array: Array, copy: bool = True) -> Array:
@@ -71,9 +104,20 @@ def as_array(thing: Any) -> Any:
     """A sequence as the array that NumPy would make of it: a tensor if it holds any."""
     if not isinstance(thing, list | tuple | range):
         return thing.copy() if isinstance(thing, Flat) else thing
-    if not has_tensor(thing if type(thing) in (list, range) else tuple(thing)):
+    if not holds_tensors(thing):
         return np.asarray(thing)
     return np.stack([_as_stackable(item) for item in thing])
+
+
+def holds_tensors(sequence: Sequence[Any]) -> bool:
+    """`has_tensor` for a sequence that is to become one array, which would drop the unit of any quantity in it."""
+    leaves = leaves_of(sequence if type(sequence) in (list, range) else tuple(sequence))
+    if set(map(type, leaves)) <= _CONSTANTS:
+        return False
+    for leaf in leaves:
+        if not isinstance(leaf, Handle | np.generic):
+            refuse_unit(leaf)
+    return any(isinstance(leaf, Handle) for leaf in leaves)
 
 
 def _as_stackable(item: Any) -> Any:

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from .._program.types import Function
+from .._program.units import comes_from
 from .apply import apply, dispatch_map
 from .contents import SCALARS
+from .foreign import UFUNC, is_ordinary, opts_out, outranks, overrides, with_values
 from .handle import Handle, Tensor
 from .quick import ON_REALS, REALS, attempt, binary, caught_up, on_scalars, product, unary
 from .quick_writes import updated
@@ -23,9 +25,39 @@ Binary = Callable[[Any, object], "ParallelTensor"]
 _REPEATABLE = frozenset({list, tuple, str, bytes})
 
 
-def _opts_out(other: object) -> bool:
-    """Whether an operand has asked NumPy's arrays to leave operators to it."""
-    return getattr(other, "__array_ufunc__", True) is None
+_OPERATORS: dict[Function, tuple[Function, str]] = {
+    **{ufunc: (function, f"__r{function.__name__.rstrip('_')}__") for ufunc, function in ON_REALS.items()},
+    np.matmul: (operator.matmul, "__rmatmul__"),
+    np.divmod: (divmod, "__rdivmod__"),
+    np.power: (operator.pow, "__rpow__"),
+    np.less: (operator.lt, "__gt__"),
+    np.less_equal: (operator.le, "__ge__"),
+    np.greater: (operator.gt, "__lt__"),
+    np.greater_equal: (operator.ge, "__le__"),
+    np.equal: (operator.eq, "__eq__"),
+    np.not_equal: (operator.ne, "__ne__"),
+}
+"""For each ufunc, its operator and the method that Python asks of the right operand."""
+
+
+def _is_claimed(other: object) -> bool:
+    """Whether `ndarray` would leave an operator to this operand."""
+    return not is_ordinary(other) and (overrides(other, UFUNC) or outranks(other))
+
+
+def _deferred(tensor: Handle, ufunc: np.ufunc, first: object, second: object) -> Any:
+    """An operator between a tensor and an operand that `_is_claimed`."""
+    other = second if first is tensor else first
+    if opts_out(other):
+        return NotImplemented
+    if not outranks(other):
+        return call_ufunc(tensor._device, ufunc, "__call__", (first, second), {})
+    function, reflected = _OPERATORS[ufunc]
+    # A sparse matrix would take a tensor for a scalar, or for an array of objects.
+    if other is second and hasattr(other, reflected) and not comes_from(other, "scipy"):
+        if (result := getattr(other, reflected)(tensor)) is not NotImplemented:
+            return result
+    return with_values(function, (first, second), {}, other)
 
 
 def _unary(ufunc: np.ufunc) -> Callable[[Tensor], Tensor]:
@@ -44,8 +76,8 @@ def _forward(ufunc: np.ufunc) -> Binary:
             return result
         if (result := attempt(self._device, binary, ufunc, self, other)) is not None:
             return result
-        if type(other) is not type(self) and _opts_out(other):
-            return NotImplemented
+        if type(other) is not type(self) and _is_claimed(other):
+            return _deferred(self, ufunc, self, other)
         return dispatch_map(self._device, ufunc, (self, other))
 
     return method
@@ -53,8 +85,11 @@ def _forward(ufunc: np.ufunc) -> Binary:
 
 def _reflected(ufunc: np.ufunc) -> Binary:
     def method(self: Handle, other: object) -> Any:
-        result = attempt(self._device, binary, ufunc, other, self)
-        return dispatch_map(self._device, ufunc, (other, self)) if result is None else result
+        if (result := attempt(self._device, binary, ufunc, other, self)) is not None:
+            return result
+        if _is_claimed(other):
+            return _deferred(self, ufunc, other, self)
+        return dispatch_map(self._device, ufunc, (other, self))
 
     return method
 
@@ -74,7 +109,7 @@ def _in_place(ufunc: np.ufunc) -> Binary:
             and attempt(device, updated, ufunc, self, other)
         ):
             return self
-        if self._spec().scalar:
+        if self._spec().scalar or (not is_ordinary(other) and outranks(other)):
             return NotImplemented
         if is_map and update_again(ufunc, self, other):
             return self
@@ -91,8 +126,8 @@ def _equality(ufunc: np.ufunc, fallback: Function) -> Binary:
     def method(self: Handle, other: object) -> Any:
         if (result := attempt(self._device, binary, ufunc, self, other)) is not None:
             return result
-        if _opts_out(other):
-            return NotImplemented
+        if _is_claimed(other):
+            return _deferred(self, ufunc, self, other)
         try:
             return dispatch_map(self._device, ufunc, (self, other))
         except TypeError:  # The operator also compares records, and things that the ufunc has no loop for.
@@ -136,19 +171,25 @@ class Operators(Handle):
             return result  # type: ignore[no-any-return]
         if (result := attempt(self._device, binary, np.multiply, self, other)) is not None:
             return result  # type: ignore[no-any-return]
-        if _opts_out(other) or (type(other) in _REPEATABLE and self._spec().scalar):
+        if _is_claimed(other):
+            return _deferred(self, np.multiply, self, other)  # type: ignore[no-any-return]
+        if type(other) in _REPEATABLE and self._spec().scalar:
             return NotImplemented
         return dispatch_map(self._device, np.multiply, (self, other))  # type: ignore[no-any-return]
 
     def __rmul__(self, other: object) -> Self:
         if (result := attempt(self._device, binary, np.multiply, other, self)) is not None:
             return result  # type: ignore[no-any-return]
+        if _is_claimed(other):
+            return _deferred(self, np.multiply, other, self)  # type: ignore[no-any-return]
         if type(other) in _REPEATABLE and self._spec().scalar:
             return NotImplemented
         return dispatch_map(self._device, np.multiply, (other, self))  # type: ignore[no-any-return]
 
     def _general(self, ufunc: np.ufunc, first: object, second: object) -> Any:
-        return NotImplemented if _opts_out(second) else call_ufunc(self._device, ufunc, "__call__", (first, second), {})
+        if _is_claimed(second if first is self else first):
+            return _deferred(self, ufunc, first, second)
+        return call_ufunc(self._device, ufunc, "__call__", (first, second), {})
 
     def __matmul__(self, other: object) -> Self:
         if (result := attempt(self._device, product, np.matmul, self, other)) is not None:
@@ -165,10 +206,10 @@ class Operators(Handle):
         return self._general(np.divmod, other, self)  # type: ignore[no-any-return]
 
     def __pow__(self, other: object) -> Self:
-        return NotImplemented if _opts_out(other) else power(self, self, other)
+        return _deferred(self, np.power, self, other) if _is_claimed(other) else power(self, self, other)  # type: ignore[no-any-return]
 
     def __rpow__(self, other: object) -> Self:
-        return power(self, other, self)  # type: ignore[no-any-return]
+        return _deferred(self, np.power, other, self) if _is_claimed(other) else power(self, other, self)  # type: ignore[no-any-return]
 
     def __ipow__(self, other: object) -> Self:
-        return NotImplemented if self._spec().scalar else power(self, self, other, self)
+        return NotImplemented if self._spec().scalar or outranks(other) else power(self, self, other, self)

@@ -1,5 +1,6 @@
 """Users' functions on every device: ``start``, ``run``, ``op``, and the calls for use inside them."""
 
+import copy
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from .._program.program import Instruction
 from .._program.spec import describe
 from .._program.trees import flatten
 from .._program.types import Function, Kwargs
+from .._program.units import unit_of
 from .._runtime.step import Cell
 from .handle import DeviceCore, Handle
 from .operands import Capture, host_array, is_array_like
@@ -33,6 +35,9 @@ def function_op(
         elif isinstance(leaf, np.void):  # Unlike other scalars, it is a view.
             leaves[position] = leaf.copy()
         elif is_array_like(leaf) and not callable(leaf):
+            if unit_of(leaf):  # The function gets a snapshot of the quantity itself.
+                leaves[position] = copy.deepcopy(leaf)
+                continue
             array = host_array(leaf).copy("K")
             cell = Cell([array] * dispatcher.count)
             cell.snapshot_bytes = array.nbytes

@@ -9,38 +9,37 @@ from .._ops.call import name_of, scalar_power
 from .._ops.inference import call_on, empty_stand_in
 from .._ops.maps import power_call, written_by_ufunc
 from .._ops.record import Kind, op_of
-from .._program.layout import read_only
 from .._program.spec import Form
-from .._program.template import leaves_of, substitute
+from .._program.template import leaves_of
 from .._program.types import Args, Function, Kwargs
 from . import masked, quick
 from .apply import apply, elementwise
+from .foreign import deferred_ufunc, is_ordinary, on_the_host
 from .handle import DeviceCore, Handle
 from .indexing import check_fits, check_index
-from .operands import as_array, concrete, target
+from .operands import as_array, concrete, host_array, is_array_like, target
 from .quick_writes import written
 from .writes import fits_out, write
 
 _OPERANDS = (Handle, int, float, complex)
 
 
-def on_the_host(function: Function, args: Args, kwargs: Kwargs, purpose: str) -> object:
-    """Make a call on the values of replicated tensors. Waits."""
-
-    def fetch(leaf: object) -> object:
-        if not isinstance(leaf, Handle):
-            return leaf
-        return part if isinstance(part := leaf._on_host(purpose), np.generic) else read_only(part)
-
-    args, kwargs = substitute((args, kwargs), fetch)
-    return function(*args, **kwargs)
-
-
 def into_host_array(function: Function, args: Args, kwargs: Kwargs) -> object:
     return on_the_host(function, args, kwargs, f"Writing the result of {name_of(function)} into a host array")
 
 
+def _as_data(thing: object) -> object:
+    """Another library's array as NumPy's, since its own dtype and shape may mean nothing to NumPy."""
+    is_foreign = not is_ordinary(thing) and not isinstance(thing, np.ndarray) and is_array_like(thing)
+    return host_array(thing) if is_foreign else thing
+
+
 def call_ufunc(device: DeviceCore, ufunc: np.ufunc, method: str, inputs: Args, kwargs: Kwargs) -> Any:
+    if kwargs or not all(map(is_ordinary, inputs)):
+        if (result := deferred_ufunc(ufunc, method, inputs, kwargs)) is not NotImplemented:
+            return result
+        first = 1 if method == "at" else 0  # That one is written, and must stay itself.
+        inputs = (*inputs[:first], *map(_as_data, inputs[first:]))
     if method == "__call__" and not kwargs and ufunc.nout == 1 and ufunc.signature is None:
         return elementwise(device, ufunc, inputs)
     function = ufunc if method == "__call__" else getattr(ufunc, method)

@@ -18,10 +18,11 @@ from .._program.program import Instruction, instruction_of
 from .._program.spec import Form, Spec, spec_of
 from .._program.template import Operand, leaves_of, substitute
 from .._program.types import Args, DType, Function, Kwargs, Number
+from .._program.units import refuse_unit
 from .apply import TINY, can_fuse, known_specs, lifted, map_limit
 from .contents import NUMBERS
 from .handle import DeviceCore, Flat, Handle
-from .operands import Capture, Target, as_array, has_tensor, target
+from .operands import Capture, Target, as_array, holds_tensors, host_array, is_array_like, target
 from .quick import attempt, caught_up, is_numeric
 from .quick_writes import assigned, written
 from .reference import Reference
@@ -133,13 +134,14 @@ def converted(value: Any, dtype: DType) -> Any:
     """What is assigned, with Python data converted as NumPy converts it for an array of `dtype`."""
     if isinstance(value, Handle | np.ndarray):
         return value
-    if isinstance(value, Flat) or (isinstance(value, list | tuple) and dtype.names is None and has_tensor(value)):
+    if isinstance(value, Flat) or (isinstance(value, list | tuple) and holds_tensors(value) and dtype.names is None):
         return as_array(value)
     if isinstance(value, int | float | complex | np.generic):
         box = np.empty((), dtype)
         box[()] = value
         return box[()] if dtype.kind in "biufc" else box
-    return value if hasattr(value, "__dlpack__") else np.asarray(value, dtype)
+    refuse_unit(value)
+    return host_array(value) if hasattr(value, "__dlpack__") else np.asarray(value, dtype)
 
 
 def _assignable(function: Function, args: Args, kwargs: Kwargs) -> list[Form]:
@@ -161,7 +163,7 @@ def assign(tensor: Handle, value: object) -> None:
 
 
 def copyto(dst: Handle, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
-    src, where = as_array(src), as_array(where)
+    src, where = (host_array(each) if is_array_like(each) else each for each in (as_array(src), as_array(where)))
     np.copyto(np.empty(0, dst._spec().dtype), np.empty(0, src.dtype) if hasattr(src, "dtype") else src, casting)
     if where is True:
         assign(dst, src)

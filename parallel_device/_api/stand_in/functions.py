@@ -11,6 +11,7 @@ from ..._dispatch import tracing
 from ..._ops.joins import concatenated
 from ..._ops.record import functions_of
 from ..._program.types import Args, Function, Kwargs
+from ..._program.units import unit_of, warn_of_unit
 from ..._tensor.apply import apply
 from ..._tensor.functions import call_function
 from ..._tensor.handle import DeviceCore, Handle
@@ -66,7 +67,7 @@ def _wants_objects(dtype: Any) -> bool:
 def _is_foreign(thing: Any) -> bool:
     """Whether it is, or directly holds, an array that no tensor can stand for."""
     return any(
-        isinstance(item, np.ndarray) and (item.dtype.hasobject or hasattr(item, "mask"))
+        isinstance(item, np.ndarray) and (item.dtype.hasobject or hasattr(item, "mask") or unit_of(item))
         for item in (thing if type(thing) in (list, tuple) else [thing])
     )
 
@@ -93,7 +94,10 @@ def _converting(function: Function) -> Function:
         if isinstance(device := kwargs.pop("device", None), DeviceCore):
             return _on_device(device, function, args, kwargs)
         if (tensor := find_tensor(args or list(kwargs.values()))) is None:
-            return placed([function(*args, **kwargs) if device is None else function(*args, **kwargs, device=device)])
+            result = placed([function(*args, **kwargs) if device is None else function(*args, **kwargs, device=device)])
+            if args and isinstance(result, Handle):
+                warn_of_unit(args[0])
+            return result
         dtype = args[1] if len(args) > 1 else kwargs.get("dtype")
         if _wants_objects(dtype) or (args and not _is_numeric(args[0])):
             return placed([on_host(function, args, kwargs)])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._program.types import Array, Component, DType, Function
+from .._program.units import refuse_unit
 
 
 def as_component(result: object) -> Array | np.generic:
@@ -28,6 +29,7 @@ def plain(array: Array) -> Array:
                 "A masked array cannot be a component: its mask would be lost. "
                 "Pass array.filled(value), or the data and the mask separately."
             )
+        refuse_unit(array)
         array = np.asarray(array)
     if array.dtype.hasobject:
         if array.shape == () and array.item() is None:

@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import FunctionType
 
 import numpy as np
 
@@ -86,7 +87,18 @@ _records: dict[object, Op] = {}
 
 _PLAIN, _UNKNOWN = Op(), Op(Kind.UNKNOWN)
 _PLAIN_MODULES = {"numpy", "numpy.linalg", "numpy.fft", "numpy.lib.scimath", "numpy.random", "_operator"}
-"""Their functions give one new array, unless a record says otherwise."""
+"""Their functions give one new array, unless a record says otherwise or they are newer than these tables."""
+_PLAIN_NAMES = frozenset(
+    """apply_along_axis apply_over_axes arange arccos arcsin arctanh argwhere array asanyarray asarray ascontiguousarray
+    asfortranarray astype bartlett blackman busday_count busday_offset choose cumulative_prod cumulative_sum
+    datetime_as_string delete diagflat ediff1d eigvals empty empty_like extract eye fftfreq frombuffer fromfile
+    fromfunction fromiter fromstring full genfromtxt geomspace hamming hanning histogram_bin_edges identity indices
+    insert is_busday ix_ kaiser kron lexsort loadtxt log log10 log2 logspace may_share_memory meshgrid ndim ones
+    packbits piecewise poly polyadd polyder polyint polymul polysub power ravel_multi_index real_if_close require
+    rfftfreq roots select setdiff1d setxor1d shape shares_memory size sort_complex sqrt tensorinv tensorsolve tri
+    trim_zeros union1d unique_values unpackbits vander""".split()
+)
+"""NumPy's functions that need no record."""
 
 
 def op_of(function: object) -> Op:
@@ -101,6 +113,8 @@ def op_of(function: object) -> Op:
         found = _records.get(family if ufunc is function else f"ufunc.{getattr(function, '__name__', '')}", _PLAIN)
         return found if ufunc.nout == 1 else replace(found, kind=Kind.OTHER, has_several_results=True)
     module = str(getattr(function, "__module__", ""))
+    if module.startswith("numpy") and isinstance(function, type(np.sum) | FunctionType):
+        return _PLAIN if module in _PLAIN_MODULES and function.__name__ in _PLAIN_NAMES else _UNKNOWN
     return _PLAIN if module in _PLAIN_MODULES or module.startswith(f"{__package__}.") else _UNKNOWN
 
 

@@ -23,12 +23,13 @@ from .._program.template import per_device, substitute
 from .._program.types import Args, Function, Kwargs, Shape
 from . import masked, quick, views
 from .apply import apply, elementwise
+from .foreign import deferred_function, on_the_host
 from .handle import DeviceCore, Handle, Tensor
 from .operands import as_array, concrete, target
-from .pending import start
 from .quick_views import VIEWS
 from .sketching import reduced
-from .ufuncs import into_host_array, on_the_host
+from .ufuncs import into_host_array
+from .unknown import call_unknown
 from .writes import assign, copyto, fits_out, valid_mutation, write
 
 _PLAIN_MAPS = frozenset({np.where, np.clip})
@@ -57,6 +58,8 @@ def call_function(device: DeviceCore, function: Function, args: Args, kwargs: Kw
     ):
         return result
     op = op_of(function)
+    if (result := deferred_function(op, function, args, kwargs)) is not NotImplemented:
+        return result
     if op.kind is Kind.HOST:
         return on_the_host(function, args, kwargs, f"np.{function.__name__}")
     check_placement(device, kwargs.get("device"))
@@ -151,7 +154,7 @@ def _unknown(device: DeviceCore, function: Function, /, *args: object, **kwargs:
     if (written := {"assign_fields_by_name": "dst", "recursive_fill_fields": "output"}.get(name)) is None:
         if tracing.current() is not None:
             return apply(device, function, args, kwargs, is_unknown=True)
-        return start(device, function, args, kwargs, is_builtin=True).join()
+        return call_unknown(device, function, args, kwargs)
     if not isinstance(named[written], Handle):
         return into_host_array(function, (), named)
     write(device, function, (), named | {written: target(named[written])})

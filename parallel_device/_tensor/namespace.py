@@ -18,7 +18,7 @@ from .._program.types import Function
 from .apply import apply
 from .functions import astype, call_function, check_placement
 from .handle import DeviceCore, Handle
-from .operands import as_array, concrete, has_tensor, host_array
+from .operands import array_to_place, as_array, concrete, has_tensor, is_left_to_numpy
 from .views import take_view
 
 ARRAY_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
@@ -55,7 +55,7 @@ def _array(
     ndmin: int = 0,
 ) -> Any:
     if not isinstance(object, Handle) and not has_tensor(object):
-        data = host_array(object) if hasattr(object, "__dlpack__") else object
+        data = object if is_left_to_numpy(object) else array_to_place(object)
         array = np.array(data, dtype, copy=None, order=order, ndmin=ndmin)
         if copy is False:
             raise ValueError("Host data cannot become a tensor without a copy. Use dev.replicate(x, copy=False).")

@@ -1,6 +1,5 @@
 """Reading the components of any back end."""
 
-
 import numpy as np
 from numpy.testing import assert_allclose
 from strict_backend import StrictArray

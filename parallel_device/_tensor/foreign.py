@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from .._ops.arguments import by_name
 from .._ops.call import name_of
+from .._ops.record import Kind, Op
 from .._program.layout import read_only
-from .._program.template import leaves_of, substitute
+from .._program.template import substitute
 from .._program.types import Args, Function, Kwargs
 from .._program.units import comes_from, held_by, unit_of
 from .contents import NUMBERS
@@ -61,7 +63,7 @@ def overrides(thing: object, protocol: str) -> bool:
 
 def outranks(thing: object) -> bool:
     """Whether it takes `ndarray`'s operators by the older rule, that of ``__array_priority__``."""
-    if hasattr(type(thing), UFUNC):
+    if is_ordinary(thing) or hasattr(type(thing), UFUNC):
         return False
     priority = getattr(thing, "__array_priority__", None)
     return isinstance(priority, int | float) and priority > 0 and not _is_host_operand(thing)
@@ -111,11 +113,20 @@ def deferred_ufunc(ufunc: np.ufunc, method: str, inputs: Args, kwargs: Kwargs) -
     return _after_refusals(ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs, claimants, writes)
 
 
-def deferred_function(function: Function, args: Args, kwargs: Kwargs, writes: bool) -> Any:
-    """`deferred_ufunc` for NumPy's other functions. `writes` says whether the call changes a tensor."""
-    leaves = leaves_of((args, kwargs))
+def _items(arg: Any) -> Iterable[object]:
+    """An argument, or what is in it if it is a sequence of arrays. Long lists of numbers are passed over quickly."""
+    if type(arg) not in (list, tuple):
+        return (arg,)
+    return () if set(map(type, arg)) <= NUMBERS else [each for item in arg for each in _items(item)]
+
+
+def deferred_function(op: Op, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """`deferred_ufunc` for NumPy's other functions."""
+    leaves = [each for arg in (*args, *kwargs.values()) for each in _items(arg)]
     if not (claimants := _claimants(leaves, FUNCTION)):
         return NotImplemented
+    written = args[0] if op.kind is Kind.WRITE and args else by_name(function, args, kwargs).get("out")
+    writes = any(isinstance(each, Handle) for each in _items(written))
     types = tuple({type(each): None for each in leaves if hasattr(type(each), FUNCTION)})
     for each in _offered(claimants, writes):
         if (result := each.__array_function__(function, types, args, kwargs)) is not NotImplemented:

@@ -49,6 +49,11 @@ def array_to_place(data: Any) -> Array:
     return plain(numbers if isinstance(numbers, np.ma.MaskedArray) else np.asarray(numbers))
 
 
+def is_left_to_numpy(data: object) -> bool:
+    """Whether ``np.array(data, dtype)`` reads it as placement would, with no unit to drop and no export to try."""
+    return not unit_of(data) and (not hasattr(data, "__dlpack__") or type(data) is np.ndarray)
+
+
 def _values_of(data: Any) -> Array:
     if isinstance(data, np.ndarray):
         return plain(data)

@@ -50,9 +50,13 @@ def _deferred(tensor: Handle, ufunc: np.ufunc, first: object, second: object) ->
     other = second if first is tensor else first
     if opts_out(other):
         return NotImplemented
-    if not outranks(other):
-        return call_ufunc(tensor._device, ufunc, "__call__", (first, second), {})
     function, reflected = _OPERATORS[ufunc]
+    if isinstance(other, np.ndarray):  # Python would ask a subclass first, and its operator may differ from the ufunc.
+        return with_values(function, (first, second), {}, other)
+    # pint's ufuncs take the length of a tensor, and look at each of its rows. Its own operators do neither.
+    is_scaling = other is second and ufunc in (np.multiply, np.divide) and comes_from(other, "pint")
+    if not outranks(other) and not is_scaling:
+        return call_ufunc(tensor._device, ufunc, "__call__", (first, second), {})
     # A sparse matrix would take a tensor for a scalar, or for an array of objects.
     if other is second and hasattr(other, reflected) and not comes_from(other, "scipy"):
         if (result := getattr(other, reflected)(tensor)) is not NotImplemented:
@@ -109,7 +113,7 @@ def _in_place(ufunc: np.ufunc) -> Binary:
             and attempt(device, updated, ufunc, self, other)
         ):
             return self
-        if self._spec().scalar or (not is_ordinary(other) and outranks(other)):
+        if self._spec().scalar or outranks(other):
             return NotImplemented
         if is_map and update_again(ufunc, self, other):
             return self

@@ -1,6 +1,5 @@
 """Nested devices, and the ways in which a back end is chosen."""
 
-
 import numpy as np
 import pytest
 from collective_cases import DEFINITIONS, random_case

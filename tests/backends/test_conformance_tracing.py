@@ -1,6 +1,5 @@
 """Traced functions and loops on every back end."""
 
-
 import numpy as np
 import pytest
 from components import DATA, assert_close, on_host

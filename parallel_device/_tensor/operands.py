@@ -68,7 +68,8 @@ def _exported(data: Any) -> Array:
     refusal = None
     if hasattr(data, "__array__") or hasattr(data, "__array_interface__"):
         try:
-            return np.asanyarray(data)
+            array: Array = np.asanyarray(data)
+            return array
         except Exception as error:  # An array on another device refuses, and can still be exported.
             refusal = error
     if not (hasattr(data, "is_neg") and data.is_neg()):  # PyTorch would export it without its sign.

@@ -88,7 +88,7 @@ def test_a_sharded_tensor_keeps_a_unit_or_names_the_quantity(dev):
     x = dev.shard(HOST)
     product = x * (2 * need("pint").UnitRegistry().m)
     assert product.units == "meter" and dev.gather(product.magnitude).tolist() == [2, 4, 6]
-    with pytest.raises(pdev.NotReplicatedError, match="multiply with a Quantity"):
+    with pytest.raises(pdev.NotReplicatedError, match="mul with a Quantity"):
         x * (2 * need("astropy.units").m)
 
 
@@ -170,7 +170,8 @@ def test_other_arrays_are_host_operands(dev, name):
     module, maker = name.split(".")
     other, x = getattr(need(module), maker)(HOST), dev.replicate(HOST) * 1
     for call in (operator.add, operator.pow, operator.eq, operator.matmul, np.hypot, np.dot, pnp.append):
-        assert isinstance(got := call(x, other), pdev.ParallelTensor)
+        got = call(x, other)
+        assert isinstance(got, pdev.ParallelTensor)
         assert_array_equal(got, call(HOST, HOST))
     x += other
     np.copyto(x, other, where=x > 2)

@@ -89,14 +89,15 @@ _PLAIN, _UNKNOWN = Op(), Op(Kind.UNKNOWN)
 _PLAIN_MODULES = {"numpy", "numpy.linalg", "numpy.fft", "numpy.lib.scimath", "numpy.random", "_operator"}
 """Their functions give one new array, unless a record says otherwise or they are newer than these tables."""
 _PLAIN_NAMES = frozenset(
-    """apply_along_axis apply_over_axes arange arccos arcsin arctanh argwhere array asanyarray asarray ascontiguousarray
-    asfortranarray astype bartlett blackman busday_count busday_offset choose cumulative_prod cumulative_sum
-    datetime_as_string delete diagflat ediff1d eigvals empty empty_like extract eye fftfreq frombuffer fromfile
-    fromfunction fromiter fromstring full genfromtxt geomspace hamming hanning histogram_bin_edges identity indices
-    insert is_busday ix_ kaiser kron lexsort loadtxt log log10 log2 logspace may_share_memory meshgrid ndim ones
-    packbits piecewise poly polyadd polyder polyint polymul polysub power ravel_multi_index real_if_close require
-    rfftfreq roots select setdiff1d setxor1d shape shares_memory size sort_complex sqrt tensorinv tensorsolve tri
-    trim_zeros union1d unique_values unpackbits vander""".split()
+    """apply_along_axis apply_over_axes arange arccos arcsin arctanh argwhere array asanyarray asarray
+    ascontiguousarray asfortranarray astype bartlett bincount blackman busday_count busday_offset choose compress
+    convolve corrcoef correlate cov cumulative_prod cumulative_sum datetime_as_string delete diagflat ediff1d
+    eigvals empty empty_like extract eye fftfreq flatnonzero frombuffer fromfile fromfunction fromiter fromstring
+    full genfromtxt geomspace hamming hanning histogram_bin_edges identity indices insert is_busday ix_ kaiser kron
+    lexsort loadtxt log log10 log2 logspace may_share_memory meshgrid nanpercentile nanquantile ndim ones packbits
+    piecewise poly polyadd polyder polyint polymul polysub power ravel_multi_index real_if_close require rfftfreq
+    roots select setdiff1d setxor1d shape shares_memory size sort_complex sqrt tensorinv tensorsolve tri trim_zeros
+    union1d unique_values unpackbits vander""".split()
 )
 """NumPy's functions that need no record."""
 

@@ -13,6 +13,7 @@ from thresholds import forced
 
 import parallel_device as pdev
 import parallel_device.numpy as pnp
+from parallel_device._ops.record import Kind, op_of
 
 need = pytest.importorskip
 HOST = np.array([1.0, 2.0, 3.0])
@@ -274,3 +275,9 @@ def test_devices_must_agree_on_what_is_no_array(dev):
     assert dev.gather(top).tolist() == [2, 3] and name == "float64"
     with pytest.raises(ValueError, match=r"same structure.*'2 values'.*'1 values'"):
         newer(lambda a: f"{len(a)} values")(x)
+
+
+def test_the_functions_that_the_tables_know_do_not_wait():
+    known = [np.convolve, np.cov, np.kron, np.linalg.eigvals, np.fft.fftfreq, np.emath.sqrt]
+    assert {op_of(function).kind for function in known} == {Kind.OTHER}
+    assert op_of(newer(lambda a: a)).kind is Kind.UNKNOWN

@@ -60,7 +60,10 @@ def test_importing_and_computing_load_no_extra():
 
 @pytest.mark.parametrize(
     ("module", "call", "extra"),
-    [("distributed", "parallel_device.dask.devices(None)", "dask"), ("safetensors", "pdev.save('unused', {})", "io")],
+    [
+        ("distributed", "parallel_device.dask.devices(None)", "dask"),
+        ("fsspec", "pdev.save('memory://unused', {})", "io"),
+    ],
 )
 def test_a_missing_extra_is_named(module, call, extra):
     result = run_script(f"import sys, parallel_device.dask; sys.modules[{module!r}] = None; {call}")

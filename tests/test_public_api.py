@@ -37,6 +37,8 @@ ParallelTensor.is_ready(self)
 ParallelTensor.wait(self, timeout=None)
 ParallelTensor.wait_async(self)
 ParallelTensor.to_numpy(self)
+function(fn)
+while_loop(condition, body, state, *, max_iterations=None)
 PendingOp.join(self, timeout=None)
 PendingOp.join_async(self)
 PendingOp.cancel(self)
@@ -86,7 +88,7 @@ extend.Device.synchronize(self, arrays)
 ATTRIBUTES = """
 ParallelDevice.devices ParallelDevice.device_ids ParallelDevice.numpy PendingOp.step_id ParallelTensor.shapes
 ParallelTensor.is_replicated Status StatusCode ParallelDeviceError CancelledError DeadlineExceededError
-CollectiveMismatchError DeviceClosedError QueueClosedError DeviceLostError CheckpointError NotReplicatedError
+CollectiveMismatchError DeviceClosedError QueueClosedError DeviceLostError CheckpointError NotReplicatedError TracingError
 """.split()
 
 NAMES = {line.partition("(")[0] for line in SIGNATURES} | set(ATTRIBUTES)

@@ -13,7 +13,7 @@ from .._api.variable import Variable
 from .._dispatch.results import on_host, read
 from .._program.types import Array, DType, Function, Shape
 from .._status import CheckpointError
-from .._tensor.operands import host_array, is_array_like
+from .._tensor.operands import array_to_place, is_array_like
 from .._tensor.tensor import ParallelTensor
 from .file import JsonObject, PathLike, damage_in, open_file, read_array, read_header, write_file
 
@@ -86,7 +86,7 @@ class _Saver:
         if isinstance(node, ParallelTensor):
             return self._tensor(node, name)
         if isinstance(node, np.generic) or is_array_like(node):
-            return {"scalar" if isinstance(node, np.generic) else "array": self._add(name, host_array(node))}
+            return {"scalar" if isinstance(node, np.generic) else "array": self._add(name, array_to_place(node))}
         if isinstance(node, _JSON_SCALARS):
             return {"value": node}
         if isinstance(node, dict):

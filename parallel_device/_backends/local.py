@@ -16,6 +16,7 @@ from .._runtime.rendezvous import Group, LocalGroup
 from .._runtime.slot import Slot
 from .._runtime.thread import DeviceThread
 from .cores import usable_cores
+from .heap import Heaps
 from .run import Run
 from .slot import LocalSlot
 
@@ -36,6 +37,7 @@ def seat(
 class LocalBackend(Backend):
     slots: Sequence[LocalSlot]
     threads: Sequence[DeviceThread[Batch]] = ()
+    _ending: Heaps | None = None
 
     def start(self, home: Home) -> None:
         self.home = home
@@ -43,7 +45,7 @@ class LocalBackend(Backend):
         cores = usable_cores()
         self._blas_threads = max(cores // len(self.slots), 1)
         self.engine = seat(self.slots, home, meet, self.options.fusion, min(len(self.slots), cores))
-        self.threads = [DeviceThread(slot, partial(self.execute, slot), self.engine.rest) for slot in self.slots]
+        self.threads = [DeviceThread(slot, partial(self.execute, slot), self._rest) for slot in self.slots]
         for thread in self.threads:
             thread.start()
 
@@ -55,13 +57,21 @@ class LocalBackend(Backend):
         with blas_limit(self._blas_threads):
             return run.run(self.home.report)
 
+    def _rest(self) -> None:
+        """On a worker that is idle or ends."""
+        self.engine.rest()
+        if self._ending:
+            self._ending.add_own()
+
     def stop(self) -> None:
+        self._ending = Heaps()
         for thread in self.threads:
             thread.inbox.put(None)
         for thread in self.threads:
             thread.join()
         if self.threads:
             self.engine.team.close()
+            self._ending.trim()
 
     def launchers(self, batch: Batch) -> list[Callable[[], object]]:
         return [partial(thread.inbox.put, batch) for thread in self.threads]

@@ -20,6 +20,8 @@ _INTEGER_METHODS |= {"and": "and_", "or": "or_", "xor": "xor", "not": "not_"}
 _COMPARISONS = {"equal": "==", "less": "<", "less_equal": "<="}
 _SHIFTS = "shift_left", "shift_right"
 _INTRINSICS = {"rint": "roundeven"}
+_POWER_FLAGS = 0x3E000000
+"""``FE_ALL_EXCEPT`` on POWER, where glibc returns whichever bits of the status register it is asked for."""
 
 
 def type_of(dtype: DType) -> ir.Type:
@@ -34,6 +36,19 @@ def stored_type(dtype: DType) -> ir.Type:
 
 def declare(module: ir.Module, name: str, result: ir.Type, *parameters: ir.Type) -> ir.Function:
     return module.globals.get(name) or ir.Function(module, ir.FunctionType(result, parameters), name)
+
+
+def raised_flags(out: ir.IRBuilder) -> ir.Value:
+    """The floating-point flags that are set. It is never negative."""
+    mask = _POWER_FLAGS if out.module.triple.startswith(("powerpc", "ppc")) else 2**31 - 1
+    return out.call(declare(out.module, "fetestexcept", INT, INT), [INT(mask)])
+
+
+def clear_flags(out: ir.IRBuilder) -> None:
+    """The call has a block of its own, or LLVM could put arithmetic that it hoists from a loop ahead of it."""
+    raised = raised_flags(out)
+    with out.if_then(out.icmp_unsigned("!=", raised, INT(0))):
+        out.call(declare(out.module, "feclearexcept", INT, INT), [raised])
 
 
 @contextlib.contextmanager
@@ -113,6 +128,13 @@ def store(out: ir.IRBuilder, value: ir.Value, address: ir.Value, dtype: DType) -
     out.store(stored(out, value, dtype), address, align=1)
 
 
+def _opaque(out: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Hide where a float comes from. If LLVM knew its possible values, it would do the arithmetic and raise no flag."""
+    if isinstance(_element_of(kind := value.type), ir.IntType):
+        return value
+    return out.call(declare(out.module, f"llvm.arithmetic.fence.{name_of(kind)}", kind, kind), [value])
+
+
 def convert(out: ir.IRBuilder, value: ir.Value, source: DType, target: DType) -> ir.Value:
     """NumPy's cast. For an integer target, a float must pass `fits`."""
     if type_of(source) == type_of(target):
@@ -129,7 +151,7 @@ def convert(out: ir.IRBuilder, value: ir.Value, source: DType, target: DType) ->
         cast = out.trunc
     else:
         cast = out.sext if source.kind == "i" else out.zext
-    return cast(value, like(value, type_of(target)))
+    return _opaque(out, cast(value, like(value, type_of(target))))
 
 
 def bits_of(out: ir.IRBuilder, value: ir.Value) -> ir.Value:
@@ -179,7 +201,7 @@ def spell(out: ir.IRBuilder, term: Term, args: Sequence[ir.Value], dtype: DType)
         return like(args[0], type_of(dtype))(_CONSTANTS[term])
     name, values = term.primitive, [spell(out, each, args, dtype) for each in term.args]
     if name == "select":
-        return out.select(*values)
+        return _opaque(out, out.select(*values))
     if name in _COMPARISONS:
         return _compare(out, _COMPARISONS[name], values[0], values[1], dtype)
     kind = values[0].type

@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from . import elements
 from .driver import wait_until
-from .elements import BYTE, INT, POINTER, WORD, advance, counting, declare, read, stored_type, type_of, variable
+from .elements import clear_flags, raised_flags, BYTE, INT, POINTER, WORD, advance, counting, declare, read, stored_type, type_of, variable
 from .folds import FoldSignature, Word
 from .nests import _LEAF, _MISFIT, _define, _pairwise
 
@@ -253,8 +253,8 @@ def fold_module(signature: FoldSignature, triple: str) -> ir.Module:
     module.triple = triple
     fold = _Writer(signature, module).function
     out = _define(module, "kernel", INT, [POINTER, WORD, WORD, POINTER])
-    args, raised = out.function.args[0], declare(module, "fetestexcept", INT, INT)
-    out.call(declare(module, "feclearexcept", INT, INT), [out.call(raised, [INT(-1)])])
+    args = out.function.args[0]
+    clear_flags(out)
     if signature.takes_turns:
         _await_turn(out, signature, args)
     arrays = [read(out, args, word.value, POINTER) for word in (Word.SOURCE, Word.VALUES, Word.PLACES)]
@@ -262,5 +262,5 @@ def fold_module(signature: FoldSignature, triple: str) -> ir.Module:
     if signature.takes_turns:
         turn = read(out, args, Word.TURN.value, POINTER)
         out.atomic_rmw("xchg", turn, read(out, args, Word.END.value), "seq_cst")
-    out.ret(out.or_(out.call(raised, [INT(-1)]), out.select(is_doubtful, INT(_MISFIT), INT(0))))
+    out.ret(out.or_(raised_flags(out), out.select(is_doubtful, INT(_MISFIT), INT(0))))
     return module

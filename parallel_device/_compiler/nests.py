@@ -53,8 +53,7 @@ def _buffer(out: ir.IRBuilder, scratch: ir.Value, number: int) -> ir.Value:
 
 def _collect_flags(out: ir.IRBuilder, scratch: ir.Value) -> ir.Value:
     """NumPy's loops may clear the flags, so they are saved before each."""
-    raised = out.call(declare(out.module, "fetestexcept", INT, INT), [INT(-1)])
-    flags = out.or_(read(out, scratch, _FLAGS, INT), raised)
+    flags = out.or_(read(out, scratch, _FLAGS, INT), elements.raised_flags(out))
     out.store(flags, scratch, align=1)
     return flags
 
@@ -351,9 +350,7 @@ class _Writer:
         module, loops = self._module, self._signature.loops
         out = _define(module, "kernel", INT, [POINTER, WORD, WORD, POINTER])
         args, first_tile, end_tile, scratch = out.function.args
-        out.call(
-            declare(module, "feclearexcept", INT, INT), [out.call(declare(module, "fetestexcept", INT, INT), [INT(-1)])]
-        )
+        elements.clear_flags(out)
         out.store(WORD(0), scratch, align=1)
         with counting(out, first_tile, end_tile) as tile:
             bounds = advance(out, read(out, args, Header.TILES.value, POINTER), out.mul(tile, WORD(2 * loops)), WORD)
@@ -365,9 +362,8 @@ class _Writer:
                 self._map_short_rows(out, scratch, spans)
             else:
                 self._map_tile(out, scratch, spans)
-        if self._plan.can_stream and module.triple.startswith(
-            "x86"
-        ):  # No plain fence orders non-temporal stores there.
+        if self._plan.can_stream and module.triple.startswith("x86"):
+            # No plain fence orders non-temporal stores there.
             out.call(declare(module, "llvm.x86.sse.sfence", ir.VoidType()), [])
         elif self._plan.can_stream:
             out.fence("seq_cst")

@@ -135,6 +135,18 @@ def _opaque(out: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return out.call(declare(out.module, f"llvm.arithmetic.fence.{name_of(kind)}", kind, kind), [value])
 
 
+def _unknown(out: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """The same float. LLVM proves ``i - i`` to be zero even behind `_opaque`, but it cannot see into assembly."""
+    bits = bits_of(out, value)
+    with out.goto_block(out.function.entry_basic_block):
+        out.position_at_start(out.function.entry_basic_block)
+        identity = ir.InlineAsm(ir.FunctionType(WORD, [WORD]), "", "=r,0")
+        zero = out.trunc(out.call(identity, [WORD(0)], attrs=("readnone", "nounwind")), _element_of(bits.type))
+    if isinstance(bits.type, ir.VectorType):
+        zero = splat(out, zero, bits.type.count)
+    return out.bitcast(out.xor(bits, zero), value.type)
+
+
 def convert(out: ir.IRBuilder, value: ir.Value, source: DType, target: DType) -> ir.Value:
     """NumPy's cast. For an integer target, a float must pass `fits`."""
     if type_of(source) == type_of(target):
@@ -147,6 +159,7 @@ def convert(out: ir.IRBuilder, value: ir.Value, source: DType, target: DType) ->
         cast = out.fpext if target.itemsize > source.itemsize else out.fptrunc
     elif target.kind == "f":
         cast = out.sitofp if source.kind == "i" else out.uitofp
+        return _unknown(out, cast(value, like(value, type_of(target))))
     elif target.itemsize < source.itemsize:
         cast = out.trunc
     else:

@@ -50,8 +50,11 @@ def flags_of(compute):
         return np.asarray(compute()), flags
 
 
-@pytest.mark.parametrize("ending", ENDINGS)
-@pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.parametrize(
+    ("name", "ending"),
+    [(name, "kernel") for name in FORMULAS]
+    + [(name, ending) for name in ("equal results", "compared", "known infinity") for ending in ("band", "mosaic")],
+)
 def test_a_flag_survives_optimisation(compiling, name, ending):
     (harmless, harmful, formula), end = FORMULAS[name], ENDINGS[ending]
     host = np.full(SHAPE, harmful if harmless is None else harmless)

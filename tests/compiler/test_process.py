@@ -74,7 +74,7 @@ def test_a_compilation_leaves_little_behind():
 def test_kernels_of_closed_devices_can_be_collected():
     output = output_of("""
         import gc, weakref
-        from parallel_device._compiler import engine, jit, native
+        from parallel_device._compiler import engine, jit, native, shelf
 
         engine.HOT, jit._LIBRARIES_EACH, host = 0, 1, np.arange(2.0**18)
         libraries, link = [], jit._link
@@ -85,12 +85,13 @@ def test_kernels_of_closed_devices_can_be_collected():
                 assert np.array_equal(dev.gather(np.where(x > 1, x, 0)), np.where(host > 1, host, 0))
             dev.cycle = dev  # Only the cyclic collector can free it now.
             del dev, x
-            native.bind.cache_clear()
+            for cache in filter(None, [reference() for reference in shelf._caches.copy()]):
+                cache.cache_clear()
             native.order_for.cache_clear()
             gc.collect()
-        print(libraries[-1]() is None)
+        print(sum(library() is None for library in libraries))
     """)
-    assert output == "True\n"
+    assert output == "3\n"  # One for each device, and the probe of the flags. The driver stays.
 
 
 @glibc

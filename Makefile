@@ -23,7 +23,7 @@ bench: .venv/with-bench
 	$(BIN)/python -m benchmarks.estimators
 
 soak: .venv/with-test
-	SOAK_OPS=1000000 $(BIN)/python -m pytest tests/dispatch/test_stress.py --timeout=0
+	SOAK_OPS=10000000 $(BIN)/python -m pytest tests/dispatch/test_stress.py --timeout=0
 	SOAK_PROGRAMS=$(SOAK_PROGRAMS) $(BIN)/python -m pytest tests/compiler/test_differential.py --timeout=0
 
 EXTRAS_demo := jit,examples

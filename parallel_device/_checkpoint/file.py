@@ -7,18 +7,16 @@ import itertools
 import json
 import math
 import os
-import re
-import shutil
-import uuid
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._program.types import Array, DType, Shape
-from .._status import CheckpointError, import_extra
+from .._status import CheckpointError
 from . import dtypes
+from .places import replace
 
 FORMAT = "parallel_device"
 VERSION = 2
@@ -46,6 +44,16 @@ def _pieces(array: Array) -> Iterator[memoryview]:
     else:
         little = array.dtype.newbyteorder("<") if array.dtype.str[0] == ">" else array.dtype
         yield np.asarray(array, little, "C").reshape(-1).view(np.uint8).data
+
+
+def _unchanged(name: str, array: Array, checksum: str) -> Iterator[bytes]:
+    """`_pieces` again. If another thread has written a host array since, its file must not replace a good one."""
+    so_far = 0
+    for piece in map(bytes, _pieces(array)):
+        so_far = zlib.crc32(piece, so_far)
+        yield piece
+    if f"{so_far:08x}" != checksum:
+        raise RuntimeError(f"The host array {name!r} changed while it was being saved. Save a copy of it.")
 
 
 def write_file(path: PathLike, arrays: dict[str, Array], tree: object) -> None:
@@ -78,52 +86,16 @@ def write_file(path: PathLike, arrays: dict[str, Array], tree: object) -> None:
             f"A checkpoint's header can be at most {LARGEST_HEADER} bytes, and this tree needs more. "
             "Put long lists of numbers in arrays, or split the tree over several files."
         )
-    body = itertools.chain.from_iterable(_pieces(arrays[name]) for name in widest_first)
-    _replace(os.fspath(path), itertools.chain([len(text).to_bytes(8, "little"), text], body))
+    body = itertools.chain.from_iterable(
+        _unchanged(name, arrays[name], entries[name]["crc32"]) for name in widest_first
+    )
+    replace(os.fspath(path), itertools.chain([len(text).to_bytes(8, "little"), text], body))
 
 
 def _as_stored(dtype: str, shape: Shape, start: int) -> JsonObject:
     """An array's entry in the header of safetensors."""
     (code, extra), size = dtypes.storage(dtype), math.prod(shape) * dtypes.dtype_named(dtype).itemsize
     return {"dtype": code, "shape": [*shape, *extra], "data_offsets": [start, start + size]}
-
-
-def _local(path: str) -> str | None:
-    """The file on this machine that `path` names, or `None` if it is a URL of somewhere else."""
-    path = re.sub("^(file|local)://", "", path)
-    return None if "://" in path else os.path.expanduser(path)
-
-
-def _replace(path: str, data: Iterable[bytes | memoryview]) -> None:
-    """Put `data` at `path`, so that a reader finds the old file or the new one, whatever happens meanwhile."""
-    if (local := _local(path)) is None:
-        filesystem, location = import_extra("fsspec", "io").url_to_fs(path, skip_instance_cache=True)
-        with filesystem.transaction, filesystem.open(location, "wb") as file:
-            for piece in data:
-                file.write(piece)
-        return
-    path = os.path.realpath(local)
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    temporary = os.path.join(os.path.dirname(path), f".{uuid.uuid4().hex}.partial")
-    try:
-        with open(temporary, "xb") as file:
-            with contextlib.suppress(OSError):  # A private checkpoint stays private.
-                shutil.copymode(path, temporary)
-            file.writelines(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.remove(temporary)
-        raise
-
-
-def open_file(path: str) -> io.BufferedIOBase:
-    if (local := _local(path)) is None:
-        filesystem, location = import_extra("fsspec", "io").url_to_fs(path)
-        return cast(io.BufferedIOBase, filesystem.open(location, "rb", cache_type="none"))
-    return open(local, "rb")
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """Saving and loading trees."""
 
+import contextlib
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +12,15 @@ from numpy.typing import ArrayLike
 from .._api.device import ParallelDevice
 from .._api.random import Generator
 from .._api.variable import Variable
-from .._dispatch.results import on_host, read
+from .._dispatch.results import holding, on_host, read
+from .._dispatch.value import Value
 from .._program.types import Array, DType, Function, Shape
+from .._runtime.waiting import locked
 from .._status import CheckpointError
 from .._tensor.operands import array_to_place, is_array_like
 from .._tensor.tensor import ParallelTensor
-from .file import JsonObject, PathLike, damage_in, open_file, read_array, read_header, write_file
+from .file import JsonObject, PathLike, damage_in, read_array, read_header, write_file
+from .places import open_file
 
 DEEPEST = 100
 
@@ -69,6 +74,8 @@ def _state_of(generator: np.random.Generator) -> JsonObject:
 class _Saver:
     def __init__(self) -> None:
         self.arrays: dict[str, Array] = {}
+        self._tensors: list[tuple[ParallelTensor, str, JsonObject]] = []
+        """Each with its name, and its node, which `read_tensors` fills in."""
 
     def _add(self, name: str, array: ArrayLike) -> str:
         if name in self.arrays or name == "__metadata__":
@@ -84,7 +91,8 @@ class _Saver:
         if len(keys) > DEEPEST:
             raise ValueError(f"A checkpoint's tree can be at most {DEEPEST} levels deep, and must not contain itself.")
         if isinstance(node, ParallelTensor):
-            return self._tensor(node, name)
+            self._tensors.append((node, name, {}))
+            return self._tensors[-1][2]
         if isinstance(node, np.generic) or is_array_like(node):
             return {"scalar" if isinstance(node, np.generic) else "array": self._add(name, array_to_place(node))}
         if isinstance(node, _JSON_SCALARS):
@@ -105,21 +113,43 @@ class _Saver:
             f"got {type(node).__name__} at {name!r}."
         )
 
-    def _tensor(self, tensor: ParallelTensor, name: str) -> JsonObject:
+    def read_tensors(self) -> None:
+        """Take their values at one moment, between two updates of variables, and then wait for them."""
+        values: dict[int, Value] = {}
+        firsts: dict[int, str] = {}
+
+        def take(device: ParallelDevice) -> None:
+            own = [tensor for tensor, _, _ in self._tensors if tensor.device is device]
+            held = holds.enter_context(holding(device._dispatcher, [tensor._ref.get() for tensor in own]))
+            values.update(zip(map(id, own), held))
+
+        with contextlib.ExitStack() as holds:
+            for device in dict.fromkeys([tensor.device for tensor, _, _ in self._tensors]):
+                locked(device._assigning, take, device)
+            for tensor, name, node in self._tensors:
+                node.update(self._tensor(tensor, values[id(tensor)], name))
+                if (
+                    node["variable"]
+                    and (first := firsts.setdefault(id(tensor), node["tensor"][0])) != node["tensor"][0]
+                ):
+                    node["same_as"] = first
+
+    def _tensor(self, tensor: ParallelTensor, value: Value, name: str) -> JsonObject:
         dispatcher = tensor.device._dispatcher
-        value = tensor._ref.get()
         parts = read(dispatcher, [value], [0] if value.replicated else None)
         names = [
             self._add(name if value.replicated else f"{name}/{index}", on_host(dispatcher, part, index))
             for index, (part,) in enumerate(parts)
         ]
-        return {"tensor": names, "replicated": value.replicated, "variable": isinstance(tensor, Variable)}
+        node = {"tensor": names, "replicated": value.replicated, "variable": isinstance(tensor, Variable)}
+        return node | {"scalar": True} if all(form.scalar for form in tensor._spec().forms) else node
 
 
 def save(path: PathLike, tree: object) -> None:
     """Wait for a tree, and write it as one safetensors file, atomically. `path` may be an fsspec URL."""
     saver = _Saver()
     description = saver.describe(tree, ())
+    saver.read_tensors()
     write_file(path, saver.arrays, description)
 
 
@@ -155,6 +185,8 @@ class _Loader:
         self._array = array
         self._device = device
         self._axis = reshard_axis
+        self._tensors: dict[str, Callable[[], object]] = {}
+        """By the name of the first array."""
 
     def parse(self, node: JsonObject, depth: int = 0) -> Callable[[], object]:
         if depth > DEEPEST:
@@ -163,8 +195,11 @@ class _Loader:
             names, arrays = node["tensor"], [self._array(name) for name in node["tensor"]]
             if len({array.dtype for array in arrays}) != 1 or (node["replicated"] and len(arrays) > 1):
                 raise ValueError(f"the arrays {names} are not the components of one tensor")
-            is_replicated, wrap = node["replicated"], Variable if node["variable"] else lambda tensor: tensor
-            return lambda: wrap(self._device.replicate(arrays[0]) if is_replicated else self._spread(names[0], arrays))
+            if "same_as" in node:
+                return self._tensors[node["same_as"]]
+            traits = bool(node["replicated"]), bool(node["variable"]), bool(node.get("scalar"))
+            self._tensors[names[0]] = functools.cache(lambda: self._tensor(names[0], arrays, *traits))
+            return self._tensors[names[0]]
         ((kind, content),) = node.items()
         if kind == "dict":
             items = {key: self.parse(each, depth + 1) for key, each in content}
@@ -181,6 +216,14 @@ class _Loader:
         value = content if kind == "value" else _generator(content) if kind == "generator" else readers[kind](content)
         return lambda: value
 
+    def _tensor(
+        self, name: str, arrays: list[Array], is_replicated: bool, is_variable: bool, is_scalar: bool
+    ) -> object:
+        """It takes the arrays over, so that there is no second copy of the data."""
+        tensor = self._device.replicate(arrays[0], copy=False) if is_replicated else self._spread(name, arrays)
+        arrays.clear()
+        return Variable(tensor) if is_variable else tensor[()] if is_scalar else tensor
+
     def _check_count(self, what: str, count: int) -> None:
         if count != len(self._device) and self._axis is None:
             raise ValueError(
@@ -191,7 +234,7 @@ class _Loader:
     def _spread(self, name: str, arrays: list[Array]) -> ParallelTensor:
         self._check_count(repr(name.removesuffix("/0")), len(arrays))
         if len(arrays) == len(self._device) or self._axis is None:
-            return self._device.pack(arrays)
+            return self._device.pack(arrays, copy=False)
         try:
             whole = np.concatenate([np.atleast_1d(array) for array in arrays], self._axis, dtype=arrays[0].dtype)
         except ValueError as error:

@@ -1,6 +1,7 @@
 """Checkpoints come back as they were saved, or are refused."""
 
 import copy
+import io
 import json
 import os
 import random
@@ -11,12 +12,12 @@ import fsspec
 import ml_dtypes
 import numpy as np
 import pytest
-from fsspec.implementations.memory import MemoryFile
 from numpy.testing import assert_array_equal
 from support import ROOT, assert_components, occupied, run_script
 
 import parallel_device as pdev
 from parallel_device._checkpoint import file as checkpoint_file
+from parallel_device._checkpoint import tree as checkpoint_tree
 
 FIXTURE = ROOT / "tests" / "data" / "version1.safetensors"
 DTYPES = [*"?bBhHiIlLqQefdgFDG", ">i4", ">f8", ">c8", ">c16", "M8[ns]", ">m8[25s]", "S3", ">U2"]
@@ -144,7 +145,7 @@ def test_resharding(dev, path, count):
 
 def test_paths_and_urls(dev, tmp_path, url):
     local = tmp_path / "new" / "folder" / "state"
-    for step, where in enumerate([local, str(local), f"file://{local}", f"local://{local}", url, url]):
+    for step, where in enumerate([local, str(local), f"file://{local}", f"file:{local}", f"local://{local}", url, url]):
         pdev.save(where, np.array(step))
         assert pdev.load(where, dev) == pdev.CheckpointReader(where).read("value") == step
     assert os.listdir(local.parent) == ["state"]
@@ -355,12 +356,21 @@ def test_the_header_limit_holds_both_ways(dev, path, monkeypatch):
         pdev.load(path, dev)
 
 
-def test_the_reader_reads_no_more_than_it_is_asked_for(dev, url, monkeypatch):
-    pdev.save(url, {"large": np.zeros(100_000), "net": {"b": dev.shard(np.arange(3, dtype=np.int8))}})
-    sizes, read, readinto = [], MemoryFile.read, MemoryFile.readinto
-    monkeypatch.setattr(MemoryFile, "read", lambda *args: sizes.append(len(data := read(*args))) or data)
-    monkeypatch.setattr(MemoryFile, "readinto", lambda *args: sizes.append(size := readinto(*args)) or size)
-    reader = pdev.CheckpointReader(url)
+def test_the_reader_reads_no_more_than_it_is_asked_for(dev, path, monkeypatch):
+    pdev.save(path, {"large": np.zeros(100_000), "net": {"b": dev.shard(np.arange(3, dtype=np.int8))}})
+    sizes = []
+
+    class Counted(io.BytesIO):
+        def read(self, size):
+            sizes.append(size)
+            return super().read(size)
+
+        def readinto(self, buffer):
+            sizes.append(len(buffer))
+            return super().readinto(buffer)
+
+    monkeypatch.setattr(checkpoint_tree, "open_file", lambda _: Counted(path.read_bytes()))
+    reader = pdev.CheckpointReader(path)
     assert reader.shapes == {"large": (100_000,), "net/b/0": (2,), "net/b/1": (1,)}
     assert reader.dtypes == {"large": float, "net/b/0": np.int8, "net/b/1": np.int8}
     assert 0 < sum(sizes) < 2000

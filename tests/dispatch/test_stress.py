@@ -20,7 +20,7 @@ import parallel_device as pdev
 
 OPS = int(os.environ.get("SOAK_OPS", 10_000))
 SEED = int(os.environ.get("SOAK_SEED", 0))
-OPS_PER_ROUND = 1250
+OPS_PER_ROUND = min(OPS // 8, 40_000)
 THREADS, TASKS = 4, 3
 SMALL, LARGE = 6, 40_000
 SETTINGS = [
@@ -41,6 +41,12 @@ def fail_on(x, device, tag):
     if pdev.device_index() == device:
         raise Injected(tag)
     return pdev.all_reduce(x)
+
+
+def traced_step(x, whole, variable):
+    x += 1
+    variable.assign_add(1)
+    return pdev.all_reduce(x * 2) + whole.max(), np.cumsum(whole)
 
 
 class Round:
@@ -79,6 +85,7 @@ class User:
         self.random = random.Random(f"{shared.seed} {name}")
         self.rng = np.random.default_rng(self.random.getrandbits(32))
         self.unchecked = []
+        self.step = pdev.function(traced_step)
         self.renew()
 
     def renew(self):
@@ -138,6 +145,32 @@ class User:
             assert np.ptp(self.dev.gather(counter * 2 if self.random.random() < 0.5 else counter)) == 0
         self.shared.increments[which].append(1)
 
+    def burst(self):
+        """Small ops, which change paths as other threads make the devices busy and idle."""
+        host = self.rng.integers(0, 9, SMALL).astype(float)
+        whole = self.dev.replicate(host)
+        for each in (whole, host):
+            for turn in range(OPS_PER_ROUND // 60):
+                each[turn % SMALL] = (each[turn % 5] * 3 + each[-1] + 1) % 7
+                each[:2] = np.maximum(each[2:4] - each.min(), 1)
+        self.expect(whole, [host] * len(self.dev))
+
+    def traced(self):
+        host = self.rng.integers(-9, 9, self.shared.whole_sizes[0 if self.x.size == SMALL else -1]).astype(float)
+        total, sums = self.step(self.x, self.dev.replicate(host), self.shared.variable)
+        self.host += 1
+        self.shared.increments[2].append(1)
+        self.expect(total, np.multiply(self.total(), 2) + host.max())
+        self.expect(sums, [np.cumsum(host)] * len(self.dev))
+
+    def loop(self):
+        turns = self.random.randrange(4)
+        start = self.x, self.dev.replicate(0)
+        x, _ = pdev.while_loop(
+            lambda s: s[1] < turns, lambda s: (s[0] + pdev.all_reduce(s[0][0] * 0 + 1), s[1] + 1), start
+        )
+        self.expect(x, self.host + turns * len(self.dev))
+
     def collective(self):
         self.expect(pdev.all_reduce(self.x), self.total())
         self.expect(pdev.all_gather(self.x[:2]), [self.host[:, :2].ravel()] * len(self.dev))
@@ -178,7 +211,8 @@ class User:
         self.expect(pending.join(), [True] * len(self.dev))
 
     def work(self):
-        actions = [self.chain, self.write, self.write_shared, self.whole] * 2
+        actions = [self.chain, self.write, self.write_shared, self.whole, self.traced] * 2
+        actions += [self.loop, self.burst]
         actions += [self.renew, self.collective, self.gradient, self.failure, self.cancellation, self.timeout]
         with self.shared.until_closed():
             while self.goes_on():
@@ -259,6 +293,8 @@ def test_everything_at_once(dev):
         while ops < OPS or number <= len(SETTINGS):
             ops += play(number, dev)
             number += 1
+            if number % 25 == 0:
+                print(f"{ops} ops", flush=True)
             assert {each for each in threading.enumerate() if "compil" not in each.name} <= threads
             if number == len(SETTINGS):
                 warm = footprint()

@@ -9,7 +9,20 @@ from llvmlite import ir
 
 from . import elements
 from .driver import wait_until
-from .elements import clear_flags, raised_flags, BYTE, INT, POINTER, WORD, advance, counting, declare, read, stored_type, type_of, variable
+from .elements import (
+    BYTE,
+    INT,
+    POINTER,
+    WORD,
+    advance,
+    clear_flags,
+    counting,
+    raised_flags,
+    read,
+    stored_type,
+    type_of,
+    variable,
+)
 from .folds import FoldSignature, Word
 from .nests import _LEAF, _MISFIT, _define, _pairwise
 

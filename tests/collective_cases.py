@@ -144,7 +144,7 @@ def random_case(rng, name, count, *, is_large=False, dtypes=DTYPES):
         axes = pick([None, other] if op.startswith("arg") else [None, other, several])
         options = {"op": op, "axis": axes, "keepdims": pick([False, True]), "shard_axis": axis}
     elif name == "halo":
-        mode = pick(["constant", "edge", "wrap", "reflect"]) if whole[axis] else "constant"
+        mode = pick(["constant", "edge", "wrap", "reflect", "symmetric"]) if whole[axis] else "constant"
         width = pick([0, 1, 2] if is_large else [0, 1, 2, 7])
         options = {"width": width, "axis": axis, "mode": mode, "constant_values": pick([0, 3, (1, 2), -1, 2.5])}
     elif name == "collective_permute":

@@ -142,7 +142,8 @@ def halo(x: Tree, width: int, axis: int = 0, mode: str = "constant", constant_va
     """Give each device its shard with `width` neighbouring entries on each side.
 
     That is its window of ``np.pad(np.concatenate(components, axis), width, mode)``, padded on `axis` only.
-    `mode` is constant, edge, wrap or reflect. `constant_values` is one value, or a pair for the two ends.
+    `mode` is constant, edge, wrap, reflect or symmetric, which is what image filters call reflect.
+    `constant_values` is one value, or a pair for the two ends.
     """
     ends = np.ravel(constant_values).tolist()
     if len(ends) not in (1, 2):

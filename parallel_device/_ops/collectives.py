@@ -26,7 +26,7 @@ FOLDS: dict[str, np.ufunc] = {
     "any": np.logical_or,
     "all": np.logical_and,
 }
-HALO_MODES = ("constant", "edge", "wrap", "reflect")
+HALO_MODES = ("constant", "edge", "wrap", "reflect", "symmetric")
 
 Shapes = Sequence[Shape]
 Pieces = Sequence[Component]
@@ -325,6 +325,8 @@ class Halo(Collective):
             elif self.mode == "reflect":
                 period = max(2 * total - 2, 1)
                 position = min(position % period, -position % period)
+            elif self.mode == "symmetric":
+                position = min(position % (2 * total), (-1 - position) % (2 * total))
             device = bisect.bisect_right(starts, position) - 1
             found.append((device, position - starts[device]) if 0 <= position < total else None)
         return found

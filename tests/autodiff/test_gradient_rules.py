@@ -256,7 +256,10 @@ COLLECTIVE_CASES = [
     (kinds.AllToAll, lambda x: pdev.all_to_all(x, 0, -2), M),
     (kinds.Permute, lambda x: pdev.collective_permute(x, [(0, 1), (1, 2), (2, 0)]), M),
     (adjoints.PermuteAdjoint, lambda x: pdev.collective_permute(x, [(0, 1), (0, 0)]), M),
-    *[(kinds.Halo, lambda x, mode=mode: pdev.halo(x, 3, mode=mode), M) for mode in ("edge", "wrap", "reflect")],
+    *[
+        (kinds.Halo, lambda x, mode=mode: pdev.halo(x, 3, mode=mode), M)
+        for mode in ("edge", "wrap", "reflect", "symmetric")
+    ],
     (adjoints.HaloAdjoint, lambda x: pdev.halo(x.T, 1, -1, constant_values=(1.0, 2.0)), M),
 ]
 GLOBAL_CASES = [

@@ -189,7 +189,7 @@ def test_errors_come_even_from_elements_that_are_cut_away(dev, place):
         np.asarray(np.roll(x / y, 1, 0)[2:] + 1)
 
 
-@pytest.mark.parametrize("mode", ["constant", "edge", "wrap", "reflect"])
+@pytest.mark.parametrize("mode", ["constant", "edge", "wrap", "reflect", "symmetric"])
 @pytest.mark.parametrize("axis", [0, -1])
 def test_a_halo_is_not_copied(dev, stages, mode, axis):
     a, _ = grids()

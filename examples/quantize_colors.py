@@ -43,6 +43,18 @@ def first_palette(pixels, colors):
     return np.array(chosen)
 
 
+def in_eight_bits(greys, path):
+    """Scale by the range of the values, since the type does not tell it: 12-bit greys are kept in 16 bits."""
+    finite = greys[numpy.isfinite(greys)]
+    if not finite.size:
+        sys.exit(f"Cannot read {path}: no pixel has a finite value")
+    low, high = finite.min(), finite.max()
+    if low == high:  # With no range to go by, it becomes a middle grey.
+        low, high = low - abs(low) - 1, high + abs(high) + 1
+    print(f"Greys from {low:g} to {high:g} are scaled to 8 bits.")
+    return numpy.rint(numpy.interp(numpy.nan_to_num(greys, nan=low), (low, high), (0, 255))).astype(np.uint8)
+
+
 def read_picture(path):
     if path is None:
         from skimage import data
@@ -52,8 +64,8 @@ def read_picture(path):
         picture = ImageOps.exif_transpose(Image.open(path))
     except (OSError, Image.DecompressionBombError) as error:
         sys.exit(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}")
-    if picture.mode.startswith("I;16"):  # Pillow would clip 16-bit greys to 255, not scale them.
-        picture = Image.fromarray((numpy.asarray(picture) >> 8).astype(np.uint8))
+    if picture.mode.startswith(("I", "F")):  # Pillow would clip deep greys to 255, not scale them.
+        picture = Image.fromarray(in_eight_bits(numpy.asarray(picture, np.float64), path))
     return picture.convert("RGBA" if picture.has_transparency_data else "RGB")
 
 

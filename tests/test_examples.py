@@ -42,6 +42,26 @@ def test_quantize_colors(tmp_path, mode, suffix):
     np.testing.assert_array_equal(after[..., 3:], before[..., 3:])
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype", "low", "high"),
+    [
+        ("in.pgm", np.uint16, 0, 65535),
+        ("in.tif", np.uint16, 0, 4095),
+        ("in.tif", np.int32, -(2**31), 2**31 - 1),
+        ("in.tif", np.float32, 0, 1),
+    ],
+)
+def test_deep_greys_are_scaled_by_their_range(tmp_path, name, dtype, low, high):
+    ramp, expected = np.linspace(low, high, 256).astype(dtype), np.arange(256)
+    if dtype is np.float32:
+        ramp[1:4], expected[1:4] = (np.nan, -np.inf, np.inf), (0, 0, 255)
+    Image.fromarray(ramp.reshape(16, 16)).save(tmp_path / name)
+    example("quantize_colors", name, "--devices=2", cwd=tmp_path)
+    before, after = np.hsplit(np.asarray(Image.open(tmp_path / "quantized.png"))[..., 0], 2)
+    np.testing.assert_array_equal(before.ravel(), expected)
+    np.testing.assert_allclose(after.ravel(), expected, atol=20)
+
+
 @pytest.mark.parametrize("name", ["missing.png", "text.png"])
 def test_an_unreadable_picture_gets_one_line(tmp_path, name):
     (tmp_path / "text.png").write_text("not a picture")

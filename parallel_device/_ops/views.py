@@ -22,14 +22,19 @@ def einsum_view(array: Component, subscripts: str) -> Component:
     return np.einsum(subscripts, array)
 
 
+def is_in_order(flags: Any, order: str) -> bool:
+    """Whether an array with these flags is contiguous in order C, F or A, which is either."""
+    return bool((order != "F" and flags.c_contiguous) or (order != "C" and flags.f_contiguous))
+
+
 def contiguous(array: Component, order: str) -> Component:
-    """``ascontiguousarray`` or ``asfortranarray``, which NumPy does not hand over to other arrays."""
-    return array if (array.flags.c_contiguous if order == "C" else array.flags.f_contiguous) else array.copy(order)
+    """The array if it is contiguous in that order, or else a copy that is."""
+    return array if is_in_order(array.flags, order) else array.copy(order)
 
 
 def _contiguous_copy(source: Array, named: Kwargs) -> Form | None:
     order = named["order"]
-    return None if source.flags[order] else dense_form(source.shape, source.dtype, row_major=order == "C")
+    return None if is_in_order(source.flags, order) else dense_form(source.shape, source.dtype, row_major=order != "F")
 
 
 def _ravel_copy(source: Array, named: Kwargs) -> Form | None:

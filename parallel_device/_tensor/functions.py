@@ -18,7 +18,7 @@ from .._ops.arguments import by_name, first_by_position, parameters, rest_by_nam
 from .._ops.call import Cast, Method
 from .._ops.inference import call_on, flat_stand_in
 from .._ops.record import Kind, Op, op_of
-from .._ops.views import einsum_view
+from .._ops.views import contiguous, einsum_view, is_in_order
 from .._program.template import per_device, substitute
 from .._program.types import Args, Function, Kwargs, Shape
 from . import masked, quick, views
@@ -186,6 +186,14 @@ _IS_ITSELF: dict[Function, tuple[str, int, Callable[[Any, int], bool]]] = {
 }
 
 
+def has_dtype(x: Handle, dtype: DTypeLike) -> bool:
+    """Whether a cast would change nothing, as is also so for a string dtype with no length or a time with no unit."""
+    own, wanted = x._spec().dtype, np.dtype(dtype)
+    return own == wanted or (
+        own.kind in "SUmM" and own.kind == wanted.kind and np.empty(0, own).astype(wanted).dtype == own
+    )
+
+
 def astype(
     x: Tensor, dtype: DTypeLike, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
 ) -> Tensor:
@@ -199,8 +207,8 @@ def astype(
     ):
         return cast(Tensor, result)
     spec = x._known_spec()
-    if not copy and x._spec().dtype == dtype and (order in "KA" or cast(Any, x).flags[f"{order}_CONTIGUOUS"]):
-        return x
+    if not copy and order in ("K", "A", "C", "F") and has_dtype(x, dtype):
+        return x if order == "K" or is_in_order(cast(Any, x).flags, order) else views.take_view(x, contiguous, order)
     if order == "K" and casting == "unsafe" and dtype.kind in "biufc" and (not spec or spec.dtype.kind in "biufc"):
         return cast(Tensor, elementwise(x._device, Cast(dtype), (x,)))
     if dtype.hasobject:

@@ -16,7 +16,7 @@ from .._ops.views import contiguous
 from .._program.template import PerDevice, leaves_of
 from .._program.types import Function
 from .apply import apply
-from .functions import astype, call_function, check_placement
+from .functions import astype, call_function, check_placement, has_dtype
 from .handle import DeviceCore, Handle
 from .operands import array_to_place, as_array, concrete, has_tensor, is_left_to_numpy
 from .standard import ARRAY_API_VERSIONS, EXTENDED, Info, signature_of
@@ -69,8 +69,10 @@ def _array(
     if tensor._is_scalar and copy is not False:  # With no copy, it is its own 0-d array.
         is_text = tensor.dtype.kind in "SU"  # Its scalars are indexed as Python's strings are.
         tensor = apply(device, np.array, (tensor, tensor.dtype)) if is_text else tensor[...]
+    if order == "A" and not copy and (dtype is None or has_dtype(tensor, dtype)):
+        order = "K"  # Unlike astype, it then takes any layout.
     if dtype is not None or order != "K":
-        tensor = astype(tensor, tensor.dtype if dtype is None else dtype, order, copy=False)
+        tensor = astype(tensor, tensor.dtype if dtype is None else dtype, order, copy=bool(copy))
     if copy is False and tensor is not object:
         raise ValueError("Unable to avoid copy while creating an array as requested.")
     if copy and tensor is given:
@@ -96,9 +98,10 @@ def _require(
 ) -> object:
     np.require(np.empty(0), None, requirements, **options)
     letters = {name[0].upper() for name in requirements or ()}
-    order = next(iter(letters & {"C", "F"}), "K")
+    order = next(iter(letters & {"C", "F"}), "A")
     tensor = _array(device, a, dtype, copy=None, order=order)
-    return tensor if all(tensor.flags[letter] for letter in letters - {"E"}) else tensor.copy(order)
+    source: Any = a if isinstance(a, Handle) else tensor  # Where no copy was made, NumPy's result is `a` itself.
+    return tensor if all(source.flags[letter] for letter in letters - {"C", "F", "E"}) else tensor.copy(order)
 
 
 def _filled(

@@ -48,6 +48,8 @@ class Dispatcher:
         self._is_prompt = is_prompt
         self._fuses = is_async and backend.options.fusion != "off"
         self.lock: Any = threading.RLock()  # A finaliser may run, and read, inside a dispatch.
+        self.mixing: Any = threading.RLock()
+        """Held over the several steps that keep a tensor and a mixed view of it alike. Taken before `lock`."""
         self.in_flight: deque[Step] = deque()
         self.last_id = 0
         self.progress = [0] * self.count

@@ -8,6 +8,7 @@ value again when the parent has moved on. Two rarer kinds keep NumPy's answer wh
 - *Mixed*: a view on some devices and a copy on others. It holds a value of its own, which is refreshed
   from the parent, and written back, on the devices where it is a view. In a recording, where nothing can
   be waited for, an undecided reference becomes mixed, and each device tells which it has as it replays.
+  A write through it takes several steps, so threads take turns at writing whatever shares its base.
 
 The quick path makes neither values nor specs. Its bases are *loose*: they hold NumPy's result itself. Its
 views hold only their parent and how to index it. Either builds its value when first asked for one.
@@ -18,7 +19,7 @@ import operator
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from .._dispatch import tracing
 from .._dispatch.dispatcher import Dispatcher
@@ -33,11 +34,25 @@ from .._program.spec import Form, Spec, describe, form_of, spec_of
 from .._program.template import Operand, PerDevice
 from .._program.types import Args, Function
 from .._runtime.step import Cell
+from .._runtime.waiting import locked
 from .keys import view_by
 
+T = TypeVar("T")
+
 DEEPEST = 32
-"""Beyond this many views of views, a step takes the next one, so that ``x = x[1:]`` in a loop stays linear."""
+"""A chain of this many views is shortened, or else a step takes the next, so ``x = x[1:]`` in a loop stays linear."""
 NO_KEY = object()
+
+
+def is_out_of_turn(dispatcher: Dispatcher) -> bool:
+    """Whether this thread needs `in_turn` to change a mixed reference or its base. A trace changes only its own."""
+    return not dispatcher.mixing._is_owned() and tracing.current() is None
+
+
+def in_turn(dispatcher: Dispatcher, change: Callable[[], T]) -> T:
+    """Call `change` while no other thread is between the steps of a write through a mixed reference."""
+    dispatcher.check_can_wait()
+    return locked(dispatcher.mixing, change)
 
 
 class Undecided(NamedTuple):
@@ -179,6 +194,8 @@ class Reference:
             self.value = value = base.seen_through(view, spec)
             self.view = view
         elif self.mixed is not None:
+            if self.mixed.seen is not base and is_out_of_turn(self.mixed.dispatcher):
+                return in_turn(self.mixed.dispatcher, self.get)
             self._refresh(self.mixed, view, base)
             return self.value
         elif (value := self.value).parent is not base:

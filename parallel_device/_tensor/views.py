@@ -24,6 +24,7 @@ from .operands import Capture, concrete
 from .quick import attempt
 from .quick_views import VIEWS, viewed
 from .reference import DEEPEST, Key, Reference
+from .shortening import shorten
 
 
 def _view(function: Function, args: Args, kwargs: Kwargs) -> View:
@@ -56,6 +57,7 @@ def _is_plain(arg: object) -> bool:
 
 def derive(tensor: Tensor, view: View) -> Tensor:
     """The result of a view op: a view or a copy, as NumPy's would be on each device."""
+    shorten(tensor)
     device, parent = tensor._device, tensor._ref
     dispatcher, base = device._dispatcher, parent.get()
     if (spec := base.spec) is None or not (spec.laid_out and spec.regular):
@@ -72,6 +74,8 @@ def derive(tensor: Tensor, view: View) -> Tensor:
         ref.view, ref.writable = view, outcome.writable and parent.writable
         ref.depth, ref.parent = parent.depth + 1, parent
         return result  # type: ignore[no-any-return]
+    if shares and any(shares):
+        parent.top().has_mixed = True  # From here on, a write by another thread must leave a new value to tell by.
     result = device._wrap(materialize(device, name_of(view.function), base.seen_through(view, spec), spec))
     if outcome is None or shares is None:
         result._ref.leave_undecided(parent, view)
@@ -88,6 +92,7 @@ def settled(tensor: Handle) -> Reference:
 
 def slice_by_tensors(tensor: Tensor, key: Args, spec: Spec | None) -> Tensor:
     """Indexing in which tensors may stand for integers. Whether that gives a view is settled only if it matters."""
+    shorten(tensor)
     result: Tensor = apply(tensor._device, operator.getitem, (tensor, key), spec=spec)
     if spec is None or not spec.scalar:
         frozen = substitute(key, lambda leaf: frozen_copy(leaf) if isinstance(leaf, Handle) else leaf)

@@ -25,7 +25,7 @@ from .handle import DeviceCore, Flat, Handle
 from .operands import Capture, Target, as_array, holds_tensors, host_array, is_array_like, target
 from .quick import attempt, caught_up, is_numeric
 from .quick_writes import assigned, written
-from .reference import Reference
+from .reference import Reference, in_turn, is_out_of_turn
 
 
 def write(
@@ -46,7 +46,10 @@ def write(
         return
     capture = Capture(device)
     dispatcher = capture.dispatcher
-    args, kwargs, scalars = substitute(tuple(args), capture), substitute(kwargs, capture), tuple[Number, ...]()
+    captured = substitute(tuple(args), capture), substitute(kwargs, capture)
+    if any([holder.top().has_mixed for _, holder in capture.targets]) and is_out_of_turn(dispatcher):
+        return in_turn(dispatcher, lambda: write(device, function, args, kwargs, check, name=name, touched=touched))
+    (args, kwargs), scalars = captured, tuple[Number, ...]()
     if is_map := op_of(function).kind is Kind.MAP and function is not np.clip and can_fuse(function, args, kwargs):
         args, scalars = lifted(args, len(capture.values))
     instruction = instruction_of(function, args, kwargs, 0, tuple([position for position, _ in capture.targets]))
@@ -69,6 +72,7 @@ def write(
     dispatcher.dispatch(op)
     for _, holder in capture.targets:
         holder.write_back()
+    return None
 
 
 def _write_now(device: DeviceCore, function: Function, args: Sequence[Any], kwargs: Kwargs) -> bool:
@@ -93,7 +97,7 @@ def update_again(ufunc: np.ufunc, tensor: Handle, other: object) -> bool:
     """Dispatch ``ufunc(tensor, other, out=tensor)``, if it is plain. Its checks are made once for each kind of call."""
     device, ref = tensor._device, tensor._ref
     dispatcher = device._dispatcher
-    if not ref.settle(dispatcher):
+    if not ref.settle(dispatcher) or ref.top().has_mixed:
         return False
     value = ref.get()
     scalars: tuple[Any, ...] = ()

@@ -25,7 +25,7 @@ from .._runtime.step import Cell
 from .._runtime.waiting import locked
 from .._tensor.apply import materialize
 from .._tensor.handle import DeviceCore
-from .._tensor.reference import Reference
+from .._tensor.reference import Reference, in_turn, is_out_of_turn
 
 _LINE_COST, _PER_UNIT = 2000, 16
 """For guessing how long a replay takes: the elements that a line costs by itself, and those in a unit of its size."""
@@ -129,6 +129,8 @@ def dispatch(
     hooks: list[Any] = [ref.review for _, ref in rebinds if isinstance(ref, History) and current() is None]
 
     def send() -> list[Value]:
+        if any([ref.has_mixed for _, ref in rebinds]) and is_out_of_turn(device._dispatcher):
+            return in_turn(device._dispatcher, send)
         values = [each.get() if isinstance(each, Reference) else each for each in inputs]
         op = Request(name, instruction, [*values, *finished.constants], specs, replicated)
         op.rebinds, op.on_retire, op.size = rebinds, (*finished.on_retire, *hooks), finished.size

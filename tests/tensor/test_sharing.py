@@ -2,6 +2,7 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -69,6 +70,28 @@ def test_a_gradient_passes_a_write_through_a_partial_view(dev):
     assert_components(pdev.value_and_grad(loss)(dev.pack(grids()))[1], np.full((4, 6), 3.0), np.ones((3, 6)))
 
 
+def together(*jobs):
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(len(jobs)) as pool:
+            list(pool.map(lambda job: job(), jobs, timeout=PATIENCE))
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_a_replay_and_a_write_through_a_partial_view_lose_nothing(dev):
+    x = dev.pack([np.zeros((2, 150)), np.zeros((2, 150), order="F")])
+    flat = x.reshape(-1)
+
+    @pdev.function
+    def count(x):
+        x[1] += 1
+
+    together(lambda: [count(x) for _ in range(150)], lambda: [flat.put(index, 1) for index in range(150)])
+    assert_components(x, [[1] * 150, [150] * 150], [[0] * 150, [150] * 150])
+
+
 @pytest.mark.parametrize("path", ["quick", "queued"])
 def test_threads_lose_no_write_through_a_partial_view(dev, path):
     x = dev.pack([np.zeros((4, 60)), np.zeros((4, 60), order="F")])
@@ -79,14 +102,9 @@ def test_threads_lose_no_write_through_a_partial_view(dev, path):
             row[index] = 1
             row[index : index + 1] += 1
 
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
-    try:
-        with forced(path), ThreadPoolExecutor(4) as pool:
-            list(pool.map(count, [flat[:60], flat[60:120], other[120:180], x[3]], timeout=PATIENCE))
-            dev.wait()
-    finally:
-        sys.setswitchinterval(interval)
+    with forced(path):
+        together(*[partial(count, row) for row in (flat[:60], flat[60:120], other[120:180], x[3])])
+        dev.wait()
     assert_components(x, np.full((4, 60), 2.0), np.repeat([0.0, 2.0], [180, 60]).reshape(4, 60))
     assert_components(flat, np.full(240, 2.0), np.repeat([2.0, 0.0], 120))
 

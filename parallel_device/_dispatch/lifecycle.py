@@ -161,6 +161,12 @@ def _close_all() -> None:
         lifecycle._close_at_exit(is_crashing)
 
 
+def close_first_at_exit() -> None:
+    """Have devices close before the exit handlers registered so far run, since those may stop what they need."""
+    atexit.unregister(_close_all)
+    atexit.register(_close_all)
+
+
 def _disown_in_child() -> None:
     """The child has none of the threads, and perhaps locks that they held."""
     for dispatcher in (lifecycle._dispatcher for lifecycle in _alive()):

@@ -9,6 +9,7 @@ import distributed
 
 from ..._dispatch.backend import Backend, Home, Options
 from ..._dispatch.dispatcher import Dispatcher
+from ..._dispatch.lifecycle import close_first_at_exit
 from ..._program.program import Path
 from ..._program.spec import Spec
 from ..._program.types import Array, Component
@@ -19,9 +20,12 @@ from ..._status import OK, DeviceLostError, Status, status_of
 from ..cpu import CpuSlot
 from ..slot import RemoteDevice
 from .agent import Agent
+from .hold import hold_worker
 from .link import Link
 
 _START_SECONDS = 60.0
+
+close_first_at_exit()  # Importing distributed registers handlers that close its clients and clusters.
 
 
 class DaskDevice(RemoteDevice):
@@ -53,6 +57,7 @@ class DaskBackend(Backend):
         self._client = client
         self._addresses = addresses
         self._links: list[Link] = []
+        self._tasks: list[Any] = []
 
     def start(self, home: Home) -> None:
         assert isinstance(home, Dispatcher)
@@ -60,10 +65,15 @@ class DaskBackend(Backend):
         if gone := set(addresses) - set(client.nthreads()):
             raise DeviceLostError(f"{', '.join(sorted(gone))} has left the cluster. Call devices(client) again.")
         keys = [f"parallel-device-{uuid.uuid4().hex}" for _ in addresses]
+        holds = [
+            client.submit(hold_worker, f"hold-{key}", key=f"hold-{key}", workers=[address])
+            for address, key in zip(addresses, keys)
+        ]
         actors = [
             client.submit(Agent, index, addresses, keys, *self.options, key=key, workers=[address], actor=True)
             for index, (address, key) in enumerate(zip(addresses, keys))
         ]
+        self._tasks = holds + actors
         for address, actor in zip(addresses, actors):
             try:
                 error = actor.exception(_START_SECONDS)  # distributed.wait would need a default client.
@@ -72,14 +82,16 @@ class DaskBackend(Backend):
             if error is not None:
                 error.add_note(f"Raised while starting dask:{address}. Is parallel_device installed there?")
                 raise error
-        for index, (address, actor) in enumerate(zip(addresses, actors)):
-            self._links.append(Link(home, self._links, index, client, address, actor))
+        for index, (address, actor, hold) in enumerate(zip(addresses, actors, holds)):
+            self._links.append(Link(home, self._links, index, client, address, actor, hold))
 
     def stop(self) -> None:
         for link in self._links:
             link.inbox.put(None)
         for link in self._links:
             link.join()
+        for task in self._tasks:  # After a start that failed, no link has released them.
+            task.release()
 
     def launchers(self, batch: Batch) -> list[Callable[[], object]]:
         return [partial(link.inbox.put, batch) for link in self._links]

@@ -17,7 +17,6 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
-from distributed.actor import ProxyRPC
 
 from ..._dispatch.dispatcher import Dispatcher
 from ..._dispatch.queues import Row
@@ -32,7 +31,7 @@ from ..._runtime.waiting import Waiters, wait_for, wake
 from ..._status import DeadlineExceededError, DeviceClosedError, DeviceLostError
 from .agent import ERRSTATE_KEYS
 from .recordings import Sent
-from .wire import Laid, Order, Packed, Remark, call_agent, pack_error, portable, unpack_error
+from .wire import Laid, Order, Packed, Remark, Route, call_agent, pack_error, portable, unpack_error
 
 _CHECK_SECONDS = 0.2
 _ANSWER_SECONDS = 3.0
@@ -57,7 +56,7 @@ class RemotePart:
 
 class Link:
     def __init__(
-        self, dispatcher: Dispatcher, links: list["Link"], index: int, client: Any, address: str, actor: Any
+        self, dispatcher: Dispatcher, links: list["Link"], index: int, client: Any, address: str, actor: Any, hold: Any
     ) -> None:
         self.inbox: SimpleQueue[Any] = SimpleQueue()
         self.kernels_compiled = 0
@@ -66,7 +65,9 @@ class Link:
         self._index = index
         self._client = client
         self._address = address
+        self._route = Route(client, address)
         self._actor = actor
+        self._hold = hold
         self._keys = itertools.count()
         self._recordings = Sent(self.inbox)
         self._lock = threading.RLock()
@@ -88,7 +89,6 @@ class Link:
         for thread in self._threads:
             if thread.is_alive():
                 thread.join()
-        self._actor.release()
 
     def unreported_loss(self) -> DeviceLostError | None:
         """The error, once, for a worker that was lost while no op was there to fail."""
@@ -96,17 +96,12 @@ class Link:
         return DeviceLostError(self._loss) if is_news and self._loss is not None else None
 
     def _call(self, method: str, content: Any = None, timeout: float = float("inf")) -> Any:
-        client, address, key = self._client, self._address, str(self._actor.key)
-
-        async def call() -> Any:
-            proxy: Any = ProxyRPC
-            connection = client.rpc(address) if client.direct_to_workers else proxy(client.scheduler, address)
-            return await call_agent(connection, key, method, content)
-
+        client = self._client
         deadline = time.monotonic() + timeout
         if self._loss is not None or client.status != "running":
             raise ConnectionError("the Dask client is closed")
-        future = asyncio.run_coroutine_threadsafe(call(), client.loop.asyncio_loop)
+        call = call_agent(self._route, str(self._actor.key), method, content)
+        future = asyncio.run_coroutine_threadsafe(call, client.loop.asyncio_loop)
         while not concurrent.futures.wait([future], _CHECK_SECONDS).done:
             if self._loss is not None or self._actor.status != "finished" or time.monotonic() > deadline:
                 future.cancel()
@@ -126,6 +121,9 @@ class Link:
                     step.fail(self._index, DeviceLostError(self._loss))
                 self._is_loss_known = True
                 self._dispatcher.report(self._index, [step], time.perf_counter())
+            # The scheduler would wait for the worker to come back and run them again, and so never be idle.
+            self._actor.release()
+            self._hold.release()
         wake(self._replied)
 
     def read(self, parts: Sequence[tuple[RemotePart, Path]]) -> list[Component]:

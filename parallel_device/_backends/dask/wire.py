@@ -8,6 +8,8 @@ import cloudpickle
 import numpy as np
 import tblib
 import tblib.pickling_support
+from distributed import Scheduler
+from distributed.core import Status, send_recv
 from distributed.protocol.serialize import Serialize
 
 from ..._program.layout import order_of
@@ -21,6 +23,34 @@ class Parcel:
 
     def __init__(self, content: Any) -> None:
         self.content = content
+
+
+class Route:
+    """The client's way to a worker: straight there, or through the scheduler.
+
+    Dask hands large messages to a thread pool, which Python stops before pending ops finish at exit. So this does
+    without the pool, and by default without a scheduler in this process, which would use it.
+    """
+
+    def __init__(self, client: Any, address: str) -> None:
+        self._client = client
+        self._address = address
+        self._is_direct = client.direct_to_workers
+        if self._is_direct is None:
+            here = [each.address for each in list(Scheduler._instances) if each.status == Status.running]
+            self._is_direct = client.scheduler.address in here
+
+    async def actor_execute(self, **arguments: Any) -> Any:
+        pool, address, message = self._client.rpc, self._address, {"op": "actor_execute", **arguments}
+        if not self._is_direct:
+            address, message = self._client.scheduler.address, {"op": "proxy", "worker": address, "msg": message}
+        comm = await pool.connect(address)
+        comm.allow_offload = False
+        try:
+            return await send_recv(comm, serializers=pool.serializers, deserializers=pool.deserializers, **message)
+        finally:
+            comm.allow_offload = pool.allow_offload
+            pool.reuse(address, comm)
 
 
 async def call_agent(connection: Any, key: str, method: str, content: Any = None) -> Any:

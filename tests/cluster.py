@@ -8,8 +8,9 @@ import pytest
 
 @contextlib.contextmanager
 def cluster_client(workers):
-    distributed = pytest.importorskip("distributed")
+    distributed, dask = pytest.importorskip("distributed"), pytest.importorskip("dask")
     with (
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "120s"}),  # A busy machine restarts one slowly.
         distributed.LocalCluster(
             n_workers=workers,
             processes=True,

@@ -19,7 +19,7 @@ from .._dispatch import results, tracing
 from .._dispatch.admission import Admission
 from .._dispatch.backend import Options
 from .._dispatch.dispatcher import Dispatcher
-from .._dispatch.lifecycle import Lifecycle
+from .._dispatch.lifecycle import Anchor, Lifecycle
 from .._dispatch.monitor import Trace
 from .._dispatch.queues import Queues
 from .._dispatch.value import Value
@@ -39,7 +39,7 @@ from .._tensor.tensor import ParallelTensor
 from . import functions, placement
 from .prefetch import Prefetcher
 from .queues import Queue
-from .random import Generator
+from .random import Generator, spawn
 
 Tree = dict[Any, Any] | tuple[Any, ...] | list[Any]
 """For type hints: what may give a tree of results. Anything else is one array, and gives one tensor."""
@@ -107,8 +107,13 @@ class ParallelDevice(DeviceCore):
         self._namespace: Callable[[], Namespace | None] = lambda: None
         self._queues: weakref.WeakValueDictionary[str, Queue] = weakref.WeakValueDictionary()
         self._lifecycle = Lifecycle(dispatcher)
-        opened[id(dispatcher)] = self
-        weakref.finalize(self, self._lifecycle.abandon).atexit = False
+        self._anchor = Anchor(self._lifecycle)
+        try:
+            self._lifecycle.open()
+            opened[id(dispatcher)] = self
+        except BaseException:  # The traceback may keep this object for long.
+            self._lifecycle.abandon()
+            raise
 
     _tensor_type = ParallelTensor
     _entered_in: loops.Loop | None = None
@@ -154,8 +159,7 @@ class ParallelDevice(DeviceCore):
     def default_rng(self, seed: Any = None) -> Generator:
         """A generator whose device `i` draws from ``default_rng(SeedSequence(seed).spawn(len(self))[i])``."""
         tracing.refuse("A generator cannot be made")
-        sequence = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
-        return Generator(self, [np.random.default_rng(child) for child in sequence.spawn(len(self))])
+        return Generator(self, spawn(seed, len(self)))
 
     @overload
     def pack(self, components: Iterable[Tree], *, copy: bool = True) -> Any: ...
@@ -265,7 +269,7 @@ class ParallelDevice(DeviceCore):
         _limit("capacity", capacity)
 
         def named() -> Queue:
-            if name not in self._dispatcher.queues.by_name:
+            if name not in self._dispatcher.queues:
                 self._dispatcher.check_open()
             return self._queues.setdefault(
                 name, Queue(self, name, self._dispatcher.queues.named(name, capacity or math.inf))

@@ -1,6 +1,8 @@
 """``dev.default_rng``: one random stream per device."""
 
 import json
+import os
+import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +18,7 @@ from .._program.spec import Spec, dense_form, spec_of
 from .._program.template import Operand, PerDevice, fill, leaves_of, substitute
 from .._program.types import Kwargs
 from .._runtime.step import Cell
+from .._runtime.waiting import locked
 from .._status import NotReplicatedError
 from .._tensor.apply import apply
 from .._tensor.handle import Handle
@@ -27,6 +30,24 @@ if TYPE_CHECKING:
     from .device import ParallelDevice
 
 _trial_generator = np.random.default_rng(0)
+
+_spawning = threading.RLock()
+"""``SeedSequence.spawn`` counts its children only after making them, so two threads could get the same ones."""
+
+
+def _unlock_in_child() -> None:
+    global _spawning
+    _spawning = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_in_child)
+
+
+def spawn(seed: Any, count: int) -> list[np.random.Generator]:
+    """Independent generators. A SeedSequence gives new ones each time, on any thread."""
+    sequence = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
+    return [np.random.default_rng(child) for child in locked(_spawning, sequence.spawn, count)]
 
 
 def _check_out(method: str, out: object) -> None:

@@ -427,12 +427,12 @@ class Dispatcher:
                 "device or wait for it. Set a flag there, and use the device afterwards."
             )
 
-    def block(self, attempt: Callable[[], T], source: Waiters, timeout: float | None = None) -> T:
+    def block(self, attempt: Callable[[], T], source: Waiters, timeout: float | None = None, *others: Waiters) -> T:
         """`wait_for` on the host. Ctrl-C cancels the unfinished functions."""
         self.check_can_wait()
         try:
             self.flush(AWAITED if timeout is None else min(timeout, AWAITED))
-            return (timeout is None and attempt()) or wait_for(attempt, (source,), timeout)
+            return (timeout is None and attempt()) or wait_for(attempt, (source, *others), timeout)
         except KeyboardInterrupt:
             self.interrupt()
             raise

@@ -1,7 +1,7 @@
 """Opening and closing a dispatcher: its housekeeping thread, dropped devices, exit and fork.
 
-The housekeeping thread sends held-back steps after a moment of silence, and does the shutting down.
-Whoever closes only asks and waits, so a finaliser can ask from any thread, and Ctrl-C or a cancelled
+The housekeeping thread sends held-back steps after a moment of silence, and starts and stops the workers.
+Whoever opens or closes only asks and waits, so a finaliser can ask from any thread, and Ctrl-C or a cancelled
 task cannot leave the job half done.
 """
 
@@ -14,8 +14,9 @@ import time
 import traceback
 import weakref
 
+from .._runtime.failure import Errors
 from .._runtime.loops import at_most, checkpoint, wait_for_async
-from .._runtime.waiting import Waiters, wait_for, wake
+from .._runtime.waiting import Waiters, shielded, wait_for, wake
 from .._status import OK, Status
 from .dispatcher import Dispatcher
 from .results import shed_sketch, take_status
@@ -33,21 +34,43 @@ _FORKED = "This ParallelDevice belongs to the parent of this forked process. Ope
 
 class Lifecycle:
     def __init__(self, dispatcher: Dispatcher) -> None:
-        """Start the threads."""
         self._dispatcher = dispatcher
         self._serial = next(_serials)
+        self._outcome: list[BaseException | None] = []
+        """What starting the workers raised, once that is known."""
+        self._started: Waiters = set()
         self._is_abandoned = False
         self._has_drained = False
         self._has_stopped = False
         self._stopped: Waiters = set()
-        self._thread = threading.Thread(target=self._keep_house, name="parallel_device housekeeping", daemon=True)
+        self._thread = threading.Thread(target=self._main, name="parallel_device housekeeping", daemon=True)
+
+    def open(self) -> None:
+        """Start the threads. If Ctrl-C ends this, call `abandon`: they may still be starting."""
+        shielded(self._thread.start)
+        wait_for(lambda: self._outcome, (self._started,))
+        if (error := self._outcome.pop()) is not None:
+            self._thread.join()
+            raise error
+
+    def _main(self) -> None:
         try:
-            dispatcher.backend.start(dispatcher)
-            self._thread.start()
+            self._start_workers()
+        except BaseException as error:
+            self._outcome.append(error)
+            wake(self._started)
+        else:
+            _lifecycles.add(weakref.ref(self, _lifecycles.discard))
+            self._outcome.append(None)
+            wake(self._started)
+            self._keep_house()
+
+    def _start_workers(self) -> None:
+        try:
+            self._dispatcher.backend.start(self._dispatcher)
         except BaseException:
-            dispatcher.backend.stop()
+            self._dispatcher.backend.stop()
             raise
-        _lifecycles.add(weakref.ref(self, _lifecycles.discard))
 
     def _keep_house(self) -> None:
         dispatcher = self._dispatcher
@@ -143,6 +166,27 @@ class Lifecycle:
         self._begin_closing(is_crashing)
         self._dispatcher.block(lambda: self._has_stopped, self._stopped, GRACE_SECONDS if is_crashing else None)
         self._print_unreported()
+
+
+class Anchor(Errors):
+    """What only the device refers to. It closes the dispatcher when it dies, and owns its errors until then.
+
+    An error can lead to the device, through its arguments or the closure of a function in its traceback. If the
+    dispatcher owned it, the threads would keep the device open for ever. Owned here, it only makes a cycle.
+    """
+
+    def __init__(self, lifecycle: Lifecycle) -> None:
+        super().__init__()
+        lifecycle._dispatcher.ledger.keep_in(self)
+        self._lifecycle = lifecycle
+
+    _lifecycle: Lifecycle | None = None
+    _is_finalizing = staticmethod(sys.is_finalizing)  # By then, the module's names may be gone.
+
+    def __del__(self) -> None:
+        if self._lifecycle is not None and not self._is_finalizing():
+            self._lifecycle._dispatcher.ledger.take_back(self)
+            self._lifecycle.abandon()
 
 
 _lifecycles: set[weakref.ref[Lifecycle]] = set()

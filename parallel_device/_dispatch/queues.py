@@ -55,50 +55,79 @@ class Queues:
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.dispatcher = dispatcher
-        self.by_name: dict[str, Lanes] = {}
+        self._by_name: dict[str, Lanes] = {}
+        self._spent: set[str] = set()
+        """All that is left of queues that are closed and drained. A late reader must find the end, not a new queue."""
         self.readers: weakref.WeakSet[Any] = weakref.WeakSet()
         """Prefetchers, which close with the queues."""
+        self.used: set[Lanes] = set()
+        """Those that the running function has touched."""
         self.is_used_by: int | None = None
-        """The last step that touched any queue."""
-        self.failure: Failure | None = None
-        """That of the last function, if the host may have been counting on it to serve a queue."""
+        """The last step that put to or got from any queue."""
+        self.function_ends: Waiters = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._by_name or name in self._spent
 
     def named(self, name: str, capacity: int) -> "Lanes":
-        return self.by_name.setdefault(name, Lanes(self, name, capacity))
+        if name not in self:
+            self._by_name.setdefault(name, Lanes(self, name, capacity))
+        return self.lanes(name)
 
     def lanes(self, name: str) -> "Lanes":
-        return self.by_name[name]
+        return self.dispatcher.locked(
+            lambda: Lanes(self, name, 0, is_closed=True) if name in self._spent else self._by_name[name]
+        )
+
+    def forget(self, name: str) -> None:
+        self._spent.add(name)
+        self._by_name.pop(name, None)
 
     def close_all(self) -> None:
-        for lanes in self.dispatcher.locked(self.by_name.copy).values():
+        for lanes in self.dispatcher.locked(self._by_name.copy).values():
             lanes.close()
         for reader in self.dispatcher.locked(self.readers.copy):
             reader._close()
 
     def function_ended(self, is_joined: bool, failure: Failure | None) -> None:
-        """A retire hook of every function."""
-        if self.by_name:
-            step = self.dispatcher.in_flight[0]
-            if self.is_used_by == step.id or (failure is not None and not is_joined):
-                self.failure = failure
-            for lanes in self.by_name.copy().values():
-                lanes.settle(step.id, failure)
+        """A retire hook of every function. The queue that it was to serve may not exist yet."""
+        step = self.dispatcher.in_flight[0]
+        if self.is_used_by == step.id or (failure is not None and not is_joined):
+            self.dispatcher.ledger.errors.of_server = failure
+        while self.used:
+            self.used.pop().settle(step.id, failure)
+        wake(self.function_ends)
 
 
 class Lanes:
-    def __init__(self, queues: Queues, name: str, capacity: int) -> None:
+    def __init__(self, queues: Queues, name: str, capacity: int, *, is_closed: bool = False) -> None:
         self._queues = queues
         self._dispatcher = queues.dispatcher
         self.name = name
         self.capacity = capacity
-        self.is_closed = False
+        self.is_closed = is_closed
         self._lanes: list[deque[Row | Entry]] = [deque() for _ in range(self._dispatcher.count)]
         self._usage: _Usage | None = None
         self._changed: Waiters = set()
 
     def close(self) -> None:
         self.is_closed = True
+        self._note_change()
+
+    def _note_change(self) -> None:
         wake(self._changed)
+        if self.is_closed:
+            self._dispatcher.locked(self._forget_if_drained)
+
+    def _forget_if_drained(self) -> None:
+        if not any(self._lanes):
+            self._queues.forget(self.name)
+
+    def _use(self) -> _Usage:
+        """Under the lock: the running function's account of this queue."""
+        self._queues.used.add(self)
+        self._usage = self._usage or _Usage(len(self._lanes))
+        return self._usage
 
     def settle(self, step_id: int, failure: Failure | None) -> None:
         """After a function: finish its `close`, and if it failed, drop the items that only some devices moved."""
@@ -112,7 +141,7 @@ class Lanes:
                 whole = [item for item in lane if not (type(item) is Entry and item.origin >= first)]
                 lane.clear()
                 lane.extend(whole)
-        wake(self._changed)
+        self._note_change()
 
     def _refuse_if_closed(self, *indices: int) -> None:
         if self.is_closed or (self._usage is not None and not self._usage.closed.isdisjoint(indices)):
@@ -128,16 +157,16 @@ class Lanes:
             raise DeadlineExceededError(
                 f"{verb} on the queue {self.name!r} timed out after {timeout} s: it is {state}."
             )
-        wake(self._changed)
+        self._note_change()
         return result
 
     def _host_attempt(self, attempt: Callable[[], T | None]) -> Callable[[], T | None]:
         """`attempt` under the lock, made to raise if the function that would have served the queue has failed."""
-        dispatcher, queues = self._dispatcher, self._queues
-        earlier = queues.failure
+        dispatcher = self._dispatcher
+        earlier = dispatcher.ledger.errors.of_server
 
         def attempt_or_give_up() -> T | None:
-            result, failure = attempt(), queues.failure
+            result, failure = attempt(), dispatcher.ledger.errors.of_server
             is_news = failure is not None and (failure is not earlier or not failure.reported)
             if failure and is_news and not result and not dispatcher.functions:
                 dispatcher.ledger.report(failure)
@@ -147,12 +176,12 @@ class Lanes:
         return partial(dispatcher.locked, attempt_or_give_up)
 
     def _on_host(self, attempt: Callable[[], T | None], verb: str, timeout: float | None) -> T:
-        return self._finish(self._dispatcher.block(self._host_attempt(attempt), self._changed, timeout), verb, timeout)
+        result = self._dispatcher.block(self._host_attempt(attempt), self._changed, timeout, self._queues.function_ends)
+        return self._finish(result, verb, timeout)
 
     async def _in_task(self, attempt: Callable[[], T | None], verb: str, *sources: Waiters) -> T:
-        result: T = await block_async(
-            self._dispatcher, wait_in_turn, (id(self), verb), attempt, (self._changed, *sources)
-        )
+        sources += self._changed, self._queues.function_ends
+        result: T = await block_async(self._dispatcher, wait_in_turn, (id(self), verb), attempt, sources)
         return self._finish(result, verb, None)
 
     def _append_row(self, row: Row) -> bool:
@@ -206,8 +235,7 @@ class Lanes:
         def unless_cancelled() -> T | None:
             step.check_cancelled()
             self._queues.is_used_by = step.id
-            self._usage = self._usage or _Usage(dispatcher.count)
-            return attempt(self._usage)
+            return attempt(self._use())
 
         return self._finish(
             step.block(lambda: dispatcher.locked(unless_cancelled), self._changed, timeout), verb, timeout
@@ -230,13 +258,12 @@ class Lanes:
             if step.done:  # Its worker was lost meanwhile.
                 self.is_closed = True
             else:
-                self._usage = self._usage or _Usage(len(self._lanes))
-                self._usage.closed.add(index)
+                self._use().closed.add(index)
 
         # This must work in a cancelled function's ``finally``. The ops before it retire whatever it does.
         wait_for(partial(self._dispatcher.is_oldest, step), (self._dispatcher.changed,))
         self._dispatcher.locked(close)
-        wake(self._changed)
+        self._note_change()
 
     def get_entry(self, step: Step, index: int, timeout: float | None) -> Row | Entry:
         """The next item of one lane. The values of a row are finished."""

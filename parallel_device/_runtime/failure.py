@@ -1,11 +1,11 @@
 """Turning the errors of a step's devices into one failure, and keeping track of unreported ones.
 
-Everything here is called under the dispatch lock, except `Failure.throw`.
+Everything here is called under the dispatch lock, except `Failure.throw` and `Ledger.take_back`.
 """
 
 import traceback
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from .._status import OK, CancelledError, Status, StatusCode, preferred, rank, status_of
@@ -60,6 +60,16 @@ def resolve(step: Step, devices: Sequence[Device]) -> Failure | None:
     return Failure(status, status.error, reported=step.cancelled_by_user and status.code is StatusCode.CANCELLED)
 
 
+class Errors:
+    """Every error that a dispatcher keeps."""
+
+    def __init__(self) -> None:
+        self.unreported: dict[int | None, tuple[weakref.ref[Failure], Status]] = {}
+        """By the id of the step."""
+        self.of_server: Failure | None = None
+        """That of the last function, if the host may have been counting on it to serve a queue."""
+
+
 class Ledger:
     """The failures that nobody has seen yet.
 
@@ -68,30 +78,47 @@ class Ledger:
     """
 
     def __init__(self) -> None:
-        self._entries: dict[int | None, tuple[weakref.ref[Failure], Status]] = {}
+        self._own = Errors()
+        self._lent: Callable[[], Errors | None] = lambda: None
         self._dropped = 0
         self._compact_at = _LISTED
         self.reports = 0
         """Grows whenever a failure is reported."""
 
+    @property
+    def errors(self) -> Errors:
+        return self._lent() or self._own
+
+    def keep_in(self, errors: Errors) -> None:
+        """Keep the errors in an object that somebody else owns, for as long as it lives."""
+        self._lent = weakref.ref(errors)
+
+    def take_back(self, errors: Errors) -> None:
+        """Keep the unreported errors of that object, which is dying. Safe in a finaliser."""
+        self._lent = lambda: None
+        self._own.unreported.update(errors.unreported)
+
     def add(self, failure: Failure) -> None:
+        errors = self.errors  # While this refers to it, it cannot die and miss the entry.
+        entries = errors.unreported
         if not failure.reported:
-            self._entries[failure.status.step_id] = weakref.ref(failure), failure.status
-        if len(self._entries) >= self._compact_at:
-            unreachable = sorted((status for ref, status in self._entries.values() if ref() is None), key=rank)
+            entries[failure.status.step_id] = weakref.ref(failure), failure.status
+        if len(entries) >= self._compact_at:
+            unreachable = sorted((status for ref, status in entries.copy().values() if ref() is None), key=rank)
             for status in unreachable[1:]:
-                del self._entries[status.step_id]
+                del entries[status.step_id]
                 self._dropped += 1
-            self._compact_at = 2 * len(self._entries) + _LISTED
+            self._compact_at = 2 * len(entries) + _LISTED
 
     def report(self, failure: Failure) -> None:
         failure.reported = True
         self.reports += 1
-        self._entries.pop(failure.status.step_id, None)
+        self.errors.unreported.pop(failure.status.step_id, None)
 
     def take(self, through: int) -> Status:
         """Report the failures of steps up to this id: returns the preferred one, and counts the rest in a note."""
-        due = [entry for step_id, entry in self._entries.items() if (step_id or 0) <= through]
+        errors = self.errors
+        due = [entry for step_id, entry in errors.unreported.copy().items() if (step_id or 0) <= through]
         if not due:
             return OK
         best = preferred(status for _, status in due)
@@ -101,7 +128,7 @@ class Ledger:
         self._dropped = 0
         self.reports += 1
         for ref, status in due:
-            del self._entries[status.step_id]
+            del errors.unreported[status.step_id]
             if (failure := ref()) is not None:
                 failure.reported = True
         return best

@@ -50,6 +50,12 @@ class _Usage:
         """The devices that have closed it. Slower ones can still use their lanes."""
 
 
+class _Watch:
+    """What a call on the host has heard since it began."""
+
+    failure: Failure | None = None
+
+
 class Queues:
     """The queues of one dispatcher, and what they need to know of its functions."""
 
@@ -65,6 +71,7 @@ class Queues:
         self.is_used_by: int | None = None
         """The last step that put to or got from any queue."""
         self.function_ends: Waiters = set()
+        self.watches: weakref.WeakSet[_Watch] = weakref.WeakSet()
 
     def __contains__(self, name: str) -> bool:
         return name in self._by_name or name in self._spent
@@ -93,7 +100,9 @@ class Queues:
         """A retire hook of every function. The queue that it was to serve may not exist yet."""
         step = self.dispatcher.in_flight[0]
         if self.is_used_by == step.id or (failure is not None and not is_joined):
-            self.dispatcher.ledger.errors.of_server = failure
+            self.dispatcher.ledger.errors.of_server = None if failure is None or failure.reported else failure
+            for watch in self.watches:
+                watch.failure = failure
         while self.used:
             self.used.pop().settle(step.id, failure)
         wake(self.function_ends)
@@ -162,13 +171,12 @@ class Lanes:
 
     def _host_attempt(self, attempt: Callable[[], T | None]) -> Callable[[], T | None]:
         """`attempt` under the lock, made to raise if the function that would have served the queue has failed."""
-        dispatcher = self._dispatcher
-        earlier = dispatcher.ledger.errors.of_server
+        dispatcher, watch = self._dispatcher, _Watch()
+        dispatcher.locked(self._queues.watches.add, watch)
 
         def attempt_or_give_up() -> T | None:
-            result, failure = attempt(), dispatcher.ledger.errors.of_server
-            is_news = failure is not None and (failure is not earlier or not failure.reported)
-            if failure and is_news and not result and not dispatcher.functions:
+            result, failure = attempt(), watch.failure or dispatcher.ledger.errors.of_server
+            if failure and not result and not dispatcher.functions:
                 dispatcher.ledger.report(failure)
                 failure.throw()
             return result

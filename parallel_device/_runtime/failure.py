@@ -60,14 +60,17 @@ def resolve(step: Step, devices: Sequence[Device]) -> Failure | None:
     return Failure(status, status.error, reported=step.cancelled_by_user and status.code is StatusCode.CANCELLED)
 
 
+Entries = dict[int | None, tuple[weakref.ref[Failure], Status]]
+"""By the id of the step."""
+
+
 class Errors:
     """Every error that a dispatcher keeps."""
 
     def __init__(self) -> None:
-        self.unreported: dict[int | None, tuple[weakref.ref[Failure], Status]] = {}
-        """By the id of the step."""
+        self.unreported: Entries = {}
         self.of_server: Failure | None = None
-        """That of the last function, if the host may have been counting on it to serve a queue."""
+        """That of the last function that the host may be counting on to serve a queue, until it is reported."""
 
 
 class Ledger:
@@ -80,6 +83,7 @@ class Ledger:
     def __init__(self) -> None:
         self._own = Errors()
         self._lent: Callable[[], Errors | None] = lambda: None
+        self._returned: Entries = {}
         self._dropped = 0
         self._compact_at = _LISTED
         self.reports = 0
@@ -87,6 +91,8 @@ class Ledger:
 
     @property
     def errors(self) -> Errors:
+        while self._returned:
+            self._own.unreported.update([self._returned.popitem()])
         return self._lent() or self._own
 
     def keep_in(self, errors: Errors) -> None:
@@ -94,17 +100,15 @@ class Ledger:
         self._lent = weakref.ref(errors)
 
     def take_back(self, errors: Errors) -> None:
-        """Keep the unreported errors of that object, which is dying. Safe in a finaliser."""
-        self._lent = lambda: None
-        self._own.unreported.update(errors.unreported)
+        """Keep the unreported errors of that object, which is dying. It takes no lock, so a finaliser may call it."""
+        self._returned, self._lent = errors.unreported, lambda: None
 
     def add(self, failure: Failure) -> None:
-        errors = self.errors  # While this refers to it, it cannot die and miss the entry.
-        entries = errors.unreported
+        entries = self.errors.unreported
         if not failure.reported:
             entries[failure.status.step_id] = weakref.ref(failure), failure.status
         if len(entries) >= self._compact_at:
-            unreachable = sorted((status for ref, status in entries.copy().values() if ref() is None), key=rank)
+            unreachable = sorted((status for ref, status in entries.values() if ref() is None), key=rank)
             for status in unreachable[1:]:
                 del entries[status.step_id]
                 self._dropped += 1
@@ -113,12 +117,15 @@ class Ledger:
     def report(self, failure: Failure) -> None:
         failure.reported = True
         self.reports += 1
-        self.errors.unreported.pop(failure.status.step_id, None)
+        errors = self.errors
+        errors.unreported.pop(failure.status.step_id, None)
+        if errors.of_server is failure:  # Once raised, its traceback holds the caller's variables.
+            errors.of_server = None
 
     def take(self, through: int) -> Status:
         """Report the failures of steps up to this id: returns the preferred one, and counts the rest in a note."""
-        errors = self.errors
-        due = [entry for step_id, entry in errors.unreported.copy().items() if (step_id or 0) <= through]
+        entries = self.errors.unreported
+        due = [entry for step_id, entry in entries.items() if (step_id or 0) <= through]
         if not due:
             return OK
         best = preferred(status for _, status in due)
@@ -128,7 +135,7 @@ class Ledger:
         self._dropped = 0
         self.reports += 1
         for ref, status in due:
-            del errors.unreported[status.step_id]
+            del entries[status.step_id]
             if (failure := ref()) is not None:
-                failure.reported = True
+                self.report(failure)
         return best

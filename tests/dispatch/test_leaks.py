@@ -173,3 +173,24 @@ def test_threads_that_share_a_seed_sequence_get_different_streams(dev):
         generators = list(pool.map(dev.default_rng, [seed, seed]))
     drawn = {float(part) for generator in generators for part in dev.unpack(generator.random())}
     assert drawn == {np.random.default_rng(child).random() for child in np.random.SeedSequence(5).spawn(4)}
+
+
+@pytest.mark.parametrize("report", ["join", "wait"])
+def test_a_reported_error_is_not_kept_for_queues(dev, report):
+    class Fault(Exception):
+        pass
+
+    def fail():
+        raise Fault
+
+    pending = dev.start(fail)
+    try:
+        pending.join() if report == "join" else dev.wait()
+    except Fault as error:
+        alive = weakref.ref(error)
+    del pending
+    dev.run(int)
+    gc.collect()
+    assert alive() is None
+    with pytest.raises(pdev.DeadlineExceededError):
+        dev.queue("q").get(0)

@@ -39,7 +39,7 @@ def test_ctrl_c_at_any_line_of_opening_leaves_no_threads_and_no_blas_limit():
 
     before, limits, previous = set(threading.enumerate()), threadpoolctl.threadpool_info(), sys.gettrace()
     interrupts = []  # A prompt keeps the last traceback, and with it the half-made device.
-    for line in itertools.count():
+    for line in itertools.count():  # noqa: B007
         lines = itertools.count()
         gc.disable()  # Python itself swallows an interrupt in the finaliser of an earlier device.
         sys.settrace(trace)
@@ -93,7 +93,7 @@ def fail_with(*details):
 
 FUNCTIONS = {
     "closure": lambda dev: lambda: fail_with(len(dev)),
-    "default": lambda dev: lambda x=dev.device_ids: fail_with(),  # noqa: B008
+    "default": lambda dev: lambda x=dev.device_ids: fail_with(),
     "queue": lambda dev: lambda: fail_with(dev.queue("q").put(1)),
     "argument of the error": lambda dev: lambda: fail_with(dev),
 }

@@ -1,11 +1,11 @@
 """Turning the errors of a step's devices into one failure, and keeping track of unreported ones.
 
-Everything here is called under the dispatch lock, except `Failure.throw`.
+Everything here is called under the dispatch lock, except `Failure.throw` and `Ledger.take_back`.
 """
 
 import traceback
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from .._status import OK, CancelledError, Status, StatusCode, preferred, rank, status_of
@@ -60,6 +60,19 @@ def resolve(step: Step, devices: Sequence[Device]) -> Failure | None:
     return Failure(status, status.error, reported=step.cancelled_by_user and status.code is StatusCode.CANCELLED)
 
 
+Entries = dict[int | None, tuple[weakref.ref[Failure], Status]]
+"""By the id of the step."""
+
+
+class Errors:
+    """Every error that a dispatcher keeps."""
+
+    def __init__(self) -> None:
+        self.unreported: Entries = {}
+        self.of_server: Failure | None = None
+        """That of the last function that the host may be counting on to serve a queue, until it is reported."""
+
+
 class Ledger:
     """The failures that nobody has seen yet.
 
@@ -68,30 +81,51 @@ class Ledger:
     """
 
     def __init__(self) -> None:
-        self._entries: dict[int | None, tuple[weakref.ref[Failure], Status]] = {}
+        self._own = Errors()
+        self._lent: Callable[[], Errors | None] = lambda: None
+        self._returned: Entries = {}
         self._dropped = 0
         self._compact_at = _LISTED
         self.reports = 0
         """Grows whenever a failure is reported."""
 
+    @property
+    def errors(self) -> Errors:
+        while self._returned:
+            self._own.unreported.update([self._returned.popitem()])
+        return self._lent() or self._own
+
+    def keep_in(self, errors: Errors) -> None:
+        """Keep the errors in an object that somebody else owns, for as long as it lives."""
+        self._lent = weakref.ref(errors)
+
+    def take_back(self, errors: Errors) -> None:
+        """Keep the unreported errors of that object, which is dying. It takes no lock, so a finaliser may call it."""
+        self._returned, self._lent = errors.unreported, lambda: None
+
     def add(self, failure: Failure) -> None:
+        entries = self.errors.unreported
         if not failure.reported:
-            self._entries[failure.status.step_id] = weakref.ref(failure), failure.status
-        if len(self._entries) >= self._compact_at:
-            unreachable = sorted((status for ref, status in self._entries.values() if ref() is None), key=rank)
+            entries[failure.status.step_id] = weakref.ref(failure), failure.status
+        if len(entries) >= self._compact_at:
+            unreachable = sorted((status for ref, status in entries.values() if ref() is None), key=rank)
             for status in unreachable[1:]:
-                del self._entries[status.step_id]
+                del entries[status.step_id]
                 self._dropped += 1
-            self._compact_at = 2 * len(self._entries) + _LISTED
+            self._compact_at = 2 * len(entries) + _LISTED
 
     def report(self, failure: Failure) -> None:
         failure.reported = True
         self.reports += 1
-        self._entries.pop(failure.status.step_id, None)
+        errors = self.errors
+        errors.unreported.pop(failure.status.step_id, None)
+        if errors.of_server is failure:  # Once raised, its traceback holds the caller's variables.
+            errors.of_server = None
 
     def take(self, through: int) -> Status:
         """Report the failures of steps up to this id: returns the preferred one, and counts the rest in a note."""
-        due = [entry for step_id, entry in self._entries.items() if (step_id or 0) <= through]
+        entries = self.errors.unreported
+        due = [entry for step_id, entry in entries.items() if (step_id or 0) <= through]
         if not due:
             return OK
         best = preferred(status for _, status in due)
@@ -101,7 +135,7 @@ class Ledger:
         self._dropped = 0
         self.reports += 1
         for ref, status in due:
-            del self._entries[status.step_id]
+            del entries[status.step_id]
             if (failure := ref()) is not None:
-                failure.reported = True
+                self.report(failure)
         return best

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -27,16 +28,38 @@ def _power_base(g: Tensor, r: Tensor, a: Tensor, b: Tensor | float) -> Tensor:
     if isinstance(b, int | float):
         return g * (b * a ** (b - 1)) if b else xp.zeros_like(g)
     b = b.astype(r.dtype) if b.dtype.kind != "f" else b  # Unsigned, 0 - 1 would wrap around.
-    return g * (b * xp.power(a, xp.where((b == 0) & (a == 0), 1, b - 1)))
+    is_flat = (b == 0) & (xp.abs(a) < np.finfo(r.dtype).tiny)  # 1 / a would be infinite.
+    return g * (b * xp.power(a, xp.where(is_flat, 1, b - 1)))
+
+
+def _power_exponent(g: Tensor, r: Tensor, a: Tensor | float, b: Tensor) -> Tensor:
+    is_flat = (a == 0) | (r == 0) if isinstance(a, Tensor) or a == math.inf else a == 0
+    return g * (r * xp.log(xp.where(is_flat, 1, a)))
+
+
+def _log_sum(add: Callable[..., Tensor], exp: Callable[..., Tensor]) -> tuple[Partial, Partial]:
+    """The weights come from the difference of the arguments. The result has rounded that away if they are large."""
+
+    def weighted(g: Tensor, r: Tensor, own: Tensor, other: Tensor) -> Tensor:
+        is_tie, zero = (own == other) & xp.isinf(r), xp.zeros_like(r)
+        with np.errstate(over="ignore"):  # An infinite difference gives the right weight.
+            gap = xp.where(is_tie, zero, other) - xp.where(is_tie, zero, own)
+        return g * exp(-add(0, gap))
+
+    return weighted, lambda g, r, a, b: weighted(g, r, b, a)
 
 
 def _leg(g: Tensor, r: Tensor, side: Tensor) -> Tensor:
-    return g * (side / xp.where(r == 0, 1, r))
+    is_endless = xp.isinf(side)
+    return g * (xp.where(is_endless, xp.sign(side), side) / xp.where((r == 0) | is_endless, 1, r))
 
 
-def _turn(g: Tensor, side: Tensor, other: Tensor) -> Tensor:
-    radius = xp.hypot(side, other)  # The squares themselves may overflow.
-    return g * (side / radius / radius)
+def _turn(g: Tensor, side: Tensor | float, other: Tensor | float) -> Tensor:
+    with np.errstate(over="ignore"):
+        radius = xp.hypot(side, other)  # The squares overflow much sooner.
+    is_flat = (radius == 0) | xp.isinf(radius)
+    radius = xp.where(is_flat, 1, radius)
+    return g * (xp.where(is_flat, xp.zeros_like(radius), side) / radius / radius)
 
 
 def maskable(partials: tuple[Partial, ...]) -> Derivative:
@@ -51,7 +74,7 @@ def maskable(partials: tuple[Partial, ...]) -> Derivative:
     return derivative
 
 
-_POWER = _power_base, lambda g, r, a, b: g * (r * xp.log(xp.where(a == 0, 1, a)))
+_POWER = _power_base, _power_exponent
 
 _PARTIALS: dict[object, tuple[Partial, ...]] = {
     np.add: (unchanged, unchanged),
@@ -71,16 +94,16 @@ _PARTIALS: dict[object, tuple[Partial, ...]] = {
     np.expm1: (lambda g, r, x: g * xp.exp(x),),
     np.log: (lambda g, r, x: g / x,),
     np.log2: (lambda g, r, x: g / (x * _LOG_2),),
-    np.log10: (lambda g, r, x: g / (x * _LOG_10),),
+    np.log10: (lambda g, r, x: g / _LOG_10 / x,),
     np.log1p: (lambda g, r, x: g / (1 + x),),
-    np.logaddexp: (lambda g, r, a, b: g * xp.exp(a - r), lambda g, r, a, b: g * xp.exp(b - r)),
-    np.logaddexp2: (lambda g, r, a, b: g * xp.exp2(a - r), lambda g, r, a, b: g * xp.exp2(b - r)),
+    np.logaddexp: _log_sum(xp.logaddexp, xp.exp),
+    np.logaddexp2: _log_sum(xp.logaddexp2, xp.exp2),
     np.sin: (lambda g, r, x: g * xp.cos(x),),
     np.cos: (lambda g, r, x: -g * xp.sin(x),),
     np.tan: (lambda g, r, x: g * (1 + r * r),),
     np.arcsin: (lambda g, r, x: g / xp.sqrt((1 - x) * (1 + x)),),
     np.arccos: (lambda g, r, x: -g / xp.sqrt((1 - x) * (1 + x)),),
-    np.arctan: (lambda g, r, x: g / (1 + x * x),),
+    np.arctan: (lambda g, r, x: _turn(g, 1, x),),
     np.arctan2: (lambda g, r, a, b: _turn(g, b, a), lambda g, r, a, b: -_turn(g, a, b)),
     np.hypot: (lambda g, r, a, b: _leg(g, r, a), lambda g, r, a, b: _leg(g, r, b)),
     np.sinh: (lambda g, r, x: g * xp.cosh(x),),

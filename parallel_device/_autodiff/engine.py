@@ -12,6 +12,7 @@ from typing import NamedTuple
 from .._api.collectives import all_reduce
 from .._api.device import ParallelDevice
 from .._dispatch.value import Value
+from .._tensor.exits import CARRIERS
 from .shaping import Gradient, Unsupported, summed_to, xp
 
 Gradients = Sequence[Gradient]
@@ -66,14 +67,21 @@ def kind_of(device: ParallelDevice, value: Value) -> str:
     return str((value.spec or device._wrap(value)).dtype.kind)
 
 
-def refuse_complex(device: ParallelDevice, name: str, values: Sequence[Value]) -> None:
-    if any(kind_of(device, value) == "c" for value in values):
-        raise LookupError(f"There is no gradient for the op {name} on complex values.")
+_NOT_REAL = {"c": "complex values", "V": "records or dtypes that NumPy lacks", "S": "strings", "U": "strings"}
+
+
+def require_real(device: ParallelDevice, name: str, values: Sequence[Value]) -> None:
+    for value in values:
+        if what := _NOT_REAL.get(kind_of(device, value)):
+            raise LookupError(
+                f"There is no gradient for the op {name} on {what}. Keep watched values in real floating-point "
+                "tensors, or cut them off with stop_gradient."
+            )
 
 
 def pull_back(device: ParallelDevice, pullback: Pullback, cotangents: Cotangents, wanted: list[bool]) -> Cotangents:
     """The cotangents of a pullback's inputs, from those of its outputs."""
-    refuse_complex(device, pullback.name, [*pullback.outputs, *itertools.compress(pullback.inputs, wanted)])
+    require_real(device, pullback.name, [*pullback.outputs, *itertools.compress(pullback.inputs, wanted)])
     are_shares = not pullback.needs_totals and any(each and each.shares is not None for each in cotangents)
     if pullback.needs_totals:
         upstream = totals(cotangents)
@@ -115,7 +123,7 @@ def backpropagate(
         pullback = pullbacks.pop()
         upstream = [cotangents.pop(value, None) for value in pullback.outputs]
         found |= {value: each for value, each in zip(pullback.outputs, upstream) if each and value in sources}
-        wanted = [any(upstream) and value in reached and kind_of(device, value) in "fc" for value in pullback.inputs]
+        wanted = [any(upstream) and value in reached and kind_of(device, value) in CARRIERS for value in pullback.inputs]
         if any(wanted):
             for value, more in zip(pullback.inputs, pull_back(device, pullback, upstream, wanted)):
                 if more is not None:

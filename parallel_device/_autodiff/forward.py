@@ -12,7 +12,8 @@ from .._dispatch import recording
 from .._dispatch.results import hold
 from .._dispatch.value import Value
 from .._program.trees import flatten
-from .engine import Cotangent, Gradients, Pullback, kind_of, pull_back, refuse_complex
+from .._tensor.exits import CARRIERS
+from .engine import Cotangent, Gradients, Pullback, kind_of, pull_back, require_real
 from .shaping import Tensor, fresh, unreplicated, value_of, xp
 from .tape import PrivateTape, Tracker, matching, tensors_in
 
@@ -41,7 +42,7 @@ class ForwardAccumulator(Tracker):
     def _add(self, pullback: Pullback) -> None:
         tangents = [self._tracked.get(value) for value in pullback.inputs]
         error = next((each for each in tangents if isinstance(each, LookupError)), None)
-        outputs = [value for value in pullback.outputs if kind_of(self._device, value) in "fc"]
+        outputs = [value for value in pullback.outputs if kind_of(self._device, value) in CARRIERS]
         # An accumulator opened later must not see these ops, or the two would differentiate each other for ever.
         listeners = recording.listening()
         inner = listeners[listeners.index(self) :] if self in listeners else []
@@ -59,7 +60,7 @@ class ForwardAccumulator(Tracker):
 
     def _push(self, pullback: Pullback, tangents: Sequence[object], outputs: list[Value]) -> Gradients:
         device = self._device
-        refuse_complex(device, pullback.name, outputs)
+        require_real(device, pullback.name, outputs)
         probes = {value: xp.zeros_like(device._wrap(value)) for value in outputs}
         with PrivateTape() as tape:
             tape.watch(list(probes.values()))

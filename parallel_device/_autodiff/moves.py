@@ -1,22 +1,21 @@
 """Derivatives of functions that copy, view, rearrange or write entries."""
 
-import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from .._ops.call import Cast, Method, identity, name_of, pick, set_flat
 from .._ops.views import contiguous, einsum_view, is_view, read_through, write_through
 from .._program.program import View
 from .._program.spec import dense_form, spec_of
-from .._program.template import PerDevice, leaves_of, per_device, substitute
+from .._program.template import PerDevice, leaves_of, substitute
 from .._program.types import Function
 from .._tensor.apply import apply
-from .._tensor.views import derive, sliced, take_view
+from .._tensor.views import derive, take_view
 from . import shaping
 from .shaping import Axis, Derivative, Gradient, Place, Tensor, Unsupported, by_position, reshaped, unchanged, xp
 
@@ -41,38 +40,44 @@ def _constant(*args: object, **kwargs: object) -> None:
     return None
 
 
-def _tagged(template: object, chosen: int | None) -> object:
-    """Integer stand-ins for the arrays in an argument: `numbered` for the chosen one, and zeros for the rest."""
-    numbers = itertools.count()
+def _tagged(template: object, tag: Callable[[Tensor], Tensor]) -> object:
+    """An argument with integer stand-ins for its arrays."""
+    return substitute(template, lambda leaf: tag(leaf) if isinstance(leaf, Tensor) else 0)
 
-    def tag(leaf: object) -> Tensor | int:
-        is_chosen = next(numbers) == chosen
-        if not isinstance(leaf, Tensor):
-            return 0
-        return shaping.numbered(leaf) if is_chosen else xp.zeros_like(leaf, np.intp)
 
-    return substitute(template, tag)
+def _blank(like: Tensor) -> Tensor:
+    return xp.zeros_like(like, np.intp)
 
 
 def rearrangement(function: Function, data: tuple[int, ...] = (0,), *, writes: bool = False) -> Derivative:
     """The derivative of a function that only moves the entries of the arguments at `data`: follow where they go."""
 
-    def derivative(at: Place, g: Tensor, y: Tensor, *args: object, **kwargs: object) -> Tensor:
-        position, number = (at, 0) if isinstance(at, int) else at
+    def derivative(at: Place, g: Tensor, y: Tensor, *args: object, **kwargs: object) -> Tensor | list[Gradient]:
+        position = at if isinstance(at, int) else at[0]
         if position not in data:
             raise Unsupported("with respect to that argument")
-        chosen = {place: number if place == position else None for place in data}
-        tagged: list[Any] = [_tagged(arg, chosen[place]) if place in data else arg for place, arg in enumerate(args)]
+        leaves = leaves_of(args[position])
+        parts = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        # The arrays of a list are numbered as one, so that one call follows them all.
+        whole = parts[0] if isinstance(at, int) else xp.concatenate([_blank(part) for part in parts], None)
+
+        def split(tensor: Tensor) -> Iterator[Tensor]:
+            return iter([tensor] if isinstance(at, int) else shaping.split_like(tensor, parts, [None] * len(g.device)))
+
+        numbers = split(shaping.numbered(whole))
+        tags = {**dict.fromkeys(data, _blank), position: lambda part: next(numbers)}
+        tagged: list[Any] = [_tagged(arg, tags[place]) if place in data else arg for place, arg in enumerate(args)]
         options = {name: value for name, value in kwargs.items() if name not in ("dtype", "casting", "constant_values")}
         origins = function(*tagged, **options)
-        return shaping.traced_back(g, tagged[0] if writes else origins, leaves_of(args[position])[number])
+        grads = split(shaping.traced_back(g, tagged[0] if writes else origins, whole))
+        return next(grads) if isinstance(at, int) else [next(grads) if isinstance(x, Tensor) else None for x in leaves]
 
     return derivative
 
 
 def _pad(
     at: Place, g: Tensor, y: Tensor, x: Tensor, pad_width: object, mode: str = "constant", **options: object
-) -> Gradient:
+) -> Any:
     if mode not in ("constant", "edge", "wrap", "reflect", "symmetric") or options.get("reflect_type") == "odd":
         raise Unsupported(f"in mode {mode!r}")
     return rearrangement(np.pad)(at, g, y, x, pad_width, mode, **options)
@@ -81,24 +86,6 @@ def _pad(
 def _sort(g: Tensor, y: Tensor, x: Tensor, axis: int | None = -1, *args: object, **options: object) -> Tensor:
     places = xp.argsort(xp.argsort(x, axis, kind="stable"), -1 if axis is None else axis)
     return reshaped(xp.take_along_axis(g, places, -1 if axis is None else axis), x)
-
-
-def _concatenate(
-    at: Place, g: Tensor, y: Tensor, arrays: Sequence[Tensor], axis: int | None = 0, **options: object
-) -> Gradient:
-    if axis is None or isinstance(at, int) or not all(isinstance(array, Tensor) for array in arrays):
-        return rearrangement(np.concatenate)(at, g, y, arrays, axis)
-    axis, parts = normalize_axis_index(axis, g.ndim), []
-    for shapes in zip(*(array.shapes for array in arrays[: at[1] + 1])):
-        end = sum(shape[axis] for shape in shapes)
-        parts.append(slice(end - shapes[-1][axis], end))
-    return sliced(g, axis, per_device(parts))
-
-
-def _stack(at: Place, g: Tensor, y: Tensor, arrays: Sequence[Tensor], axis: int = 0, **options: object) -> Gradient:
-    if isinstance(at, int) or not all(isinstance(array, Tensor) for array in arrays):
-        return rearrangement(np.stack)(at, g, y, arrays, axis)
-    return sliced(g, normalize_axis_index(axis, g.ndim), at[1])
 
 
 def _pick(at: tuple[int, int], g: Tensor, y: Tensor, positions: PerDevice, candidates: Sequence[Tensor]) -> Tensor:
@@ -156,7 +143,7 @@ def _indexed(g: Tensor, key: object) -> Tensor:
 _MOVES = (
     *(np.take, np.take_along_axis, np.tile, np.repeat, np.resize, np.delete, np.tril, np.triu, np.diag, np.diagflat),
     *(np.diagonal, np.linalg.diagonal, np.rot90, np.rollaxis, np.roll, np.fft.fftshift, np.fft.ifftshift),
-    *(np.hstack, np.vstack, np.dstack, np.column_stack, np.block, sliding_window_view, einsum_view),
+    *(sliding_window_view, einsum_view),
 )
 _AT_LEAST = np.atleast_1d, np.atleast_2d, np.atleast_3d
 _RESHAPES = (np.reshape, np.ravel, Method("flatten"), np.squeeze, np.expand_dims, *_AT_LEAST)
@@ -174,8 +161,6 @@ DERIVATIVES: dict[object, Derivative] = {
     np.moveaxis: by_position(lambda g, y, x, source, destination: xp.moveaxis(g, destination, source)),
     **{f: by_position(lambda g, y, x, *args, undo=f, **kwargs: undo(g, *args, **kwargs)) for f in _OWN_INVERSES},
     np.pad: _pad,
-    np.concatenate: _concatenate,
-    np.stack: _stack,
     np.append: rearrangement(np.append, (0, 1)),
     np.insert: rearrangement(np.insert, (0, 2)),
     np.compress: rearrangement(np.compress, (1,)),

@@ -9,10 +9,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._ops.views import einsum_view
+from .._program.template import per_device
 from .._program.types import Function
+from .._tensor.views import take_view
 from .moves import rearrangement
 from .reductions import reduced_axes, with_axes
-from .shaping import Axis, Derivative, Gradient, Tensor, Unsupported, by_position, spread, summed_to, xp
+from .shaping import Axis, Derivative, Tensor, Unsupported, by_position, spread, summed_to, xp
 
 
 def _matmul(at: int, g: Tensor, y: Tensor, a: Tensor, b: Tensor, **options: object) -> Tensor:
@@ -43,7 +45,7 @@ def _explicit(subscripts: str, operands: Sequence[Tensor]) -> tuple[list[str], s
     return terms, output.replace("...", batch)
 
 
-def _einsum(at: int, g: Tensor, y: Tensor, subscripts: str, *operands: Tensor, **options: object) -> Gradient:
+def _einsum(at: int, g: Tensor, y: Tensor, subscripts: str, *operands: Tensor, **options: object) -> Any:
     terms, output = _explicit(subscripts, operands)
     others = list(operands)
     x, own = others.pop(at - 1), terms.pop(at - 1)
@@ -72,6 +74,8 @@ def _vector_norm(g: Tensor, y: Tensor, x: Tensor, *, axis: Axis = None, ord: flo
     if ord in (0, 1):
         return g * xp.sign(x) * ord
     ratio = x / xp.where(y == 0, 1, y)
+    if ord < 1:  # Zero would be raised to a negative power.
+        return g * xp.where(y == 0, 0, xp.sign(x) * xp.abs(xp.where(ratio == 0, 1, ratio)) ** (ord - 1))
     return g * (ratio if ord == 2 else xp.sign(x) * xp.abs(ratio) ** (ord - 1))
 
 
@@ -149,9 +153,12 @@ def _diff(a: Tensor, n: int = 1, axis: int = -1) -> Tensor:
 def _average(a: Tensor, axis: Axis = None, weights: Tensor | None = None, *, keepdims: bool = False) -> Tensor:
     if weights is None:
         return xp.mean(a, axis, keepdims=keepdims)
-    if np.ndim(weights) != a.ndim:
+    weights = xp.asarray(weights, like=a)
+    if weights.shapes != a.shapes:  # NumPy then takes its axes to be those of `axis`, in that order.
         axes = reduced_axes(a.shape, axis)
-        weights = xp.moveaxis(xp.array(weights, ndmin=a.ndim, like=a), tuple(range(-len(axes), 0)), axes)
+        last = tuple(range(-len(axes), 0))
+        places = per_device([last if own == other else axes for own, other in zip(weights.shapes, a.shapes)])
+        weights = take_view(xp.array(weights, ndmin=a.ndim, like=a), np.moveaxis, last, places)
     weights = xp.ones_like(a) * weights
     return xp.sum(a * weights, axis, keepdims=keepdims) / xp.sum(weights, axis, keepdims=keepdims)
 

@@ -19,13 +19,14 @@ from .._program.template import Operand, fill, leaves_of, substitute
 from .._program.trees import flatten, is_number_list
 from .._program.types import Args, Function, Kwargs, Shape
 from .._runtime.slot import Routine
-from . import collectives, elementwise, moves, products, reductions, special
+from . import collectives, elementwise, joins, moves, products, reductions, special
 from .engine import Gradients, Pullback
 from .moves import seen_through
 from .products import RESTATED
 from .shaping import Gradient, Place, Tensor, Unsupported, numbered, reshaped, unreplicated, xp
 
 BUILT_IN = elementwise.DERIVATIVES | reductions.DERIVATIVES | moves.DERIVATIVES | products.DERIVATIVES
+BUILT_IN |= joins.DERIVATIVES
 registered: dict[object, Function] = {}
 """What users gave to `register_gradient`, by function or op."""
 
@@ -137,7 +138,15 @@ class _CallBackward:
             return from_user(device, self._name, backward(g, y, *args, **kwargs), self._args, self._inputs)
         places = self._places(*_by_position(self._function, self._args, self._kwargs))
         args, kwargs = _by_position(self._function, args, kwargs)
-        return [self._gradient(places.get(at), g, y, args, kwargs) if want else None for at, want in enumerate(wanted)]
+        lists: dict[int, list[Gradient]] = {}
+
+        def gradient(at: Place | str | None) -> Any:
+            if not isinstance(at, tuple):
+                return self._gradient(at, g, y, args, kwargs)
+            found = lists.get(at[0]) or self._gradient(at, g, y, args, kwargs)
+            return lists.setdefault(at[0], found)[at[1]] if isinstance(found, list) else found
+
+        return [gradient(places.get(position)) if want else None for position, want in enumerate(wanted)]
 
     def _places(self, args: Args, kwargs: Kwargs) -> dict[int, Place | str]:
         """For each input: its place, or its keyword."""
@@ -149,7 +158,7 @@ class _CallBackward:
                     places[leaf.position] = at if leaf is arg or isinstance(at, str) else (at, number)
         return places
 
-    def _gradient(self, at: Place | str | None, g: Any, y: object, args: Args, kwargs: Kwargs) -> Gradient:
+    def _gradient(self, at: Place | str | None, g: Any, y: object, args: Args, kwargs: Kwargs) -> Any:
         function = Cast if isinstance(self._function, Cast) else self._function
         if not self._is_built_in:
             raise Unsupported

@@ -1,6 +1,7 @@
 """What derivatives are written with. They are NumPy calls, so they dispatch, fuse and nest like a user's code."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias, cast
 
@@ -21,9 +22,9 @@ Gradient = Tensor | None
 Axis = int | tuple[int, ...] | None
 Place = int | tuple[int, int]
 """The position of an argument. For an array in a list, that and its number there."""
-Derivative = Callable[..., Gradient]
+Derivative = Callable[..., Any]
 """``derivative(place, upstream, result, *args, **kwargs)`` gives the gradient for the argument at `place`.
-The engine undoes broadcasting and casts."""
+For an array in a list, it may give a list of the gradients for all of them. The engine undoes broadcasting and casts."""
 Partial = Callable[..., Gradient] | None
 """The derivative for one argument, which therefore takes no place. `None` if there is none."""
 
@@ -77,6 +78,19 @@ def reshaped(x: Tensor, like: Tensor, order: str = "C") -> Tensor:
 
 def spread(x: Tensor, like: Tensor) -> Tensor:
     return x if x.shapes == like.shapes else take_view(x, np.broadcast_to, per_device(like.shapes))
+
+
+def split_like(whole: Tensor, parts: Sequence[Tensor], axes: Sequence[int | None]) -> list[Tensor]:
+    """Undo a join of `parts` along each device's axis, where `None` is for parts that were flattened."""
+    ends, ranks, pieces = [0] * len(axes), [len(shape) for shape in whole.shapes], []
+    for part in parts:
+        keys = []
+        for index, (shape, axis) in enumerate(zip(part.shapes, axes)):
+            length = math.prod(shape) if axis is None else shape[axis] if len(shape) == ranks[index] else 1
+            keys.append((*[slice(None)] * (axis or 0), slice(ends[index], ends[index] + length)))
+            ends[index] += length
+        pieces.append(reshaped(take_view(whole, operator.getitem, per_device(keys)), part))
+    return pieces
 
 
 def widened(x: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from .._dispatch import recording
 from .._dispatch.value import Request, Value
 from .._program.trees import flatten
 from .._status import NotReplicatedError
+from .._tensor.exits import CARRIERS
 from .engine import ByValue, Cotangent, Gradients, Pullback, backpropagate, totals
 from .pullbacks import pullbacks_of, replacement_pullback, view_pullback
 from .shaping import Gradient, Tensor, fresh, held, spread, unreplicated, value_of, xp
@@ -94,8 +95,8 @@ class Tracker:
         for value in inputs:
             self._follow(value)
         for pullback in pullbacks:
-            is_inexact = any(value.spec is None or value.spec.dtype.kind in "fc" for value in pullback.outputs)
-            if is_inexact and any(value in self._tracked for value in pullback.inputs):
+            can_carry = any(value.spec is None or value.spec.dtype.kind in CARRIERS for value in pullback.outputs)
+            if can_carry and any(value in self._tracked for value in pullback.inputs):
                 self._linked |= {value for value in pullback.outputs if value.path}
                 self._add(pullback)
 

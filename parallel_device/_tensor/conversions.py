@@ -8,6 +8,7 @@ from typing import Any, SupportsIndex, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
+from .._dispatch.recording import open_recorders
 from .._dispatch.results import components, holding, on_host, wait_step
 from .._dispatch.tracing import open_traces
 from .._program.layout import read_only
@@ -16,6 +17,7 @@ from .._runtime.slot import label
 from .._runtime.step import Unplaced
 from .._status import NotReplicatedError
 from .contents import SCALARS, operand
+from .exits import note_exit
 from .handle import Handle
 from .quick import attempt, caught_up
 
@@ -35,8 +37,8 @@ class _StreamRefused(BufferError, RuntimeError):
 
 
 def _of_host_value(name: str) -> Function:
-    def method(self: Handle, *args: object, **kwargs: object) -> Any:
-        return getattr(read_only(self._on_host(f"{name}()")), name)(*args, **kwargs)
+    def method(self: "Conversions", *args: object, **kwargs: object) -> Any:
+        return getattr(read_only(self._on_host(f"{name}()", warns=False)), name)(*args, **kwargs)
 
     method.__name__, method.__doc__ = name, f"As ``ndarray.{name}``, for a replicated tensor. Waits."
     return method
@@ -91,17 +93,21 @@ class Conversions(Handle, metaclass=_Unlisted):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(read_only(self._on_host("Conversion to a NumPy array")), dtype, copy=copy)
 
-    def _on_host(self, purpose: str) -> Component:
+    def _on_host(self, purpose: str, *, warns: bool = True) -> Component:
+        """It `warns` of a lost gradient, except where the caller plainly asks for a constant, as to log it."""
         device = self._device
+        if open_recorders and self._ref.get().replicated:
+            note_exit(self, purpose, warns=warns)
         found = attempt(device, operand, self)
         if found is None and caught_up(device, (self,)):
             found = attempt(device, operand, self)
         return super()._on_host(purpose) if found is None or type(found) is list else found
 
     def _number(self, purpose: str) -> Any:
-        if type(value := self._ref.loose) in SCALARS and self._device._dispatcher.allows_quick and not open_traces:
+        is_quick = self._device._dispatcher.allows_quick and not (open_traces or open_recorders)
+        if is_quick and type(value := self._ref.loose) in SCALARS:
             return value
-        value = self._on_host(purpose)
+        value = self._on_host(purpose, warns=False)
         return value[()] if isinstance(value, np.ndarray) and not value.ndim else value
 
     def _text(self) -> str | bytes | None:
@@ -157,7 +163,7 @@ class Conversions(Handle, metaclass=_Unlisted):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if self._ref.get().replicated:
-            value = self._on_host("Pickling")
+            value = self._on_host("Pickling", warns=False)
             # From protocol 5 on, NumPy lends its buffer, which would come back read-only or still be the tensor's.
             return (np.asarray(value) if not self._spec().scalar else value[()]).__reduce__()
         raise TypeError(

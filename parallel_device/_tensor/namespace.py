@@ -9,6 +9,7 @@ import numpy as np
 import optree
 from numpy.typing import DTypeLike
 
+from .._ops.call import name_of
 from .._ops.inference import as_shape
 from .._ops.joins import concatenated
 from .._ops.record import functions_of
@@ -16,6 +17,7 @@ from .._ops.views import contiguous
 from .._program.template import PerDevice, leaves_of
 from .._program.types import Function
 from .apply import apply
+from .exits import accounted
 from .functions import astype, call_function, check_placement
 from .handle import DeviceCore, Handle
 from .operands import array_to_place, as_array, concrete, has_tensor, is_left_to_numpy
@@ -155,6 +157,7 @@ OWN: dict[Function, Function] = {
 
 def _bound(device: DeviceCore, function: Function) -> Function:
     dispatches = isinstance(function, _DISPATCHER) and function not in OWN
+    name = name_of(function)
 
     def call(*args: object, **kwargs: object) -> object:
         if dispatches and args and isinstance(args[0], Handle) and not kwargs:
@@ -167,8 +170,8 @@ def _bound(device: DeviceCore, function: Function) -> Function:
             if isinstance(function, _DISPATCHER):  # NumPy itself would not look inside lists.
                 return call_function(device, function, args, kwargs)
             if function in _PER_DEVICE:
-                return apply(device, function, *concrete((args, kwargs)))
-        return _placed(device, function(*args, **kwargs))
+                return accounted(name, lambda: apply(device, function, *concrete((args, kwargs))), (args, kwargs))
+        return accounted(name, lambda: _placed(device, function(*args, **kwargs)))
 
     bound: Any = functools.partial(EXTENDED[function], call) if function in EXTENDED else call
     functools.update_wrapper(bound, function)
@@ -186,7 +189,7 @@ class _IndexTrick:
     def __getitem__(self, key: object) -> Any:
         if self._name in ("r_", "c_") and has_tensor(key):
             return apply(self._device, concatenated, (self._name, key), name=self._name)
-        return _placed(self._device, getattr(np, self._name)[key])
+        return accounted(self._name, lambda: _placed(self._device, getattr(np, self._name)[key]))
 
 
 class Namespace:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..._dispatch import tracing
+from ..._tensor.exits import is_watched
 from ..._tensor.functions import astype
 from ..._tensor.handle import Handle
 
@@ -32,7 +33,7 @@ class _Classifier(abc.ABCMeta):
         if len(args) == 1 and isinstance(tensor := args[0], Handle) and own is not np.ndarray:
             if any(tensor._spec().shapes):  # NumPy converts an array, and returns it if it has the dtype.
                 return astype(tensor, own, copy=False)
-            if tracing.current() is not None:
+            if tracing.current() is not None or (issubclass(own, np.inexact) and is_watched(tensor)):
                 converted: Any = astype(tensor, own)
                 return converted[()]
             return own(tensor._on_host(f"np.{own.__name__}()"))

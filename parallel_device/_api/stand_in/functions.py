@@ -8,11 +8,15 @@ import numpy as np
 from numpy.lib.npyio import NpzFile
 
 from ..._dispatch import tracing
+from ..._dispatch.recording import open_recorders
+from ..._ops.call import name_of
 from ..._ops.joins import concatenated
 from ..._ops.record import functions_of
+from ..._program.template import leaves_of
 from ..._program.types import Args, Function, Kwargs
 from ..._program.units import unit_of, warn_of_unit
 from ..._tensor.apply import apply
+from ..._tensor.exits import accounted, accounting, is_watched
 from ..._tensor.functions import call_function
 from ..._tensor.handle import DeviceCore, Handle
 from ..._tensor.namespace import OWN
@@ -84,7 +88,7 @@ def _making(function: Function) -> Function:
             kwargs = {name: value if name == "like" else to_host(value) for name, value in kwargs.items()}
         return placed([function(*map(to_host, args), **kwargs)])
 
-    return call
+    return accounting(call, name_of(function))
 
 
 def _converting(function: Function) -> Function:
@@ -123,6 +127,10 @@ def _filling(function: Function) -> Function:
         if tracing.open_traces and tracing.current() is not None and not is_plain():
             if (fill := find_tensor([*args, kwargs.get("fill_value")])) is not None:  # It has no value to read yet.
                 return _on_device(fill._device, function, (shape, *args), kwargs)
+        if open_recorders and function is np.full and not is_plain():
+            fills = leaves_of(args[0] if args else kwargs.get("fill_value"))
+            if watched := [fill for fill in fills if isinstance(fill, Handle) and is_watched(fill)]:
+                return _on_device(watched[0]._device, function, (shape, *args), kwargs)
         size = shape if type(shape) is int else math.prod(shape) if _is_shape(shape) else 0
         if size <= MOST_FILLED_HERE or is_plain() or not kwargs.keys() <= {"dtype", "order"}:
             return here(shape, *args, **kwargs)
@@ -228,7 +236,7 @@ def taking_tensors(function: Function) -> Function:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        return on_host(function, args, kwargs)
+        return accounted(name_of(function), lambda: on_host(function, args, kwargs))
 
     return call
 
@@ -243,6 +251,9 @@ class IndexTrick:
         trick = getattr(np, self._name)
         if is_plain():
             return trick[key]
+        return accounted(self._name, lambda: self._made(trick, key))
+
+    def _made(self, trick: Any, key: Any) -> Any:
         items = [_with_host_bounds(item) for item in (key if type(key) is tuple else [key])]
         key = tuple(items) if type(key) is tuple else items[0]
         if (tensor := find_tensor(items)) is None:
@@ -261,4 +272,5 @@ class vectorize(np.vectorize):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_plain():
             return super().__call__(*args, **kwargs)
-        return placed([plainly(on_host, super().__call__, args, kwargs)])
+        call = super().__call__
+        return accounted("vectorize", lambda: placed([plainly(on_host, call, args, kwargs)]))

@@ -4,6 +4,7 @@ A call goes to the handler for the kind in its record. A second table has the fu
 their arguments, or which are made of other ops.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ from .._program.template import per_device, substitute
 from .._program.types import Args, Function, Kwargs, Shape
 from . import masked, quick, views
 from .apply import apply, elementwise
+from .exits import accounted
 from .foreign import deferred_function, on_the_host
 from .handle import DeviceCore, Handle, Tensor
 from .operands import as_array, concrete, target
@@ -61,7 +63,8 @@ def call_function(device: DeviceCore, function: Function, args: Args, kwargs: Kw
     if (result := deferred_function(op, function, args, kwargs)) is not NotImplemented:
         return result
     if op.kind is Kind.HOST:
-        return on_the_host(function, args, kwargs, f"np.{function.__name__}")
+        purpose = f"np.{function.__name__}"
+        return accounted(purpose, functools.partial(on_the_host, function, args, kwargs, purpose))
     check_placement(device, kwargs.get("device"))
     args, kwargs = _tidied(op, function, *first_by_position(function, args, kwargs, op.arrays or 1))
     if by_name(function, args, kwargs).get("out") is not None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .._ops.call import scalar_power
-from .shaping import Derivative, Gradient, Partial, Place, Tensor, by_position, unchanged, xp
+from .shaping import Derivative, Partial, Place, Tensor, by_position, unchanged, xp
 
 _LOG_2, _LOG_10 = math.log(2), math.log(10)
 
@@ -65,7 +65,7 @@ def _turn(g: Tensor, side: Tensor | float, other: Tensor | float) -> Tensor:
 def maskable(partials: tuple[Partial, ...]) -> Derivative:
     plain = by_position(*partials)
 
-    def derivative(at: Place, g: Tensor, r: Tensor, *args: object, where: object = True, **options: object) -> Gradient:
+    def derivative(at: Place, g: Tensor, r: Tensor, *args: object, where: object = True, **options: object) -> object:
         if where is True:
             return plain(at, g, r, *args)
         with np.errstate(all="ignore"):  # The entries that were masked out may be outside the domain.

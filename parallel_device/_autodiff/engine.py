@@ -123,7 +123,9 @@ def backpropagate(
         pullback = pullbacks.pop()
         upstream = [cotangents.pop(value, None) for value in pullback.outputs]
         found |= {value: each for value, each in zip(pullback.outputs, upstream) if each and value in sources}
-        wanted = [any(upstream) and value in reached and kind_of(device, value) in CARRIERS for value in pullback.inputs]
+        wanted = [
+            any(upstream) and value in reached and kind_of(device, value) in CARRIERS for value in pullback.inputs
+        ]
         if any(wanted):
             for value, more in zip(pullback.inputs, pull_back(device, pullback, upstream, wanted)):
                 if more is not None:

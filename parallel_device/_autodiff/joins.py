@@ -1,4 +1,4 @@
-"""Derivatives of joins. Each gives the gradients for all of its parts at once, so the cost is linear in their number."""
+"""Derivatives of joins. Each serves all of its parts at once, so the cost is linear in their number."""
 
 from collections.abc import Callable
 from typing import Any

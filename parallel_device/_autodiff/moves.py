@@ -20,8 +20,9 @@ from . import shaping
 from .shaping import Axis, Derivative, Gradient, Place, Tensor, Unsupported, by_position, reshaped, unchanged, xp
 
 
-def _getitem(g: Tensor, y: Tensor, x: Tensor, key: tuple[object, ...]) -> Tensor:
-    return shaping.scatter(g, x.shapes, key, accumulate=any(isinstance(entry, Tensor) for entry in key))
+def _getitem(g: Tensor, y: Tensor, x: Tensor, key: tuple[object, ...] | PerDevice) -> Tensor:
+    has_arrays = not isinstance(key, PerDevice) and any(isinstance(entry, Tensor) for entry in key)
+    return shaping.scatter(g, x.shapes, key, accumulate=has_arrays)
 
 
 def _order(*args: object, order: str | None = None, **options: object) -> str:

@@ -45,7 +45,7 @@ def _explicit(subscripts: str, operands: Sequence[Tensor]) -> tuple[list[str], s
     return terms, output.replace("...", batch)
 
 
-def _einsum(at: int, g: Tensor, y: Tensor, subscripts: str, *operands: Tensor, **options: object) -> Any:
+def _einsum(at: int, g: Tensor, y: Tensor, subscripts: str, *operands: Tensor, **options: object) -> Tensor:
     terms, output = _explicit(subscripts, operands)
     others = list(operands)
     x, own = others.pop(at - 1), terms.pop(at - 1)
@@ -56,7 +56,8 @@ def _einsum(at: int, g: Tensor, y: Tensor, subscripts: str, *operands: Tensor, *
     if distinct == own:
         return summed_to(grad, x)
     diagonal = einsum_view(x, f"{own}->{distinct}")
-    return rearrangement(einsum_view)(0, spread(summed_to(grad, diagonal), diagonal), None, x, f"{own}->{distinct}")
+    grad = rearrangement(einsum_view)(0, spread(summed_to(grad, diagonal), diagonal), None, x, f"{own}->{distinct}")
+    return grad
 
 
 def _norm(g: Tensor, y: Tensor, x: Tensor, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Tensor:

@@ -24,7 +24,7 @@ Place = int | tuple[int, int]
 """The position of an argument. For an array in a list, that and its number there."""
 Derivative = Callable[..., Any]
 """``derivative(place, upstream, result, *args, **kwargs)`` gives the gradient for the argument at `place`.
-For an array in a list, it may give a list of the gradients for all of them. The engine undoes broadcasting and casts."""
+For an array in a list, it may list the gradients for all of them. The engine undoes broadcasting and casts."""
 Partial = Callable[..., Gradient] | None
 """The derivative for one argument, which therefore takes no place. `None` if there is none."""
 

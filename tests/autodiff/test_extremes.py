@@ -48,7 +48,9 @@ def test_rules_at_their_extremes(dev, function, at, expected):
     assert_allclose(np.asarray(grad), expected)
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((2, 3), (1, 0)), ((3, 3), (1, 0)), ((2, 3, 4), (2, 0, 1)), ((2, 3, 4), (2, 0))])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((2, 3), (1, 0)), ((3, 3), (1, 0)), ((2, 3, 4), (2, 0, 1)), ((2, 3, 4), (2, 0))]
+)
 def test_average_with_reordered_axes(dev, shape, axis):
     weights = np.random.default_rng(0).uniform(1, 2, [shape[each] for each in axis])
     _, grad = pdev.value_and_grad(lambda x: np.average(x, axis, weights))(dev.replicate(np.ones(shape)))

@@ -45,7 +45,7 @@ def _explicit(subscripts: str, operands: Sequence[Tensor]) -> tuple[list[str], s
     return terms, output.replace("...", batch)
 
 
-def _einsum(at: int, g: Tensor, y: Tensor, subscripts: str, *operands: Tensor, **options: object) -> Tensor:
+def _einsum(at: int, g: Tensor, y: Tensor, subscripts: str, *operands: Tensor, **options: object) -> Any:
     terms, output = _explicit(subscripts, operands)
     others = list(operands)
     x, own = others.pop(at - 1), terms.pop(at - 1)
@@ -56,8 +56,7 @@ def _einsum(at: int, g: Tensor, y: Tensor, subscripts: str, *operands: Tensor, *
     if distinct == own:
         return summed_to(grad, x)
     diagonal = einsum_view(x, f"{own}->{distinct}")
-    grad = rearrangement(einsum_view)(0, spread(summed_to(grad, diagonal), diagonal), None, x, f"{own}->{distinct}")
-    return grad
+    return rearrangement(einsum_view)(0, spread(summed_to(grad, diagonal), diagonal), None, x, f"{own}->{distinct}")
 
 
 def _norm(g: Tensor, y: Tensor, x: Tensor, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Tensor:
@@ -107,7 +106,8 @@ def _log_determinant(g: Tensor, a: Tensor) -> Tensor:
 
 
 DERIVATIVES: dict[object, Derivative] = {
-    **dict.fromkeys([np.matmul, np.linalg.matmul], _matmul),
+    np.matmul: _matmul,
+    np.linalg.matmul: _matmul,
     np.einsum: _einsum,
     np.linalg.norm: by_position(_norm),
     np.linalg.vector_norm: by_position(_vector_norm),

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..._dispatch import tracing
 from ..._program.types import Args, Function, Kwargs
+from ..._tensor.exits import accounted
 from ..._tensor.handle import Handle
 from ..._tensor.writes import assign
 from .crossing import is_plain, placed, plainly, to_host
@@ -28,14 +29,18 @@ _NOT_DRAWS = {
 _ALIASES = {"ranf": "random_sample", "sample": "random_sample"}
 
 
+def _from_host_values(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    options = {name: to_host(value) for name, value in kwargs.items()} if kwargs else kwargs
+    return plainly(function, *map(to_host, args), **options)  # NumPy's methods call one another.
+
+
 def draw(function: Function, args: Args, kwargs: Kwargs, first: int) -> Any:
     """Call one of NumPy's drawing functions. Its own arguments start at `first`, after any generator."""
     written = kwargs.get("out")
     if function.__name__ == "shuffle":
         written = args[first] if len(args) > first else kwargs.get("x")
     if not isinstance(written, Handle):
-        options = {name: to_host(value) for name, value in kwargs.items()} if kwargs else kwargs
-        return plainly(function, *map(to_host, args), **options)  # NumPy's methods call one another.
+        return accounted(function.__name__, lambda: _from_host_values(function, args, kwargs))
     buffer = np.array(written)
 
     def convert(arg: object) -> object:

@@ -54,7 +54,7 @@ def run_line(slot: LocalSlot, passage: Passage, number: int, registers: list[Com
                 if register in dying and register not in passage.program.kept:
                     registers[register] = None
             results = slot.apply(line.instruction, operands)
-        slot.synchronize(getattr(results[0], "leaves", results))
+        slot.settle(results)
     except BaseException as error:
         explain(error, passage.facts[number])
         raise

@@ -19,12 +19,11 @@ from .._program.spec import Form, form_of
 from .._program.types import Component
 from .._runtime.batch import Binding
 from .._runtime.exceptions import caught
-from .._runtime.step import Cell, Step
+from .._runtime.step import Cell, Step, Unplaced
 from .._runtime.waiting import wait_for
 from .recipes import Recipe, compute_together, recipe_for
-from .slot import LocalSlot
+from .slot import LocalSlot, Report
 
-Report = Callable[[int, list[Step], float], None]
 Stages = list[tuple[Stage, frozenset[int]]]
 """Each with the registers that nothing reads after it."""
 
@@ -113,6 +112,7 @@ class Run:
         self._is_sound = True
         self._recipe: Recipe | None = None
         self._registers = self._take(binding)
+        self._memory = slot.memory_of(self._registers) if slot.runs_ahead else []
 
     def _take(self, binding: Binding) -> list[Component]:
         """Fetch the inputs. Cells let go of what no later step can read, so reference counts tell what is spent."""
@@ -147,7 +147,7 @@ class Run:
         return registers
 
     def _prepare(self, cells: Collection[Cell]) -> None:
-        """Wait for the inputs that the leader is still making, and compute those that were deferred."""
+        """Wait for the inputs that the leader is still making, compute deferred ones, and send ahead."""
         slot = self._slot
         for cell in cells if slot.index and not self._steps[0].is_led else ():
             if (maker := cell.step) is not None and maker.is_led:
@@ -155,6 +155,15 @@ class Run:
         if deferred := [cell for cell in cells if cell.deferred]:
             # An error comes again when its input is fetched, and is then that of the steps that read it.
             caught(self._catch, compute_together, deferred, slot.index, functools.partial(_evaluate, slot))
+        if slot.runs_ahead:
+            caught(self._catch, self._send_ahead, cells)
+
+    def _send_ahead(self, cells: Collection[Cell]) -> None:
+        """Place the host operands that only this run reads. `fetch` would wait for each, for other readers' sake."""
+        slot = self._slot
+        for cell in cells:
+            if type(part := cell.entries()[slot.index]) is Unplaced and not cell.is_needed_after(self._steps[-1].id):
+                cell.parts[slot.index] = slot.to_device(part.host)
 
     def _stages(self) -> Stages:
         program, slot = self._program, self._slot
@@ -170,7 +179,10 @@ class Run:
         return with_lifetimes(program, range(len(program.lines)))
 
     def run(self, report: Report) -> Callable[[], None]:
-        """Run every line, reporting steps in order as they finish. Returns the last report, not yet made."""
+        """Run every line, reporting steps in order as they finish. Returns the last report, not yet made.
+
+        A slot that runs ahead reports them all together, since each report takes an event.
+        """
         steps, finished, reported, began = self._steps, set[int](), 0, time.perf_counter()
         stages = self._stages()[::-1]
         while True:
@@ -190,6 +202,10 @@ class Run:
             else:
                 self._explain(stage.lines[-1], stage.reason)
             self._deliver(lines_of(stage), dying)
+            if self._slot.runs_ahead:
+                if stages:
+                    continue
+                return functools.partial(self._slot.report_later, report, steps, began, self._memory)
             if not stages:
                 return functools.partial(report, self._slot.index, steps[reported:], began)
             finished.update(lines_of(stage))
@@ -286,7 +302,7 @@ class Run:
             results = slot.apply(line.instruction, operands)
             if len(results) != len(line.results):
                 raise ValueError(f"{step.name} gave {len(results)} results where {len(line.results)} were expected.")
-        slot.synchronize(getattr(results[0], "leaves", results))
+        slot.settle(results)
         if step.outlines is not None:
             step.outlines[slot.index] = outline_of(results)
         for register, result in zip(line.results, results):

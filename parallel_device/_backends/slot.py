@@ -16,6 +16,9 @@ from .._program.template import fill
 from .._program.types import Args, Array, Component, DType, Function, Kwargs, Shape
 from .._runtime.device import Device
 from .._runtime.slot import Routine, Slot
+from .._runtime.step import Step
+
+Report = Callable[[int, list[Step], float], None]
 
 
 class LocalSlot(Slot):
@@ -23,6 +26,8 @@ class LocalSlot(Slot):
     fuses = False
     """It can `launch` kernels, and the user allows that."""
     fuses_only_maps = True
+    runs_ahead = False
+    """Its calls join a stream that keeps their order, so its worker waits only where data leaves that stream."""
     size = 0
     """The elements in the largest array of the line being run."""
     lead: "LocalSlot | None" = None
@@ -36,6 +41,19 @@ class LocalSlot(Slot):
     def selected(self) -> contextlib.AbstractContextManager[object]:
         """A context in which a thread other than the worker may take views of its arrays."""
         return contextlib.nullcontext()
+
+    def settle(self, results: Sequence[Component]) -> None:
+        """After an op: return once the next one may use its results."""
+        if not self.runs_ahead:
+            self.synchronize(getattr(results[0], "leaves", results))
+
+    def memory_of(self, inputs: Sequence[Component]) -> list[object]:
+        """If it `runs_ahead`: what keeps their memory alive, and yet lets a write reuse it."""
+        raise NotImplementedError
+
+    def report_later(self, report: Report, steps: list[Step], began: float, memory: list[object]) -> None:
+        """If it `runs_ahead`: once its stream has come this far, let go of `memory` and report. It does not wait."""
+        raise NotImplementedError
 
     def allocate(self, shape: Shape, dtype: DType) -> Array:
         return self.engine.allocate(shape, dtype)

@@ -1,8 +1,11 @@
 """CUDA devices, through CuPy.
 
-Each slot has a stream of its own, which is current on its worker thread. A step counts as finished only
-when an event recorded after it has fired. So a finished array can be read on any stream, and is not
-returned to its stream's memory pool while another stream is still reading it.
+Each slot has a stream of its own, which is current on its worker thread. The worker waits for it only where data
+leaves it. A step is reported, by the slot's watcher, when an event behind its batch has fired, so a finished array
+can be read on any stream.
+
+CuPy hands freed memory out again on the stream that allocated it. That is safe for a batch's temporaries, but an
+input may come from another stream, so its memory is held until the event.
 """
 
 import contextlib
@@ -16,7 +19,9 @@ from ..._compiler.kernel import Kernel, Section
 from ..._program.program import follow
 from ..._program.types import Args, Component, Function, Kwargs
 from ..._runtime.device import Device
-from ..slot import LocalSlot
+from ..._runtime.step import Step
+from ..slot import LocalSlot, Report
+from ..watcher import Enqueued, Watcher
 from .calls import call_on_cupy
 from .source import KernelSource, source_of
 
@@ -42,6 +47,8 @@ def _compiled(kernel: Kernel) -> tuple[KernelSource, Any] | None:
 
 class CudaSlot(LocalSlot):
     fuses = True
+    runs_ahead = True
+    _watcher: Watcher
 
     def __init__(self, number: int) -> None:
         self.name = f"cuda:{number}"
@@ -56,8 +63,6 @@ class CudaSlot(LocalSlot):
         self._number = number
         with self.selected():
             self._stream = cupy.cuda.Stream(non_blocking=True)
-            # A blocking event lets the waiting thread sleep, not spin.
-            self._finished = cupy.cuda.Event(block=True, disable_timing=True)
 
     def selected(self) -> Any:
         """The current device is per thread. A CuPy Device object is not safe to share, so each use makes one."""
@@ -65,15 +70,32 @@ class CudaSlot(LocalSlot):
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
-        with self.selected(), self._stream:
+        self._watcher = Watcher(self)
+        with self.selected(), self._stream, self._watcher.running():
             yield
+        del self._watcher  # It refers to the slot.
+
+    def _record(self) -> Any:
+        """An event behind all that is on the stream. A blocking one lets the waiting thread sleep, not spin."""
+        event = self._cupy.cuda.Event(block=True, disable_timing=True)
+        event.record(self._stream)
+        return event
 
     def synchronize(self, arrays: Sequence[Component]) -> None:
-        self._finished.record(self._stream)
-        self._finished.synchronize()
+        self._record().synchronize()
+
+    def memory_of(self, inputs: Sequence[Component]) -> list[object]:
+        return [each.data for each in inputs if isinstance(each, self._cupy.ndarray)]
+
+    def report_later(self, report: Report, steps: list[Step], began: float, memory: list[object]) -> None:
+        try:
+            wait = self._record().synchronize
+        except Exception:  # After a fault every call fails, so the watcher meets the error too, and reports it.
+            wait = self._stream.synchronize
+        self._watcher.inbox.put(Enqueued(wait, memory, report, steps, began))
 
     def to_device(self, array: Component) -> Any:
-        return self._cupy.asarray(array, blocking=True)
+        return self._cupy.asarray(array)  # CuPy copies it to pinned memory, which it keeps until that has been sent.
 
     def to_host(self, array: Component) -> Any:
         with self.selected():
@@ -82,7 +104,6 @@ class CudaSlot(LocalSlot):
     def from_peer(self, array: Component, peer: Device) -> Any:
         if not isinstance(peer, CudaSlot):
             return super().from_peer(array, peer)
-        self._stream.wait_event(peer._finished)
         if peer._number == self._number:
             return array.copy()
         if not array.flags.c_contiguous:

@@ -293,6 +293,7 @@ class ParallelDevice(DeviceCore):
                 "ops_failed": dispatcher.monitor.ops_failed,
                 "ops_in_flight": len(dispatcher.in_flight),
                 "ops_fused": dispatcher.monitor.ops_fused,
+                "ops_on_host": dispatcher.monitor.ops_on_host,
                 **dispatcher.backend.counters(),
                 "busy_seconds": [own + dispatcher.monitor.shared_seconds for own in dispatcher.monitor.busy_seconds],
                 "queue_depth": [

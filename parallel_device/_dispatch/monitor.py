@@ -16,6 +16,8 @@ class Span(NamedTuple):
     steps: list[tuple[int, str, Site]]
     reason: str
     """Why its kernel ended where it did, if it has one."""
+    on_host: bool
+    """NumPy made some of its calls on the host, because the device could not."""
 
 
 class Trace:
@@ -32,7 +34,7 @@ class Trace:
             {"ph": "M", "name": "thread_name", "pid": 1, "tid": index + 1, "args": {"name": name}}
             for index, name in enumerate(names)
         ]
-        for device, began, ended, steps, reason in self.spans:
+        for device, began, ended, steps, reason, on_host in self.spans:
             ids, ops, sites = zip(*steps)
             details: dict[str, object] = {
                 "step_ids": ids,
@@ -40,6 +42,8 @@ class Trace:
             }
             if reason:
                 details["reason"] = reason
+            if on_host:
+                details["on_host"] = True
             name = ops[0] if len(ops) == 1 else f"fused({', '.join(ops)})"
             timing = {"ts": max(began - self.origin, 0) * 1e6, "dur": (ended - began) * 1e6}
             events.append({"ph": "X", "name": name, "pid": 1, "tid": device + 1, **timing, "args": details})
@@ -50,6 +54,7 @@ class Monitor:
     def __init__(self, count: int) -> None:
         self.ops_failed = 0
         self.ops_fused = 0
+        self.ops_on_host = 0
         self.busy_seconds = [0.0] * count
         self.shared_seconds = 0.0
         """Spent on steps that all the devices worked on together."""
@@ -64,4 +69,5 @@ class Monitor:
             if described := [(step.id, step.name, step.site) for step in steps if step.id > trace.after]:
                 indices = range(len(self.busy_seconds)) if is_shared else [index]
                 reason = "; ".join([step.endings[index] for step in steps if step.endings and index in step.endings])
-                trace.spans += [Span(each, began, ended, described, reason) for each in indices]
+                on_host = any(index in (step.host_calls or ()) for step in steps)
+                trace.spans += [Span(each, began, ended, described, reason, on_host) for each in indices]

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import io
+import os
 import pickle
 import warnings
 
@@ -17,6 +18,9 @@ import parallel_device as pdev
 
 for _module in table.FUNCTIONS:  # NumPy lists only the functions of the modules that have been imported.
     importlib.import_module(_module)
+
+GPU = os.environ.get("NUMPY_COVERAGE_DEVICE")
+"""A device such as ``cuda:0`` to try the table on. Its rounding and its layouts may differ from NumPy's."""
 
 LAST_TABULATED = (2, 4)
 IS_NEWER = tuple(map(int, np.__version__.split(".")[:2])) > LAST_TABULATED
@@ -87,7 +91,7 @@ ROUNDED = {"matmul", "dot", "vdot", "inner", "tensordot", "einsum", "multi_dot",
 
 @pytest.fixture(scope="module")
 def dev():
-    with pdev.ParallelDevice(2) as device:
+    with pdev.ParallelDevice([GPU] * 2 if GPU else 2) as device:
         yield device
 
 
@@ -124,6 +128,14 @@ def same_strides(first, second, shape):
     return 0 in shape or all(one == other or length == 1 for one, other, length in zip(first, second, shape))
 
 
+def assert_close(actual, wanted):
+    if wanted.dtype.kind in "fc":
+        tolerance = float(np.finfo(wanted.dtype).eps) ** 0.6
+        np.testing.assert_allclose(actual, wanted, rtol=tolerance, atol=tolerance, strict=True)
+    else:
+        np.testing.assert_array_equal(actual, wanted, strict=True)
+
+
 def assert_same(dev, result, expected, may_round=False):
     """`expected` has NumPy's result for each device."""
     if isinstance(result, tuple | list):
@@ -137,6 +149,9 @@ def assert_same(dev, result, expected, may_round=False):
         return
     foretold = result._ref.get().spec
     for index, (component, wanted) in enumerate(zip(dev.unpack(result), expected)):
+        if GPU:
+            assert_close(component if isinstance(component, np.ndarray) else component.get(), np.asarray(wanted))
+            continue
         if may_round and component.dtype.kind in "fc":
             np.testing.assert_allclose(component, np.asarray(wanted), rtol=1e-12, atol=1e-14, strict=True)
         else:

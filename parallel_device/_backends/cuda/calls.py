@@ -5,13 +5,21 @@ from typing import Any
 import numpy as np
 
 from ..._ops.call import set_flat
-from ..._ops.record import Kind, op_of
+from ..._ops.record import Kind, functions_of, op_of
+from .bounds import is_out_of_range
 
 _ARRAYS_ONLY = {np.where: 1, np.dot: 2}
 """How many of its first arguments CuPy wants as arrays, even if they are scalars."""
+_UNDISPATCHED = frozenset(functions_of("zeros ones empty full eye identity ascontiguousarray asfortranarray"))
+"""NumPy would not hand these over, but make the array on the host."""
 
 
 def call_on_cupy(cupy: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Raises if CuPy cannot give NumPy's result."""
+    if is_out_of_range(function, args, kwargs):
+        raise IndexError("An index is out of range.")
+    if function in _UNDISPATCHED:
+        return getattr(cupy, function.__name__)(*args, **kwargs)
     owner = getattr(function, "__self__", None)
     if isinstance(owner, np.ufunc) and function.__name__ == "at":  # The protocol refuses a tuple as an index.
         return getattr(cupy, owner.__name__).at(*args)

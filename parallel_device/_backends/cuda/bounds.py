@@ -1,0 +1,101 @@
+"""Finding indices that are out of range. CuPy wraps them around, where NumPy raises IndexError.
+
+Reading the extremes of an index array on the GPU waits for the stream.
+"""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ..._ops.call import set_flat
+from ..._program.types import Component, Function, Kwargs
+
+Indices = Iterator[tuple[Any, int]]
+"""Indices, each with the length of the axis that it selects from."""
+
+
+def _as_index(entry: Any) -> Any:
+    return np.asarray(entry) if isinstance(entry, list | tuple | range | int) else entry
+
+
+def _axes_taken(entry: Any) -> int:
+    if entry is None or entry is Ellipsis:
+        return 0
+    return 1 if isinstance(entry, slice) or entry.dtype.kind != "b" else int(entry.ndim)
+
+
+def _subscript(a: Component, key: Any, *values: object) -> Indices:
+    entries, axis = list(map(_as_index, key if isinstance(key, tuple) else [key])), 0
+    for entry in entries:
+        if entry is Ellipsis:
+            axis += a.ndim - sum(map(_axes_taken, entries))
+        elif hasattr(entry, "dtype") and entry.dtype.kind != "b":
+            yield entry, a.shape[axis]
+        axis += _axes_taken(entry)
+
+
+def _length(array: Component, axis: int | None) -> int:
+    return int(array.size if axis is None else array.shape[axis])
+
+
+def _take(a: Component, indices: Any, axis: int | None = None, out: object = None, mode: str = "raise") -> Indices:
+    if mode == "raise":
+        yield indices, _length(a, axis)
+
+
+def _put(a: Component, ind: Any, v: object, mode: str = "raise") -> Indices:
+    return _take(a, ind, mode=mode)
+
+
+def _take_along(arr: Component, indices: Any, axis: int | None = -1) -> Indices:
+    return _take(arr, indices, axis)
+
+
+def _put_along(arr: Component, indices: Any, values: object, axis: int | None) -> Indices:
+    return _take(arr, indices, axis)
+
+
+def _delete(arr: Component, obj: Any, axis: int | None = None) -> Indices:
+    return _take(arr, obj, axis)
+
+
+def _compress(condition: Any, a: Component, axis: int | None = None, out: object = None) -> Indices:
+    if len(condition) > _length(a, axis):
+        yield _as_index(condition).nonzero()[0], _length(a, axis)
+
+
+def _extract(condition: Any, arr: Component) -> Indices:
+    return _compress(_as_index(condition).ravel(), arr)
+
+
+_INDICES: dict[Function, Callable[..., Indices]] = {
+    operator.getitem: _subscript,
+    operator.setitem: _subscript,
+    set_flat: _put,
+    np.take: _take,
+    np.put: _put,
+    np.take_along_axis: _take_along,
+    np.put_along_axis: _put_along,
+    np.delete: _delete,
+    np.compress: _compress,
+    np.extract: _extract,
+}
+
+
+def _is_outside(indices: Any, least: int, length: int) -> bool:
+    indices = _as_index(indices)
+    if isinstance(indices, slice) or indices.dtype.kind == "b" or not indices.size:
+        return False
+    return int(indices.max()) >= length or int(indices.min()) < least
+
+
+def is_out_of_range(function: Function, args: Any, kwargs: Kwargs) -> bool:
+    """Whether a call has an index that NumPy would refuse."""
+    method = function.__name__ if isinstance(getattr(function, "__self__", None), np.ufunc) else None
+    if method == "reduceat":
+        return _is_outside(args[1], 0, args[0].shape[args[2] if len(args) > 2 else kwargs.get("axis", 0)])
+    if (find := _subscript if method == "at" else _INDICES.get(function)) is None:
+        return False
+    return any(_is_outside(indices, -length, length) for indices, length in find(*args, **kwargs))

@@ -365,6 +365,8 @@ class Dispatcher:
     def _retire(self, step: Step) -> None:
         failure = self._conclude(step) if step.outlines or step.is_doomed() else None
         self.monitor.ops_fused += step.fused
+        if step.host_calls:
+            self.monitor.ops_on_host += max(step.host_calls.values())
         for cell in step.outputs:
             if cell.deferred:
                 del cell.parts

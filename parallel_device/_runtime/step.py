@@ -136,6 +136,8 @@ class Step:
     """On the last step of a window: why that was sent."""
     endings: dict[int, str] | None = None
     """On the last step of a kernel: why that ended there, by slot."""
+    host_calls: dict[int, int] | None = None
+    """How many of its calls NumPy made on the host because the device could not, by slot."""
     aborted = False
     cancelled_by_user = False
     done = False

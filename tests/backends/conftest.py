@@ -2,6 +2,7 @@
 
 import contextlib
 
+import fake_cupy
 import pytest
 from cluster import cluster_client
 from strict_backend import StrictDevice
@@ -10,7 +11,7 @@ from support import PATIENCE
 import parallel_device as pdev
 import parallel_device.dask
 
-BACKENDS = ["cpu", "nested", "cpu+nested", "strict", "cpu+strict", "dask", "cuda+cuda", "cpu+cuda"]
+BACKENDS = ["cpu", "nested", "cpu+nested", "strict", "cpu+strict", "dask", "cuda+cuda", "cpu+cuda", "fake+fake+fake", "cpu+fake"]
 
 
 def require_gpu():
@@ -26,6 +27,9 @@ def backend(request):
         def slot(kind, number):
             if kind == "nested":
                 return stack.enter_context(pdev.ParallelDevice(2))
+            if kind == "fake":
+                stack.enter_context(fake_cupy.installed())
+                return f"cuda:{number % fake_cupy.GPUS}"
             if kind == "cuda":
                 require_gpu()
             return StrictDevice(number) if kind == "strict" else f"{kind}:0"
@@ -35,7 +39,7 @@ def backend(request):
         else:
             kinds = request.param.split("+") if "+" in request.param else [request.param] * 3
             slots = [slot(kind, number) for number, kind in enumerate(kinds)]
-        yield stack.enter_context(pdev.ParallelDevice(slots))
+        yield stack.enter_context(pdev.ParallelDevice(slots, fusion="off" if "fake" in request.param else "auto"))
 
 
 @pytest.fixture

@@ -111,8 +111,11 @@ class Run:
         self._catch = catch
         self._is_sound = True
         self._recipe: Recipe | None = None
+        self._memory: list[object] = []
+        """What must outlive the calls that the slot has made, if it runs ahead."""
         self._registers = self._take(binding)
-        self._memory = slot.memory_of(self._registers) if slot.runs_ahead else []
+        if slot.runs_ahead:
+            self._memory += slot.memory_of(self._registers)
 
     def _take(self, binding: Binding) -> list[Component]:
         """Fetch the inputs. Cells let go of what no later step can read, so reference counts tell what is spent."""
@@ -163,7 +166,8 @@ class Run:
         slot = self._slot
         for cell in cells:
             if type(part := cell.entries()[slot.index]) is Unplaced and not cell.is_needed_after(self._steps[-1].id):
-                cell.parts[slot.index] = slot.to_device(part.host)
+                self._memory.append(part.host)
+                cell.parts[slot.index] = slot.send(part.host)
 
     def _stages(self) -> Stages:
         program, slot = self._program, self._slot

@@ -47,6 +47,10 @@ class LocalSlot(Slot):
         if not self.runs_ahead:
             self.synchronize(getattr(results[0], "leaves", results))
 
+    def send(self, array: Array) -> Component:
+        """If it `runs_ahead`: `to_device` with no wait. The caller keeps `array` until the stream has read it."""
+        raise NotImplementedError
+
     def memory_of(self, inputs: Sequence[Component]) -> list[object]:
         """If it `runs_ahead`: what keeps their memory alive, and yet lets a write reuse it."""
         raise NotImplementedError

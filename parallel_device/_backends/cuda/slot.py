@@ -95,7 +95,10 @@ class CudaSlot(LocalSlot):
         self._watcher.inbox.put(Enqueued(wait, memory, report, steps, began))
 
     def to_device(self, array: Component) -> Any:
-        return self._cupy.asarray(array)  # CuPy copies it to pinned memory, which it keeps until that has been sent.
+        return self._cupy.asarray(array, blocking=True)
+
+    def send(self, array: Component) -> Any:
+        return self._cupy.asarray(array)
 
     def to_host(self, array: Component) -> Any:
         with self.selected():

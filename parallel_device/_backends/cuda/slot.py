@@ -16,13 +16,14 @@ from typing import Any
 import numpy as np
 
 from ..._compiler.kernel import Kernel, Section
-from ..._program.program import follow
+from ..._program.program import Instruction, follow
 from ..._program.types import Args, Component, Function, Kwargs
 from ..._runtime.device import Device
 from ..._runtime.step import Step
 from ..slot import LocalSlot, Report
 from ..watcher import Enqueued, Watcher
 from .calls import call_on_cupy
+from .host import apply_or_fall_back, stays_on_host
 from .source import KernelSource, source_of
 
 
@@ -98,14 +99,18 @@ class CudaSlot(LocalSlot):
         return self._cupy.asarray(array, blocking=True)
 
     def send(self, array: Component) -> Any:
+        if stays_on_host(array.dtype):
+            return np.array(array)
         return self._cupy.asarray(array)
 
     def to_host(self, array: Component) -> Any:
+        if isinstance(array, np.ndarray | np.generic):
+            return array
         with self.selected():
             return array.get(order="A")
 
     def from_peer(self, array: Component, peer: Device) -> Any:
-        if not isinstance(peer, CudaSlot):
+        if not isinstance(peer, CudaSlot) or isinstance(array, np.ndarray | np.generic):
             return super().from_peer(array, peer)
         if peer._number == self._number:
             return array.copy()
@@ -129,6 +134,9 @@ class CudaSlot(LocalSlot):
     def writable(self, registers: list[Component], base: int, is_spent: bool) -> Component:
         return registers[base] if is_spent and self.engine.is_exclusive(registers, base) else registers[base].copy("K")
 
+    def apply(self, instruction: Instruction, operands: list[Component]) -> Sequence[Component]:
+        return apply_or_fall_back(self, self._cupy, instruction, operands)
+
     def call(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         return call_on_cupy(self._cupy, function, args, kwargs)
 
@@ -140,6 +148,7 @@ class CudaSlot(LocalSlot):
             isinstance(kernel, Section)
             or len(kernel.nodes) == 1
             or not kernel.outputs
+            or any(isinstance(registers[register], np.ndarray) for register in kernel.reads)
             or (found := _compiled(kernel)) is None
         ):
             return False

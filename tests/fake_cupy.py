@@ -129,6 +129,9 @@ class MemoryPointer:
 
     ptr = property(lambda self: self.mem.buffer.ctypes.data + self.offset)
 
+    def __add__(self, offset):
+        return MemoryPointer(self.mem, self.offset + offset)
+
     def copy_from_device_async(self, source, size, stream=None):
         here, there = slice(self.offset, self.offset + size), slice(source.offset, source.offset + size)
         self.mem.preview[here] = source.mem.preview[there]
@@ -141,9 +144,8 @@ def _method(name):
 
 
 class ndarray(NDArrayOperatorsMixin):
-    def __init__(self, data, like, base=None):
-        self.data, self.base = data, base
-        self.shape, self.dtype, self.strides = like.shape, like.dtype, like.strides
+    def __init__(self, shape, dtype, memptr, strides, *, base=None):
+        self.shape, self.dtype, self.data, self.strides, self.base = shape, dtype, memptr, strides, base
 
     def _over(self, buffer):
         return np.ndarray(self.shape, self.dtype, buffer, self.data.offset, self.strides)
@@ -202,7 +204,7 @@ for _name in "all any astype copy fill flatten max mean min ravel reshape squeez
 
 def _allocate(like):
     like = np.empty_like(like)
-    return ndarray(MemoryPointer(Memory(like.nbytes), 0), like)
+    return ndarray(like.shape, like.dtype, MemoryPointer(Memory(like.nbytes), 0), like.strides)
 
 
 def _view_among(arrays, result):
@@ -210,7 +212,8 @@ def _view_among(arrays, result):
         memory = array.data.mem
         if result.size and np.may_share_memory(result, memory.preview):
             pointer = MemoryPointer(memory, result.ctypes.data - byte_bounds(memory.preview)[0])
-            return ndarray(pointer, result, array if array.base is None else array.base)
+            base = array if array.base is None else array.base
+            return ndarray(result.shape, result.dtype, pointer, result.strides, base=base)
     return None
 
 

@@ -7,6 +7,7 @@ Both index one list, which holds the results followed by the inputs in reverse.
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from .template import fill, frozen
@@ -34,11 +35,19 @@ class View:
 
 Path = tuple[View, ...]
 
+other_ways_to_view: dict[type, Function] = {}
+"""For classes of array that lack some views: what gives one, from the array and a function that takes it in NumPy."""
+
 
 def follow(array: Component, path: Path, index: int) -> Component:
     """One device's component, seen through some views."""
     for view in path:
-        array = view(array, index)
+        try:
+            array = view(array, index)
+        except (TypeError, AttributeError, NotImplementedError):
+            if (other_way := other_ways_to_view.get(type(array))) is None:
+                raise
+            array = other_way(array, partial(view, index=index))
     return array
 
 

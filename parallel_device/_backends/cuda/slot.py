@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..._compiler.kernel import Kernel, Section
-from ..._program.program import Instruction, follow
+from ..._program.program import Instruction, follow, other_ways_to_view
 from ..._program.types import Args, Component, Function, Kwargs
 from ..._runtime.device import Device
 from ..._runtime.step import Step
@@ -25,6 +25,7 @@ from ..watcher import Enqueued, Watcher
 from .calls import call_on_cupy
 from .host import apply_or_fall_back, stays_on_host
 from .source import KernelSource, source_of
+from .views import view_as_numpy_would
 
 
 def _import_cupy() -> Any:
@@ -62,6 +63,7 @@ class CudaSlot(LocalSlot):
             found = f"only {count}, numbered from 0" if count else f"none{reason}"
             raise ValueError(f"There is no GPU for {self.name}: CuPy is installed, and finds {found}.")
         self._number = number
+        other_ways_to_view[cupy.ndarray] = view_as_numpy_would
         with self.selected():
             self._stream = cupy.cuda.Stream(non_blocking=True)
 

@@ -44,7 +44,7 @@ def follow(array: Component, path: Path, index: int) -> Component:
     for view in path:
         try:
             array = view(array, index)
-        except (TypeError, AttributeError, NotImplementedError):
+        except (TypeError, ValueError, AttributeError, NotImplementedError):
             if (other_way := other_ways_to_view.get(type(array))) is None:
                 raise
             array = other_way(array, partial(view, index=index))

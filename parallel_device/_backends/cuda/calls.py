@@ -42,7 +42,7 @@ def call_on_cupy(cupy: Any, function: Any, args: tuple[Any, ...], kwargs: dict[s
 
 
 def _masked_or_multiple(cupy: Any, ufunc: np.ufunc, args: Any, *, out: Any, where: Any = None, **options: Any) -> Any:
-    results = ufunc(*args, **options)
+    results, mask = ufunc(*args, **options), {} if where is None else {"where": cupy.asarray(where)}
     for target, result in zip(out, results) if ufunc.nout > 1 else [(out, results)]:
-        cupy.copyto(target, result, options.get("casting", "same_kind"), None if where is None else cupy.asarray(where))
+        cupy.copyto(target, result, options.get("casting", "same_kind"), **mask)
     return out

@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from ..._ops.call import Cast
+from ..._ops.call import Cast, identity
 from ..._program.program import Instruction
 from ..._program.template import leaves_of
-from ..._program.types import Component, DType
+from ..._program.types import Array, Component, DType
 from ..._runtime.slot import Routine
 from ..slot import LocalSlot
+from .views import view_as_numpy_would
 
 
 def stays_on_host(dtype: DType) -> bool:
@@ -43,7 +44,7 @@ def apply_or_fall_back(
 
     CuPy refuses with errors of many classes, before it writes. If the call itself is wrong, NumPy raises its own.
     """
-    if isinstance(instruction.function, Routine):
+    if isinstance(instruction.function, Routine) or instruction.function is identity:
         return LocalSlot.apply(slot, instruction, operands)
     if not _needs_host(instruction, operands):
         try:
@@ -58,6 +59,10 @@ def apply_or_fall_back(
     return results
 
 
+def _as_bytes(array: Array) -> Array:
+    return array[..., None].view(np.uint8)
+
+
 def _on_host(slot: LocalSlot, cupy: Any, instruction: Instruction, operands: list[Component]) -> Sequence[Component]:
     # `get` copies on the slot's stream, after the work that made the array, and waits.
     hosts = [each.get(order="A") if isinstance(each, cupy.ndarray) else each for each in operands]
@@ -68,5 +73,5 @@ def _on_host(slot: LocalSlot, cupy: Any, instruction: Instruction, operands: lis
         for position in instruction.targets:
             if (host := hosts[position]) is not (target := operands[position]):
                 if stays_on_host(host.dtype):  # Numbers on the GPU, viewed as dates or the like.
-                    host, target = host[..., None].view(np.uint8), target[..., None].view(np.uint8)
+                    host, target = _as_bytes(host), view_as_numpy_would(target, _as_bytes)
                 target[...] = cupy.asarray(host, blocking=True)

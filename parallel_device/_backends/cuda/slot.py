@@ -98,12 +98,10 @@ class CudaSlot(LocalSlot):
         self._watcher.inbox.put(Enqueued(wait, memory, report, steps, began))
 
     def to_device(self, array: Component) -> Any:
-        return self._cupy.asarray(array, blocking=True)
+        return np.array(array) if stays_on_host(array.dtype) else self._cupy.asarray(array, blocking=True)
 
     def send(self, array: Component) -> Any:
-        if stays_on_host(array.dtype):
-            return np.array(array)
-        return self._cupy.asarray(array)
+        return np.array(array) if stays_on_host(array.dtype) else self._cupy.asarray(array)
 
     def to_host(self, array: Component) -> Any:
         if isinstance(array, np.ndarray | np.generic):

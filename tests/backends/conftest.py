@@ -11,7 +11,18 @@ from support import PATIENCE
 import parallel_device as pdev
 import parallel_device.dask
 
-BACKENDS = ["cpu", "nested", "cpu+nested", "strict", "cpu+strict", "dask", "cuda+cuda", "cpu+cuda", "fake+fake+fake", "cpu+fake"]
+BACKENDS = [
+    "cpu",
+    "nested",
+    "cpu+nested",
+    "strict",
+    "cpu+strict",
+    "dask",
+    "cuda+cuda",
+    "cpu+cuda",
+    "fake+fake+fake",
+    "cpu+fake",
+]
 
 
 def require_gpu():

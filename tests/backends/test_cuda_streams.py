@@ -142,12 +142,21 @@ def test_an_input_from_another_stream_lives_until_the_event_and_no_longer(dev):
     assert memory() is None
 
 
-def test_placing_does_not_wait(dev):
+def test_placing_on_an_idle_device_does_not_wait(dev):
     with held_up(dev):
         tensors = dev.shard(DATA), dev.replicate(DATA), dev.pack([DATA])
         catch_up(dev)
     for tensor in tensors:
         assert_array_equal(dev.unpack(tensor + 1)[0].get(), DATA + 1)
+
+
+def test_a_host_array_that_others_can_read_is_finished_before_they_see_it(dev):
+    with occupied(dev):
+        x = dev.shard(DATA)
+        y = x + 1
+    assert_array_equal(dev.gather(y), DATA + 1)
+    assert waits_of_worker(dev) > 0
+    assert_array_equal(dev.gather(x), DATA)
 
 
 def test_a_function_gets_finished_arrays_and_puts_finished_ones(dev):
@@ -160,12 +169,12 @@ def test_a_function_gets_finished_arrays_and_puts_finished_ones(dev):
         assert release.wait(PATIENCE)
 
     release = threading.Event()
-    pending = dev.start(function, placed(dev) + 1)
+    dev.start(function, placed(dev) + 1)
     try:
         assert_array_equal(dev.gather(queue.get(PATIENCE)), (DATA + 1) * 2)
     finally:
         release.set()
-    pending.result(PATIENCE)
+    dev.wait(PATIENCE)
 
 
 @pytest.mark.parametrize("numbers", [(0, 0), (0, 1)])

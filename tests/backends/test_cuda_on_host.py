@@ -19,7 +19,10 @@ def limited_cupy(monkeypatch):
     launch = fake_cupy.launch
 
     def limited(function, *args, **kwargs):
-        if getattr(getattr(function, "__self__", None), "__name__", function.__name__) in LACKING or "initial" in kwargs:
+        if (
+            getattr(getattr(function, "__self__", None), "__name__", function.__name__) in LACKING
+            or "initial" in kwargs
+        ):
             raise TypeError("CuPy lacks this.")
         result = launch(function, *args, **kwargs)
         if getattr(result, "dtype", np.dtype(float)).char in "MmSUVgG":
@@ -174,7 +177,7 @@ def script(np):
     with pytest.raises(IndexError):
         x[np.argsort(grid) + 198]
     stamps = np.arange("2024-01", "2024-03", dtype="M8[M]")
-    facts = np.isscalar(total), isinstance(total, np.floating), f"{total:.3f}", repr(total), repr(grid[0])
+    facts = np.isscalar(total), isinstance(total, np.floating), f"{total:.3f}", str(total), str(grid[0])
     return *facts, str(grid), np.r_[grid, 1].tolist(), str(stamps + 1), np.allclose(x, x), np.unique(x > 1).tolist()
 
 

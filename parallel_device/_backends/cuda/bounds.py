@@ -63,7 +63,7 @@ def _delete(arr: Component, obj: Any, axis: int | None = None) -> Indices:
 
 def _compress(condition: Any, a: Component, axis: int | None = None, out: object = None) -> Indices:
     if len(condition) > _length(a, axis):
-        yield _as_index(condition).nonzero()[0], _length(a, axis)
+        yield np.flatnonzero(condition), _length(a, axis)
 
 
 def _extract(condition: Any, arr: Component) -> Indices:

@@ -18,10 +18,12 @@ from thresholds import forced, open_team
 
 import parallel_device as pdev
 
-OPS = int(os.environ.get("SOAK_OPS", 10_000))
+OPS = int(os.environ.get("SOAK_OPS", 50_000))
 SEED = int(os.environ.get("SOAK_SEED", 0))
-OPS_PER_ROUND = min(OPS // 8, 40_000)
+OPS_PER_ROUND = min(OPS // 40, 40_000)
 THREADS, TASKS = 4, 3
+ALONE = 4
+"""After each round, one thread does this many times as many ops by itself."""
 SMALL, LARGE = 6, 40_000
 SETTINGS = [
     {"devices": 2},
@@ -271,6 +273,16 @@ def play(number, lasting, whole_sizes=(SMALL, LARGE, 4 * LARGE)):
     return shared.ops()
 
 
+def play_alone(number, dev):
+    """Only a thread that has the devices to itself finds them idle, and so takes the quickest paths."""
+    shared = Round(number, dev, (SMALL, LARGE, 4 * LARGE))
+    user = User(shared, "alone")
+    while shared.ops() < ALONE * OPS_PER_ROUND:
+        user.random.choice([user.chain, user.write, user.whole, user.traced, user.loop, user.burst, user.renew])()
+    user.check()
+    return shared.ops()
+
+
 def footprint():
     """Live objects that belong to ops, all live objects, and resident bytes where the system tells."""
     gc.collect()
@@ -288,12 +300,13 @@ def test_everything_at_once(dev):
     (dev.numpy.ones(2**20) + 1).wait()  # The team starts on first use.
     threads, interval = set(threading.enumerate()), sys.getswitchinterval()
     ops, number, warm = 0, 0, None
-    sys.setswitchinterval(1e-5)
     try:
         while ops < OPS or number <= len(SETTINGS):
-            ops += play(number, dev)
+            # Switching threads this often finds more races, but is slow, so a soak does it in only some rounds.
+            sys.setswitchinterval(1e-5 if number <= len(SETTINGS) or number % 11 == 0 else interval)
+            ops += play(number, dev) + play_alone(number, dev)
             number += 1
-            if number % 25 == 0:
+            if number % 10 == 0:
                 print(f"{ops} ops", flush=True)
             assert {each for each in threading.enumerate() if "compil" not in each.name} <= threads
             if number == len(SETTINGS):

@@ -9,7 +9,7 @@ demo: .venv/with-demo
 	$(BIN)/python examples/quantize_colors.py
 
 test: .venv/with-test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
 
 lint: .venv/with-lint
 	$(BIN)/ruff check .

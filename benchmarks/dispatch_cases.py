@@ -1,4 +1,4 @@
-"""The cost of an op on eight elements a device."""
+"""The cost of an op on eight elements a device. To read back is to make one new NumPy array of all the parts."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -24,7 +24,7 @@ def _chained(x, step, read=None):
 def with_ours(reads, devices=our_device):
     _, dev = devices()
     x = dev.shard(DATA)
-    return Entry(lambda: _chained(x, x, dev.unpack if reads else None).wait(), dev.gather)
+    return Entry(lambda: _chained(x, x, dev.gather if reads else None).wait(), dev.gather)
 
 
 def with_numpy(reads):
@@ -38,6 +38,8 @@ def with_threads(reads):
         totals = parts
         for _ in range(OPS):
             totals = [future.result() for future in [pool.submit(np.add, *pair) for pair in zip(totals, parts)]]
+            if reads:
+                np.concatenate(totals)
         return totals
 
     return Entry(run, np.concatenate)
@@ -45,7 +47,7 @@ def with_threads(reads):
 
 def with_jax(reads):
     x = jax_mesh()[2](DATA)
-    return Entry(lambda: _chained(x, x, np.asarray if reads else None).block_until_ready())
+    return Entry(lambda: _chained(x, x, np.array if reads else None).block_until_ready())
 
 
 def with_tensorflow(reads):

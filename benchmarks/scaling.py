@@ -17,6 +17,8 @@ from . import programs
 from .__main__ import duration
 from .peers import DEVICES
 
+COMPILE_SECONDS = 0.3
+
 
 def median_seconds(runs, seconds=0.15, rounds=3):
     """The median time of each function, sampled in alternation."""
@@ -34,10 +36,11 @@ def _chain_at(length, devices):
     arrays = programs.vectors(length)
     runs = [lambda: programs.chain(np, *arrays)]
     for dev in devices:
-        tensors = [dev.shard(array) for array in arrays]
+        tensors = dev.replicate(arrays)
         runs.append(lambda tensors=tensors: programs.chain(np, *tensors).wait())
-        for _ in range(min(2**23 // length + 2, 300)):  # Long enough for the plan to be hot.
+        for _ in range(min(2**25 // length + 2, 2000)):  # Long enough for the plan to be hot.
             result = runs[-1]()
+        time.sleep(COMPILE_SECONDS)
         np.testing.assert_array_equal(dev.gather(result), runs[0]())
     return median_seconds(runs)
 
@@ -88,13 +91,13 @@ def cost_by_device_count():
 def first_calls(fusion):
     with pdev.ParallelDevice(DEVICES, fusion=fusion) as dev:
         arrays = programs.vectors(2**24)
-        tensors, times = [dev.shard(array) for array in arrays], []
+        tensors, times = dev.replicate(arrays), []
         for _ in range(4):
             began = time.perf_counter()
             programs.chain(np, *tensors).wait()
             times.append(duration(time.perf_counter() - began))
     with pdev.ParallelDevice(DEVICES, fusion=fusion) as dev:
-        tensors = [dev.shard(array) for array in arrays]
+        tensors = dev.replicate(arrays)
         tracemalloc.start()
         result = programs.chain(np, *tensors).wait()
         peak = tracemalloc.get_traced_memory()[1] / arrays[0].nbytes

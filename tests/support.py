@@ -4,6 +4,7 @@ import contextlib
 import json
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import threading
 from pathlib import Path
@@ -11,6 +12,9 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).parents[1]
+needs_quick_mypy = pytest.mark.skipif(
+    bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="Here mypy takes minutes to give the same answer."
+)
 PATIENCE = 30
 """Seconds after which something that should happen at once counts as a hang."""
 

@@ -5,7 +5,7 @@ import pkgutil
 
 import numpy as np
 import pytest
-from support import ROOT, run_python
+from support import ROOT, needs_quick_mypy, run_python
 
 import parallel_device as pdev
 import parallel_device.dask
@@ -136,6 +136,7 @@ def test_what_a_device_hands_out_has_these_members_only(dev):
     assert public(dev.numpy) <= public(np)
 
 
+@needs_quick_mypy
 def test_editors_see_useful_types(tmp_path):
     (program := tmp_path / "typed.py").write_text("""
 from typing import assert_type

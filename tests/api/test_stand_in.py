@@ -9,7 +9,7 @@ import tracemalloc
 
 import numpy
 import pytest
-from support import ROOT, run_python, run_script
+from support import ROOT, needs_quick_mypy, run_python, run_script
 
 import parallel_device as pdev
 import parallel_device.numpy as np
@@ -248,6 +248,7 @@ def test_a_bad_setting_names_the_variable(setting, monkeypatch):
         np.ones(2)
 
 
+@needs_quick_mypy
 def test_editors_see_numpys_types(tmp_path):
     (program := tmp_path / "typed.py").write_text("""
 from typing import assert_type

@@ -14,6 +14,8 @@ from ._api.device import ParallelDevice
 from ._compiler.engine import is_installed
 
 _LENGTH = 2**23
+_PATIENCE = 30.0
+"""The most seconds to wait for the compiler."""
 
 
 def _formula(a: Any, b: Any, c: Any) -> Any:
@@ -29,15 +31,27 @@ def _milliseconds(run: Callable[[], object]) -> float:
     return 1000 * statistics.median(times)
 
 
+def _warm_up(dev: ParallelDevice, run: Callable[[], object]) -> str:
+    """Run until the kernel is compiled, since a timing would share the cores with LLVM. Says how it then runs."""
+    if not is_installed():
+        return "blocked (the extra jit adds compiled kernels)"
+    began = time.perf_counter()
+    while not dev.stats()["kernels_compiled"]:
+        if time.perf_counter() - began > _PATIENCE:
+            return f"blocked (llvmlite is installed, but compiled nothing in {_PATIENCE:.0f} s)"
+        run()
+    return f"compiled (llvmlite), after a warm-up of {time.perf_counter() - began:.1f} s"
+
+
 def main() -> int:
     argparse.ArgumentParser(prog="python -m parallel_device", description=__doc__).parse_args()
     print(f"parallel_device {importlib.metadata.version('parallel-device')}")
     print(f"Python {platform.python_version()}, NumPy {np.__version__}")
     with ParallelDevice() as dev:
         print(f"Devices: {', '.join(dev.devices)}")
-        print("Fusion:", "compiled (llvmlite)" if is_installed() else "blocked (the extra jit adds compiled kernels)")
         arrays = np.random.default_rng(0).random((3, _LENGTH)) + 0.5
         tensors = [dev.shard(array) for array in arrays]
+        print("Fusion:", _warm_up(dev, lambda: _formula(*tensors).wait()))
         plain, ours = _milliseconds(lambda: _formula(*arrays)), _milliseconds(lambda: _formula(*tensors).wait())
         is_same = np.array_equal(dev.gather(_formula(*tensors)), _formula(*arrays))
     print(f"sqrt(a*a + b*b)*c + (a - b)/(c + 2) - 0.5*a on {_LENGTH:,} values:")

@@ -7,6 +7,9 @@ import pytest
 from PIL import Image
 from support import ROOT, run_python
 
+from parallel_device import ParallelDevice
+from parallel_device import __main__ as command_line
+
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
 
 
@@ -27,6 +30,20 @@ def test_the_code_of_a_page_runs(page, tmp_path):
 def test_the_command_line_checks_a_formula():
     result = run_python("-m", "parallel_device")
     assert re.search(r"(?s)Devices: cpu:0.*Fusion: compiled.*identical", result.stdout), result.stderr
+
+
+def test_the_command_line_times_nothing_before_the_kernel_is_compiled(monkeypatch):
+    dev, compiled = ParallelDevice(2), []
+
+    def note_compiled(run):
+        compiled.append(dev.stats()["kernels_compiled"] > 0)
+        return 1.0
+
+    monkeypatch.setattr(command_line, "ParallelDevice", lambda: dev)
+    monkeypatch.setattr(command_line, "_milliseconds", note_compiled)
+    monkeypatch.setattr("sys.argv", ["parallel_device"])
+    assert command_line.main() == 0
+    assert compiled == [True, True]
 
 
 @pytest.mark.parametrize(("mode", "suffix"), [("RGB", "jpg"), ("L", "png"), ("RGBA", "png"), ("I;16", "png")])

@@ -48,6 +48,11 @@ def _conversion(convert: Callable[[Any], T], purpose: str) -> Callable[["Convers
     return lambda self: convert(self._number(purpose))
 
 
+def _hanging(prefix: str, part: Component) -> str:
+    """The text of `part` after `prefix`, with its rows aligned."""
+    return prefix + str(part).replace("\n", "\n" + " " * len(prefix))
+
+
 class _OfScalars:
     """An attribute that some of NumPy's scalars have and its arrays lack, such as ``is_integer`` or ``upper``."""
 
@@ -193,12 +198,12 @@ class Conversions(Handle, metaclass=_Unlisted):
         shown, devices = self._shown(None), self._device._dispatcher.backend.slots
         if isinstance(shown, str):
             return f"<{type(self).__name__} {shown}>"
-        lines = []
-        for index, part in enumerate(shown):
-            prefix = f"  {label(devices, index)}: "
-            lines.append(prefix + str(part).replace("\n", "\n" + " " * len(prefix)))
-        details = f"dtype={shown[0].dtype}{', replicated' if self._ref.value.replicated else ''}"
-        return "\n".join([f"{type(self).__name__}({details},", *lines, ")"])
+        name, dtype = type(self).__name__, shown[0].dtype
+        labels = [label(devices, index) for index in range(len(devices))]
+        if self._ref.value.replicated:
+            return f"{_hanging(f'{name}(', shown[0])}, dtype={dtype}, replicated on {', '.join(labels)})"
+        lines = [_hanging(f"  {each}: ", part) for each, part in zip(labels, shown)]
+        return "\n".join([f"{name}(dtype={dtype},", *lines, ")"])
 
     def __str__(self) -> str:
         shown = self._shown([0]) if self._ref.get().replicated else ""

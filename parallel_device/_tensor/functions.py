@@ -215,6 +215,8 @@ def astype(
     if order == "K" and casting == "unsafe" and dtype.kind in "biufc" and (not spec or spec.dtype.kind in "biufc"):
         return cast(Tensor, elementwise(x._device, Cast(dtype), (x,)))
     if dtype.hasobject:
+        if x._ref.get().replicated:  # No tensor can hold the result, so it is NumPy's own.
+            return cast(Tensor, x._on_host("Conversion to Python objects").astype(dtype, order, casting))
         raise TypeError(f"A tensor cannot hold Python objects: got dtype {dtype}. Use x.tolist() or dev.gather(x).")
     if spec is not None and casting != "unsafe":
         np.empty(0, spec.dtype).astype(dtype, casting=casting)

@@ -79,7 +79,10 @@ class ParallelTensor(Operators, Methods, Conversions):
     _frozen = views.frozen_copy
 
     def __init__(self, *args: object, **kwargs: object) -> None:
-        raise TypeError("Make tensors with dev.shard(), dev.replicate() or dev.pack().")
+        raise TypeError(
+            "Make tensors with dev.shard(), dev.replicate() or dev.pack(). Code that calls the type of its "
+            "argument, as the statistics module does, needs Python's numbers: pass it x.tolist()."
+        )
 
     @property
     def device(self) -> "ParallelDevice":

@@ -6,19 +6,15 @@ returned to its stream's memory pool while another stream is still reading it.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from ..._compiler.kernel import Kernel, Section
-from ..._program.program import follow
 from ..._program.types import Args, Component, Function, Kwargs
 from ..._runtime.device import Device
 from ..slot import LocalSlot
 from .calls import call_on_cupy
-from .source import KernelSource, source_of
+from .launch import launch_kernel
 
 
 def _import_cupy() -> Any:
@@ -32,16 +28,9 @@ def _import_cupy() -> Any:
     return cupy
 
 
-@functools.lru_cache(maxsize=256)
-def _compiled(kernel: Kernel) -> tuple[KernelSource, Any] | None:
-    if (source := source_of(kernel)) is None:
-        return None
-    # Contraction into fused multiply-adds would round differently from one call per op.
-    return source, _import_cupy().ElementwiseKernel(*source[:3], "parallel_device_fused", options=("--fmad=false",))
-
-
 class CudaSlot(LocalSlot):
     fuses = True
+    fuses_only_maps = False
 
     def __init__(self, number: int) -> None:
         self.name = f"cuda:{number}"
@@ -112,24 +101,4 @@ class CudaSlot(LocalSlot):
         return isinstance(array, self._cupy.ndarray) and array.device.id == self._number
 
     def launch(self, kernel: Kernel | Section, registers: list[Component], heeds: Callable[[set[str]], bool]) -> bool:
-        if (
-            isinstance(kernel, Section)
-            or len(kernel.nodes) == 1
-            or not kernel.outputs
-            or (found := _compiled(kernel)) is None
-        ):
-            return False
-        source, function = found
-        arguments = []
-        for register, path, dtype in source.parameters:
-            operand = follow(registers[register], path, self.index)
-            try:
-                arguments.append(operand if isinstance(operand, self._cupy.ndarray) else np.array(operand, dtype)[()])
-            except OverflowError:  # NumPy can compare with an integer that does not fit the kernel's type.
-                return False
-        results = [self._cupy.empty(kernel.shape, access.dtype) for _, access in kernel.outputs]
-        function(*arguments, *results)
-        self.synchronize(results)
-        for register, result in zip(kernel.stores, results):
-            registers[register] = result
-        return True
+        return launch_kernel(self._cupy, self, kernel, registers)

@@ -1,93 +1,174 @@
-"""A kernel as the source of a CuPy elementwise kernel."""
+"""A kernel as the source of a CUDA function. Numbers, lengths and strides are arguments, so one source serves many.
 
-from collections.abc import Sequence
+Elements are numbered in the order of the kernel's loops. A `group` of threads shares a `span` of them, and each thread
+takes every `group`-th, so that neighbouring threads touch neighbouring memory.
+"""
+
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from ..._compiler.kernel import Access, Kernel, Node, is_primitive
-from ..._ops.terms import ARGUMENTS, INFINITY, ONE, ZERO, Term, exact
-from ..._program.program import Path
-from ..._program.types import DType, Function
+from ..._compiler.kernel import Access, Kernel, Scalar
+from ..._program.types import DType, Strides
+from .folds import Fold
+from .spelling import Uncovered, c_type, expression_of
+
+NAME = "parallel_device_fused"
+BLOCK = 256
+"""The threads in a block."""
+
+_LOADS_IN_FLIGHT = 16
+_MOST_AT_ONCE = 4
+"""A thread loads for several elements before it computes any. One load at a time cannot keep the memory busy."""
+_LONG_KERNEL = 64
+"""With more nodes, arithmetic hides the wait for memory, and copies of the code would only slow compiling."""
+_SHORT_INDEX = 2**29
+"""Below this many elements, indices have 32 bits, which divide several times faster."""
+_MOST_PARAMETERS = 4096 // 8
+
+_TEMPLATE = """
+extern "C" __global__ void __launch_bounds__({block}) {name}({parameters}) {{
+    typedef {index} Index;
+    const Index thread = (Index)blockIdx.x * {block} + threadIdx.x, group = {group}, span = {span};
+    if (thread >= threads) return;
+    const Index start = thread / group * span, first = start + thread % group;
+    const Index end = start + span < total ? start + span : total;
+    {before}
+    for (Index next = first; next < end; next += {at_once} * group) {{
+        {buffers}
+        #pragma unroll
+        for (int k = 0; k < {at_once}; k++) {{
+            const Index i = next + k * group;
+            if (i < end) {{
+                {places}
+                {loads}
+            }}
+        }}
+        #pragma unroll
+        for (int k = 0; k < {at_once}; k++) {{
+            const Index i = next + k * group;
+            if (i < end) {{
+                {places}
+                {body}
+            }}
+        }}
+    }}
+    {after}
+}}
+"""
 
 
 class KernelSource(NamedTuple):
-    inputs: str
-    outputs: str
-    """One for each of the kernel's `stores`."""
-    body: str
-    parameters: list[tuple[int, Path, DType]]
-    """For each input: its register, the views through which that is seen, and the dtype that it is passed as."""
+    """Its arguments are `arrays`, the outputs, a fold's partial results, `numbers` and `geometry`, in that order."""
+
+    code: str
+    blocks: int
+    arrays: tuple[int, ...]
+    """The registers that it reads from the GPU's memory."""
+    numbers: tuple[tuple[int, DType], ...]
+    """The registers that it takes by value, each with the dtype that it is passed as."""
+    geometry: tuple[np.int64, ...]
 
 
-_C_TYPES = {
-    **{"b1": "bool", "f4": "float", "f8": "double", "i1": "signed char", "i2": "short", "i4": "int", "i8": "long long"},
-    **{"u1": "unsigned char", "u2": "unsigned short", "u4": "unsigned int", "u8": "unsigned long long"},
-}
-_CONSTANTS = {ZERO: "0", ONE: "1", INFINITY: "(1.0 / 0.0)"}
-_ARITHMETIC = {"add": "{} + {}", "subtract": "{} - {}", "multiply": "{} * {}", "divide": "{} / {}", "negate": "-{}"}
-_OPERATORS = {
-    **_ARITHMETIC,
-    **{"and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}", "not": "~{}", "select": "{} ? {} : {}"},
-    **{"equal": "{} == {}", "less": "{} < {}", "less_equal": "{} <= {}"},
-}
-_MATH: dict[Function, str] = {
-    np.power: "pow",
-    **{getattr(np, name): name for name in "cbrt exp exp2 expm1 log log2 log10 log1p hypot".split()},
-    **{getattr(np, name): name for name in "sin cos tan sinh cosh tanh".split()},
-    **{getattr(np, "arc" + name): "a" + name for name in "sin cos tan tan2 sinh cosh tanh".split()},
-}
-"""The functions that have no formula, since their last bit varies. CuPy calls these for them too."""
+class _Writer:
+    """Gathers parameters and statements."""
+
+    def __init__(self, kernel: Kernel, resident: frozenset[int]) -> None:
+        self.kernel, self.resident = kernel, resident
+        self.arrays: dict[int, int] = {}
+        self.numbers: dict[tuple[int, DType], int] = {}
+        self.geometry: dict[str, int] = {}
+        self.walks: dict[Strides, int] = {}
+        """Accesses with equal strides share the arithmetic of their addresses."""
+        self.buffers: dict[int, str] = {}
+        self.loads: list[str] = []
+
+    def _element(self, array: str, name: str, dtype: DType, offset: int, strides: Strides) -> str:
+        if any(each % dtype.itemsize for each in (offset, *strides)):
+            raise Uncovered("A GPU cannot reach an element that is not aligned.")
+        self.geometry[f"offset_{name}"] = offset
+        walk = f" + walk{self.walks.setdefault(strides, len(self.walks))}" if any(strides) else ""
+        return f"*({c_type(dtype)} *)({array} + offset_{name}{walk})"
+
+    def argument(self, arg: int, wanted: DType) -> str:
+        if arg >= 0:
+            return f"t{arg}"
+        load = self.kernel.loads[~arg]
+        if isinstance(load, Scalar) and load.register not in self.resident:
+            if np.dtype(load.dtype).kind not in ("biu" if wanted.kind in "iu" else "biuf"):
+                raise Uncovered("NumPy checks this conversion of a number.")
+            # A Python number has no dtype until it meets one.
+            key = load.register, wanted if isinstance(load.dtype, type) else load.dtype
+            return f"number{self.numbers.setdefault(key, len(self.numbers))}"
+        name, dtype = f"a{~arg}", np.dtype(load.dtype)
+        if arg not in self.buffers:
+            array = f"in{self.arrays.setdefault(load.register, len(self.arrays))}"
+            place = (load.offset, load.strides) if isinstance(load, Access) else (0, ())
+            self.buffers[arg] = f"{c_type(dtype)} {name}"
+            self.loads.append(f"{name}[k] = {self._element(array, name, dtype, *place)};")
+        return f"{name}[k]"
+
+    def body(self) -> list[str]:
+        lines = []
+        for position, node in enumerate(self.kernel.nodes):
+            value = expression_of(node, list(map(self.argument, node.args, node.loop)))
+            lines.append(f"const {c_type(node.dtype)} t{position} = {value};")
+        for position, (stored, access) in enumerate(self.kernel.outputs):
+            name = f"out{position}"
+            lines.append(f"{self._element(name, name, access.dtype, access.offset, access.strides)} = t{stored};")
+        return lines
+
+    def places(self) -> list[str]:
+        """From the number of an element to its bytes along each walk."""
+        lines, loops = ["Index i0 = i;"], range(len(self.kernel.lengths))
+        for loop in reversed(loops[1:]):
+            self.geometry[f"length{loop}"] = self.kernel.lengths[loop]
+            lines.append(f"const Index i{loop} = i0 % (Index)length{loop}; i0 /= (Index)length{loop};")
+        for strides, walk in self.walks.items():
+            self.geometry |= {f"stride{walk}_{loop}": strides[loop] for loop in loops}
+            steps = " + ".join(f"(long long)i{loop} * stride{walk}_{loop}" for loop in loops)
+            lines.append(f"const long long walk{walk} = {steps};")
+        return lines
 
 
-def _c_type(dtype: DType) -> str:
-    return _C_TYPES[dtype.str[1:]]
-
-
-def _spell(term: Term, args: Sequence[str], dtype: DType) -> tuple[str, bool]:
-    """A C expression, and whether it is a boolean, for a map whose last argument has `dtype`."""
-    if term in ARGUMENTS:
-        return args[ARGUMENTS.index(term)], dtype.kind == "b"
-    if term in _CONSTANTS:
-        return f"(({_c_type(dtype)}){_CONSTANTS[term]})", dtype.kind == "b"
-    name, (values, booleans) = term.primitive, zip(*[_spell(each, args, dtype) for each in term.args])
-    if name not in _OPERATORS:
-        return f"{name}({', '.join(values)})", False
-    if name in _ARITHMETIC and dtype.kind in "iu":  # Only unsigned arithmetic wraps around in C.
-        unsigned = "unsigned long long" if dtype.itemsize == 8 else "unsigned int"
-        return f"(({_c_type(dtype)})({_ARITHMETIC[name].format(*[f'({unsigned}){each}' for each in values])}))", False
-    template = "!{}" if name == "not" and booleans[0] else _OPERATORS[name]
-    return f"({template.format(*values)})", name in ("equal", "less", "less_equal") or booleans[-1]
-
-
-def _term_of(node: Node) -> Term | None:
-    if node.function in _MATH and node.loop[-1].kind == "f":
-        return exact(_MATH[node.function], *ARGUMENTS[: len(node.args)])
-    return node.term
-
-
-def source_of(kernel: Kernel) -> KernelSource | None:
-    """The source of a kernel of maps, or `None` if it has one that is not covered."""
-    parameters: dict[tuple[int, Path, DType], int] = {}
-    lines = []
-    for position, node in enumerate(kernel.nodes):
-        if (term := _term_of(node)) is None or not is_primitive(node.dtype):
-            return None
-        args = []
-        for arg, wanted in zip(node.args, node.loop):
-            dtype = kernel.dtype_of(arg)
-            dtype = wanted if isinstance(dtype, type) else dtype  # A Python number has no dtype until it meets one.
-            if not is_primitive(wanted) or not is_primitive(dtype) or (dtype.kind == "f" and wanted.kind in "iu"):
-                return None  # A float that does not fit an integer is undefined in C.
-            name = f"t{arg}"
-            if arg < 0:
-                load = kernel.loads[~arg]
-                key = load.register, load.path if isinstance(load, Access) else (), dtype
-                name = f"a{parameters.setdefault(key, len(parameters))}"
-            args.append(f"(({_c_type(wanted)}){name})")
-        kind = _c_type(node.dtype)
-        lines.append(f"const {kind} t{position} = ({kind}){_spell(term, args, node.loop[-2])[0]};")
-    lines += [f"r{node} = t{node};" for node, _ in kernel.outputs]
-    inputs = ", ".join(f"{dtype.name} a{number}" for (_, _, dtype), number in parameters.items())
-    outputs = ", ".join(f"{access.dtype.name} r{node}" for node, access in kernel.outputs)
-    return KernelSource(inputs, outputs, "\n".join(lines), list(parameters))
+def source_of(kernel: Kernel, fold: Fold | None, resident: frozenset[int]) -> KernelSource:
+    """Raises `Uncovered` if there is none. The scalars in the registers `resident` are in the GPU's memory."""
+    writer, total = _Writer(kernel, resident), math.prod(kernel.lengths)
+    body, places = writer.body(), writer.places()
+    at_once = min(max(_LOADS_IN_FLIGHT // max(len(writer.loads), 1), 1), _MOST_AT_ONCE)
+    at_once = at_once if len(kernel.nodes) <= _LONG_KERNEL else 1
+    parameters = [f"const char *in{position}" for position in writer.arrays.values()]
+    parameters += [f"char *out{position}" for position in range(len(kernel.outputs))]
+    if fold and kernel.reduction:
+        kind, value = c_type(fold.node.dtype), f"t{kernel.reduction.node}"
+        parameters.append(f"{kind} *partials")
+        body.append(f"partial = i == first ? ({kind}){value} : {expression_of(fold.node, ['partial', value])};")
+        writer.geometry |= {"fold_group": fold.lanes * fold.inner, "fold_span": fold.width * fold.inner}
+        threads, group, span = fold.threads, "fold_group", "fold_span"
+        before, after = f"{kind} partial = 0;", "partials[thread] = partial;"
+    else:
+        threads, group, span = -(-total // (BLOCK * at_once)) * BLOCK, str(BLOCK), str(BLOCK * at_once)
+        before = after = ""
+    writer.geometry |= {"threads": threads, "total": total}
+    parameters += [f"{c_type(dtype)} number{position}" for (_, dtype), position in writer.numbers.items()]
+    parameters += [f"long long {name}" for name in writer.geometry]
+    if len(parameters) > _MOST_PARAMETERS:
+        raise Uncovered("A launch takes 4 KiB of arguments.")
+    code = _TEMPLATE.format(
+        name=NAME,
+        block=BLOCK,
+        parameters=", ".join(parameters),
+        index="unsigned int" if total < _SHORT_INDEX else "unsigned long long",
+        group=group,
+        span=span,
+        at_once=at_once,
+        before=before,
+        buffers=" ".join(f"{buffer}[{at_once}];" for buffer in writer.buffers.values()),
+        places="\n".join(places),
+        loads="\n".join(writer.loads),
+        body="\n".join(body),
+        after=after,
+    )
+    geometry = tuple(map(np.int64, writer.geometry.values()))
+    return KernelSource(code, -(-threads // BLOCK), tuple(writer.arrays), tuple(writer.numbers), geometry)

@@ -116,7 +116,7 @@ def stencil(u):
 
 
 def update(u, v):
-    np.add(u[::2], v[::2] * 2, out=u[::2])
+    np.add(u[::2], v[::2], out=u[::2])
     return [u]
 
 
@@ -126,11 +126,11 @@ def overwrite(u, v):
 
 
 def rolled(u):
-    return [np.roll(u, 1, 0) + np.roll(u, -1, 1) - 2 * u]
+    return [np.roll(u, shift=1, axis=0) + np.roll(u, shift=-1, axis=1) - 2 * u]
 
 
 def padded(u):
-    return [np.pad(u * 2, 1, constant_values=3) + 1]
+    return [np.pad(u * 2, pad_width=1, constant_values=3) + 1]
 
 
 def reducing(function, **kwargs):

@@ -106,8 +106,8 @@ def formulas(a, k):
     return [chosen, *tests, *rounded, ~k, abs(k), -k, np.reciprocal(a), np.exp2(np.minimum(k, 9))]
 
 
-def shifts(k, n):
-    return [k << n, k >> n, np.sign(k)]
+def integers(k, n):
+    return [k << n, k >> n, np.sign(k), k // n, k % n, n // k, n % k, (k << 63) // n]
 
 
 def stencil(u):
@@ -145,7 +145,7 @@ FLOATS, INTEGERS = np.resize(np.float32([-2.5, 0.25, np.nan, 3]), LONG), np.resi
 COUNTS = np.resize([0, 1, 7, 8, 31, 32, 63, 64, -1], LONG)
 CASES = {
     "formulas": (formulas, FLOATS, INTEGERS),
-    **{f"shifts of {kind}": (shifts, INTEGERS.astype(kind), COUNTS.astype(kind)) for kind in ("i1", "u2", "i8", "u8")},
+    **{kind: (integers, INTEGERS.astype(kind), COUNTS.astype(kind)) for kind in ("i1", "u2", "i8", "u8")},
     "scalars": (lambda a, b, c, d: [np.where(d, a * b, c) + 2], GRID, np.array(3.0), np.float32(0.1), True),
     "broadcast": (lambda a, b: [a * b[0] + b[:, :1]], GRID, OTHER),
     "transposed": (lambda a: [a.transpose(2, 0, 1)[::-1] * 2 + 1], CUBE),
@@ -184,7 +184,9 @@ def test_kernels_compute_what_numpy_does(cupy, name):
     copies = [each.copy("K") if type(each) is np.ndarray else each for each in arrays]
     found = launched(cupy, function, *arrays)
     np.testing.assert_equal(arrays, copies)
-    for result, wanted in zip(found, function(*copies), strict=True):
+    with np.errstate(all="ignore"):
+        expected = function(*copies)
+    for result, wanted in zip(found, expected, strict=True):
         np.testing.assert_array_equal(result, wanted, strict=True)
         assert input_form(result).strides == input_form(wanted).strides
 
@@ -216,7 +218,7 @@ def test_other_lengths_and_numbers_share_a_source():
 @pytest.mark.parametrize(
     ("function", "array"),
     [
-        (lambda k: [k // k], INTEGERS),
+        (lambda k: [np.gcd(k, k)], INTEGERS),
         (lambda k: [k * 1j], INTEGERS),
         (lambda k: [k + 1 < 2**40], INTEGERS),
         (lambda a: [a * a + 1], FLOATS.astype("f2")),

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._compiler.kernel import Node, is_primitive
 from ..._ops.maps import CLIP_TO_SCALARS
-from ..._ops.terms import ARGUMENTS, INFINITY, ONE, ZERO, Term, exact
+from ..._ops.terms import ARGUMENTS, INFINITY, ONE, ZERO, A, B, Term, equal, exact, select
 from ..._program.types import DType, Function
 
 _C_TYPES = {
@@ -18,6 +18,7 @@ _ARITHMETIC = {"add": "{} + {}", "subtract": "{} - {}", "multiply": "{} * {}", "
 _OPERATORS = {
     **_ARITHMETIC,
     **{"and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}", "not": "~{}", "select": "{} ? {} : {}"},
+    **{"quotient": "{} / {}", "rest": "{} % {}"},
     **{"equal": "{} == {}", "less": "{} < {}", "less_equal": "{} <= {}"},
 }
 _MATH: dict[Function, str] = {
@@ -28,6 +29,17 @@ _MATH: dict[Function, str] = {
 }
 """The functions that have no formula, since their last bit varies. CuPy calls these for them too."""
 _FUNCTIONS = {*_MATH.values(), *"sqrt fabs floor ceil trunc rint copysign".split()}
+
+
+_QUOTIENT, _REST = Term("quotient", (A, B)), Term("rest", (A, B))
+_IS_ROUNDED_UP = ~equal(_REST, ZERO) & ((_REST < ZERO) ^ (B < ZERO))
+_DIVISIONS: dict[tuple[Function, str], Term] = {
+    (np.floor_divide, "u"): _QUOTIENT,
+    (np.remainder, "u"): _REST,
+    (np.floor_divide, "i"): select(equal(B, -ONE), -A, select(_IS_ROUNDED_UP, _QUOTIENT - ONE, _QUOTIENT)),
+    (np.remainder, "i"): select(equal(B, -ONE), ZERO, select(_IS_ROUNDED_UP, _REST + B, _REST)),
+}
+"""Of integers, by anything but zero. C rounds towards zero, and leaves the lowest integer over -1 undefined."""
 
 
 class Uncovered(Exception):
@@ -70,7 +82,9 @@ def _spell(term: Term, args: Sequence[str], dtype: DType) -> tuple[str, bool]:
     return f"({template.format(*values)})", name in ("equal", "less", "less_equal") or booleans[-1]
 
 
-def term_of(node: Node) -> Term | None:
+def _term_of(node: Node) -> Term | None:
+    if division := _DIVISIONS.get((node.function, node.loop[-1].kind)):
+        return select(equal(B, ZERO), ZERO, division)
     if node.function in _MATH and node.loop[-1].kind == "f":
         return exact(_MATH[node.function], *ARGUMENTS[: len(node.args)])
     return CLIP_TO_SCALARS if node.function is np.clip and node.loop[-1].kind == "f" else node.term
@@ -78,7 +92,7 @@ def term_of(node: Node) -> Term | None:
 
 def expression_of(node: Node, args: Sequence[str]) -> str:
     """A map of some variables, with NumPy's conversions before and after it."""
-    if (term := term_of(node)) is None:
+    if (term := _term_of(node)) is None:
         raise Uncovered(node.function)
     converted = [f"(({c_type(wanted)}){arg})" for arg, wanted in zip(args, node.loop)]
     return f"({c_type(node.dtype)})({c_type(node.loop[-1])}){_spell(term, converted, node.loop[-2])[0]}"

@@ -1,14 +1,17 @@
 """CUDA kernels, built as host code and launched on NumPy arrays, one thread after another."""
 
 import ctypes
+import functools
 import importlib.util
 import shutil
 import subprocess
 import types
 
+import fake_cupy
 import numpy as np
 import pytest
 from programs import record, run_line
+from thresholds import patient_window
 
 import parallel_device as pdev
 from parallel_device._backends.cuda import launch, source
@@ -238,3 +241,35 @@ def test_an_array_of_another_form_is_left_to_cupy(function, actual):
     _, (kernel,), registers, _ = prepared(function, GRID)
     registers[~0] = actual
     assert not launch_kernel(HostCupy(), slot_for_host(), kernel, registers)
+
+
+def on_streams(folder, launches):
+    """A `RawKernel` for the asynchronous stand-in."""
+
+    def raw_kernel(code, name, options):
+        host = HostCupy()
+        kernel = host.RawKernel(code, name, options)
+        host.build(folder / f"{hash(code)}.so")
+
+        def enqueue(grid, block, args):
+            launches.append(code)
+            kernel(grid, block, [getattr(arg, "preview", arg) for arg in args])
+            views = [getattr(arg, "device_view", arg) for arg in args]
+            fake_cupy.get_current_stream().enqueue(functools.partial(kernel, grid, block, views))
+
+        return enqueue
+
+    return raw_kernel
+
+
+@pytest.mark.skipif(shutil.which("c++") is None, reason="needs a C++ compiler")
+def test_a_device_runs_its_kernels_on_its_stream(monkeypatch, tmp_path):
+    def function(u):
+        (u,) = stencil(u.copy())
+        return np.mean(rolled(u)[0] * u)
+
+    launches = []
+    monkeypatch.setattr(fake_cupy, "RawKernel", on_streams(tmp_path, launches), raising=False)
+    with fake_cupy.installed(), patient_window(), pdev.ParallelDevice("cuda:0") as dev:
+        np.testing.assert_array_equal(dev.gather(function(dev.pack([GRID]))), [function(GRID)])
+    assert launches

@@ -33,7 +33,7 @@ PRELUDE = """
 #include <utility>
 #define __global__
 #define __launch_bounds__(threads)
-static struct { unsigned x; } blockIdx, threadIdx;
+static thread_local struct { unsigned x; } blockIdx, threadIdx;
 template <class... A, size_t... I> void call(void (*kernel)(A...), void **args, std::index_sequence<I...>) {
     kernel(*(A *)args[I]...);
 }

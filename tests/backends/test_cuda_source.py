@@ -68,8 +68,8 @@ class HostCupy:
 
     def build(self, path):
         code = PRELUDE + "".join(
-            text.replace(source.NAME, f"kernel{number}")
-            + f'extern "C" int run{number}(int b, int t, void **a, int *s) {{ return run(kernel{number}, b, t, a, s); }}'
+            text.replace(source.NAME, f"k{number}")
+            + f'extern "C" int run{number}(int b, int t, void **a, int *s) {{ return run(k{number}, b, t, a, s); }}'
             for text, number in self.sources.items()
         )
         options = ["-std=c++17", "-shared", "-fPIC", "-w", "-fpermissive", "-Wno-narrowing", "-ffp-contract=off"]

@@ -60,7 +60,6 @@ def _launch(
 
 class CpuSlot(LocalSlot):
     fuses = True
-    fuses_only_maps = False
 
     def __init__(self, name: str) -> None:
         self.name = name

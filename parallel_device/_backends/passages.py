@@ -21,14 +21,14 @@ from .slot import LocalSlot
 
 @holds_kernels
 @functools.lru_cache(maxsize=1024)
-def _stages(passage: Passage, forms: tuple[Form | type, ...] | None, maps_only: bool) -> Stages:
+def _stages(passage: Passage, forms: tuple[Form | type, ...] | None) -> Stages:
     """With no `forms`, each line runs by itself."""
     program = passage.program
     if forms is not None:
         given = dict(zip([name for _, name in passage.reads], forms))
         given |= {name: input_form(number) for name, number in passage.numbers.items()}
         try:
-            return lowered(program, tuple([given[~place] for place in range(program.inputs)]), maps_only)
+            return lowered(program, tuple([given[~place] for place in range(program.inputs)]))
         except Exception as error:
             complain(error)
     return with_lifetimes(program, range(len(program.lines)))
@@ -111,7 +111,7 @@ def _run_passage(slot: LocalSlot, passage: Passage, outer: dict[int, Component])
         outer[register] = None
     fuses = slot.fuses and first.is_foretold
     forms = tuple([input_form(registers[name]) for _, name in passage.reads]) if fuses else None
-    stages = _stages(passage, forms, slot.fuses_only_maps)
+    stages = _stages(passage, forms)
     with np.errstate(**first.errstate or {}):  # type: ignore[arg-type]
         _run_stages(slot, passage, registers, stages)
     for register, name in passage.stores:

@@ -47,10 +47,9 @@ def with_lifetimes(program: Program, schedule: Sequence[Stage]) -> Stages:
 
 
 @functools.lru_cache(maxsize=256)
-def lowered(program: Program, inputs: tuple[Form | type, ...], maps_only: bool) -> Stages:
+def lowered(program: Program, inputs: tuple[Form | type, ...]) -> Stages:
     varies = any(view.varies for line in program.lines for _, path in line.operands for view in path)
-    schedule = range(len(program.lines)) if varies else lower(program, inputs, maps_only=maps_only)
-    return with_lifetimes(program, schedule if varies or maps_only else sectioned(program, tuple(schedule)))
+    return with_lifetimes(program, range(len(program.lines)) if varies else sectioned(program, lower(program, inputs)))
 
 
 def complain(error: Exception) -> None:
@@ -177,7 +176,7 @@ class Run:
             if self._recipe is not None:
                 program = program._replace(kept=program.kept - self._recipe.registers)
             try:
-                return lowered(program, forms, slot.fuses_only_maps)
+                return lowered(program, forms)
             except Exception as error:
                 self._guarded(self._steps[0], complain, error)
         return with_lifetimes(program, range(len(program.lines)))

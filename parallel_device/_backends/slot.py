@@ -25,7 +25,6 @@ class LocalSlot(Slot):
     engine: Engine
     fuses = False
     """It can `launch` kernels, and the user allows that."""
-    fuses_only_maps = True
     runs_ahead = False
     """Its calls join a stream that keeps their order, so its worker waits only where data leaves that stream."""
     size = 0

@@ -40,7 +40,6 @@ def _import_cupy() -> Any:
 
 class CudaSlot(LocalSlot):
     fuses = True
-    fuses_only_maps = False
     runs_ahead = True
     _watcher: Watcher
 

@@ -48,7 +48,8 @@ class _KeepingConstants:
         return optree.tree_map(self._kept, self.function(*args, **kwargs))
 
     def _kept(self, leaf: object) -> object:
-        return leaf if _fits_a_tensor(leaf) else {_Constant(leaf, self.is_replicated): None}
+        is_part = isinstance(leaf, np.ndarray) and not self.is_replicated  # One of objects is refused as a component.
+        return leaf if is_part or _fits_a_tensor(leaf) else {_Constant(leaf, self.is_replicated): None}
 
 
 def call_unknown(device: DeviceCore, function: Function, args: Args, kwargs: Kwargs) -> Any:

@@ -198,6 +198,7 @@ def test_threads_get_different_numbers(source):
         assert sorted(pool.map(lambda _: float(step()), range(40))) == sorted(expected)
 
 
+@pytest.mark.filterwarnings("ignore:normal takes a watched value")
 def test_a_draw_is_a_constant_to_a_tape_and_mixes_with_parts(dev):
     def train(wrap):
         rng, weights = pnp.random.default_rng(0), pdev.Variable(pnp.ones(4))

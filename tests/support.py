@@ -1,6 +1,7 @@
 """What the tests share."""
 
 import contextlib
+import gc
 import json
 import subprocess
 import sys
@@ -13,11 +14,17 @@ import numpy as np
 import pytest
 
 ROOT = Path(__file__).parents[1]
-needs_quick_mypy = pytest.mark.skipif(
-    bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="Here mypy takes minutes to give the same answer."
-)
+IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+needs_quick_mypy = pytest.mark.skipif(IS_FREE_THREADED, reason="Here mypy takes minutes to give the same answer.")
 PATIENCE = 30
 """Seconds after which something that should happen at once counts as a hang."""
+
+
+def is_freed(reference):
+    """Free-threaded Python leaves what one thread drops to the thread that made it, or to the next collection."""
+    if IS_FREE_THREADED:
+        gc.collect()
+    return reference() is None
 
 
 def assert_components(tensor, *expected):

@@ -116,7 +116,7 @@ def test_the_everyday_benchmark_reports_ratios():
 def test_pca_memory_does_not_grow_with_the_file(tmp_path):
     small, large = (example("pca_stream", f"--rows={rows}", "--devices=2", cwd=tmp_path) for rows in (10**5, 10**6))
     peaks = [float(re.search(r"memory: ([\d.]+)", output)[1]) for output in (small, large)]
-    assert peaks[1] < peaks[0] + 8  # Timing decides whether a batch or two more are alive; the file grew by 115 MB.
+    assert peaks[1] < peaks[0] + 30  # Timing decides whether a few more batches are alive; the file grew by 115 MB.
     found = [float(each) for each in re.search(r"components: (.*)", large)[1].split()]
     np.testing.assert_allclose(found, np.sqrt([82, 26, 10, 1, 1]), rtol=0.02)
 

@@ -1,7 +1,8 @@
 """Which ops a device with ``prompt_errors`` waits for."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from .value import Request, Value
 _UFUNC_METHODS = ("reduce", "accumulate", "outer")
 _SAFE_KINDS = (Kind.MAP, Kind.REDUCTION, Kind.PRODUCT, Kind.VIEW, Kind.JOIN)
 _QUIET_MODES = frozenset({"ignore", "warn", "print"})
+
+warning_filters: Callable[[], Sequence[Any]] = getattr(warnings, "_get_filters", lambda: warnings.filters)
+"""From Python 3.14, a context may have filters of its own, which ``warnings.filters`` does not show."""
 
 
 def may_raise(function: Function, inputs: Sequence[Value]) -> bool:
@@ -31,7 +35,7 @@ def is_strict() -> bool:
     """Whether a floating-point error would be an exception or a callback."""
     if not _QUIET_MODES.issuperset(np.geterr().values()):
         return True
-    for action, _, category, _, _ in warnings.filters:
+    for action, _, category, _, _ in warning_filters():
         if action == "error" and (
             issubclass(RuntimeWarning, category) or RuntimeWarning in getattr(category, "__mro__", ())
         ):

@@ -7,7 +7,6 @@ its ops become steps after all.
 """
 
 import sys
-import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import Context, copy_context
@@ -100,16 +99,16 @@ class Sketch:
         """Whether its ops are still to be computed, and in the caller's context."""
         if self._assignment or len(self._inputs) != len(self.entries[-1][0].inputs):  # Ctrl-C can leave inputs behind.
             return False
-        return copy_context() == self._context and warnings.filters == self._filters
+        return copy_context() == self._context and prompt.warning_filters() == self._filters
 
     def begin(self) -> bool:
         """Settle it, and say whether ops may be sketched in the caller's context."""
         if self.entries or self._inputs:
             self.settle()
-        if (context := copy_context()) != self._context or warnings.filters != self._filters:
+        if (context := copy_context()) != self._context or prompt.warning_filters() != self._filters:
             heeded = {flag for flag, mode in np.geterr().items() if mode != "ignore"}
             self._heeded = None if prompt.is_strict() else heeded
-            self._context, self._filters = context, [*warnings.filters]
+            self._context, self._filters = context, [*prompt.warning_filters()]
         if self._marks > _MOST_MARKS:
             self._root, self._marks = Mark(), 0
         return self._heeded is not None

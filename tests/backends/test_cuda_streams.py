@@ -8,7 +8,7 @@ import fake_cupy
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import PATIENCE, occupied
+from support import PATIENCE, is_freed, occupied
 
 import parallel_device as pdev
 
@@ -139,7 +139,7 @@ def test_an_input_from_another_stream_lives_until_the_event_and_no_longer(dev):
         catch_up(dev)
         assert memory() is not None
     assert_array_equal(dev.gather(y), DATA[1:] * 2)
-    assert memory() is None
+    assert is_freed(memory)
 
 
 def test_placing_on_an_idle_device_does_not_wait(dev):

@@ -174,5 +174,5 @@ def test_silence_computes_it_and_lets_the_operands_go(monkeypatch):
         weakref.finalize(host, freed.set)
         result = dev.replicate(host, copy=False) * 2
         del host
-        assert freed.wait(10)
+        assert any(freed.wait(0.01) for _ in range(1000))  # Free-threaded Python frees it on this thread.
         assert_array_equal(result, grids()[0] * 2)

@@ -42,7 +42,6 @@ CALLS = {
     "bar": lambda X, y: np.array([patch.get_bbox().bounds for patch in axes().bar(y, y)]),
     "boxplot of columns": lambda X, y: np.array([line.get_xydata() for line in axes().boxplot(X)["medians"]]),
 }
-ASK_FOR_LENGTH_FIRST = {"accuracy_score", "Series", "columns"}
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -57,7 +56,8 @@ def test_a_replicated_tensor_is_seen_as_an_array(dev, name):
 @pytest.mark.parametrize("rows", [12, 11], ids=["even", "uneven"])
 @pytest.mark.parametrize("name", CALLS)
 def test_shards_are_refused_with_the_remedy(dev, name, rows):
-    error = ValueError if rows % 2 and name in ASK_FOR_LENGTH_FIRST else pdev.NotReplicatedError
+    # Which libraries ask for the length first depends on their versions.
+    error = (ValueError, pdev.NotReplicatedError) if rows % 2 else pdev.NotReplicatedError
     with pytest.raises(error, match=r"needs one value, but this tensor is not replicated.*dev\.gather\(x\)"):
         CALLS[name](*dev.shard((DATA[:rows], DATA[:rows, 0])))
 

@@ -11,6 +11,7 @@ import weakref
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from support import is_freed
 
 import parallel_device as pdev
 
@@ -256,7 +257,7 @@ def test_a_finished_op_holds_none_of_its_arguments(cpus, source, size):
     result = eval(source, {"np": np, "x": x}).wait()
     del host, x
     cpus.wait()
-    assert memory() is None
+    assert is_freed(memory)
     assert result.is_ready()
 
 

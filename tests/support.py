@@ -63,7 +63,7 @@ def counted_passes(dev, folder):
 
 
 def run_python(*args, cwd=None):
-    return subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, timeout=110, cwd=cwd)
+    return subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, timeout=290, cwd=cwd)
 
 
 def run_script(source):

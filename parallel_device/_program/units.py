@@ -1,14 +1,12 @@
 """Telling quantities with units, such as pint's and astropy's, without importing their libraries."""
 
-import os
-import sys
-import warnings
 from typing import Any
 
 import numpy as np
 
+from .warning import warn_user
+
 _BARE = frozenset({np.ndarray, list, tuple, int, float, complex, bool, str})
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def comes_from(thing: object, *packages: str) -> bool:
@@ -48,11 +46,7 @@ def warn_of_unit(thing: object) -> None:
     """Warn, at the user's line, if placing it drops a unit."""
     if not (unit := unit_of(thing)):
         return
-    frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(
+    warn_user(
         f"Placing this {type(thing).__name__} drops its unit ({unit}), since a tensor holds only numbers. "
-        "Place q.m_as(unit) in pint, or q.to_value(unit) in astropy.",
-        stacklevel=level,
+        "Place q.m_as(unit) in pint, or q.to_value(unit) in astropy."
     )

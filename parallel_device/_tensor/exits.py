@@ -1,8 +1,5 @@
 """Watched values that leave for the host, where no tape can follow them. None may lose its gradient silently."""
 
-import os
-import sys
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -14,14 +11,13 @@ from .._dispatch.value import Request, Value
 from .._program.program import Instruction
 from .._program.template import leaves_of
 from .._program.types import Function
+from .._program.warning import warn_user
 from .handle import Handle
 
 T = TypeVar("T")
 
 CARRIERS = "fcVSU"
 """The kinds of dtype that can carry a real number along. ``V`` is records, and floats that NumPy itself lacks."""
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Exits:
@@ -70,13 +66,9 @@ def _note(values: list[Value], purpose: str, warns: bool) -> None:
 
 
 def _warn(purpose: str) -> None:
-    frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(
+    warn_user(
         f"{purpose} takes a watched value to the host, so no gradient flows through the result. Keep it on the "
-        "devices, as np.stack and dev.numpy.array do, or pass stop_gradient(x) if a constant is meant.",
-        stacklevel=level,
+        "devices, as np.stack and dev.numpy.array do, or pass stop_gradient(x) if a constant is meant."
     )
 
 

@@ -3,6 +3,9 @@ BIN := .venv/bin
 # How many random programs `make soak` runs, and the first seed.
 SOAK_PROGRAMS ?= 5000:0
 
+# The tests start hundreds of interpreters, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench soak
 
 demo: .venv/with-demo

@@ -1,6 +1,14 @@
+import gc
+
 import pytest
 
 import parallel_device as pdev
+
+
+def pytest_collection_finish():
+    """Keep thousands of tests, and the libraries they import, out of every later collection of garbage."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

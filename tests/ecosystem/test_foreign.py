@@ -93,6 +93,7 @@ def test_a_sharded_tensor_keeps_a_unit_or_names_the_quantity(dev):
         x * (2 * need("astropy.units").m)
 
 
+@pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")  # NumPy says so of pint.
 def test_placing_a_quantity_warns_once_at_the_callers_line(dev, units):
     q = HOST * units.deg
     labelled = need("xarray").DataArray(q)

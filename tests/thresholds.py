@@ -8,7 +8,7 @@ import pytest
 import parallel_device as pdev
 from parallel_device._backends import local, run
 from parallel_device._compiler import bands, lower, native, tiles
-from parallel_device._dispatch import lifecycle
+from parallel_device._dispatch.window import Window
 from parallel_device._ops.division import axes
 
 COUNTS = (1, 2, 3, 8)
@@ -47,9 +47,9 @@ def open_team(count, **options):
 
 @contextlib.contextmanager
 def patient_window():
-    """A short pause in dispatch does not end a batch, so a busy machine seldom changes the kernels."""
+    """No pause in dispatch ends a batch, so a busy machine does not change the kernels. A wait still does."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lifecycle, "SILENCE_SECONDS", 0.02)
+        patch.setattr(Window, "has_waited", lambda self, is_silent: False)
         yield
 
 

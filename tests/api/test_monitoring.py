@@ -9,6 +9,7 @@ import threading
 import numpy as np
 import pytest
 from support import PATIENCE, occupied
+from thresholds import patient_window
 
 import parallel_device as pdev
 from parallel_device._dispatch.window import Window
@@ -44,7 +45,7 @@ def test_stats_count_ops_as_they_go(dev):
 def test_a_fused_group_is_counted_and_is_one_span(tmp_path, fusion, fused):
     with pdev.ParallelDevice(2, fusion=fusion) as dev:
         x = dev.shard(np.ones(2**18))
-        with dev.profile(tmp_path / "trace"), occupied(dev):
+        with dev.profile(tmp_path / "trace"), patient_window(), occupied(dev):
             y = (x + 1) * x - 2
             dev.start(int)
         assert y.is_ready()

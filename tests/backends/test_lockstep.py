@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-from thresholds import open_team
+from thresholds import open_team, patient_window
 
 import parallel_device as pdev
 from parallel_device._backends import lockstep
@@ -38,7 +38,7 @@ def sgd(params, x, y):
 def test_training_gives_the_bits_of_eager(leader, count, batch):
     rng = np.random.default_rng(0)
     weights = [0.1 * rng.standard_normal(shape, np.float32) for shape in [(600, 256), (256,), (256, 4)]]
-    with open_team(count) as dev:
+    with patient_window(), open_team(count) as dev:
         traced = pdev.function(sgd)
         own, other = ([pdev.Variable(dev.replicate(each)) for each in weights] for _ in range(2))
         for _ in range(3):

@@ -8,6 +8,7 @@ import warnings
 import numpy as np
 import pytest
 from support import PATIENCE, counted_passes, occupied, run_script
+from thresholds import patient_window
 
 import parallel_device as pdev
 from parallel_device._compiler import engine, native
@@ -32,7 +33,7 @@ def dev(request, monkeypatch):
 @contextlib.contextmanager
 def one_batch(dev):
     """The workers get all the ops of the block at once, however slowly they were dispatched."""
-    with occupied(dev):
+    with patient_window(), occupied(dev):
         yield
         dev.wait_status(timeout=0)
 

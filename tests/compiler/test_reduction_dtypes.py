@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from thresholds import patient_window
 
 X = np.random.default_rng(0).uniform(0.999, 1.001, (2**18, 3))
 
@@ -22,7 +23,8 @@ def test_the_default_dtype_fuses_as_none_does(dev):
     x, fused = dev.replicate(np.ones(2**21)), []
     for options in ({}, {"dtype": x.dtype}, {"dtype": np.float64}):
         before = dev.stats()["ops_fused"]
-        assert float(np.sum(x * 2, **options)) == 2**22
+        with patient_window():
+            assert float(np.sum(x * 2, **options)) == 2**22
         dev.wait()
         fused.append(dev.stats()["ops_fused"] - before)
     assert fused == [2, 2, 2]

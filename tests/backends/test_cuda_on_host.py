@@ -5,10 +5,13 @@ import json
 import fake_cupy
 import numpy as np
 import pytest
+from host_kernels import needs_compiler, on_streams
+from thresholds import forced, patient_window
 
 import parallel_device as pdev
 import parallel_device.numpy as pnp
 from parallel_device._backends.cuda.bounds import is_out_of_range
+from parallel_device._backends.cuda.launch import _function
 
 LACKING = {"vecdot", "fill_diagonal", "diagonal", "heaviside"}
 
@@ -97,6 +100,27 @@ def test_calls_agree_with_numpy_and_are_counted(dev, source, on_host):
 def test_dtypes_that_cupy_lacks(dev, source):
     assert_as_in_numpy(dev, source)
     assert dev.stats()["ops_on_host"]
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    "source",
+    [
+        "r = np.vecdot(y * y + 1, y) * y[:, 0] - 2",
+        "r = y * 2 + 1; np.fill_diagonal(r, 7); r[1:] += y[:-1] * 3; s = (r * r).sum()",
+        "r = np.heaviside(np.sort(y * 2 - 9), 0.5); s = np.sort(r) * y + 1; t = s.sum(initial=3)",
+        "r = np.cumsum(y * long[:, None], 1, float) * y - y",
+        "r = (days[:, None] + (y * 2 + 1).astype(int)).view(np.int64) * y + 1",
+    ],
+)
+def test_kernels_feed_calls_on_the_host_and_read_their_results(monkeypatch, tmp_path, source):
+    launches = []
+    monkeypatch.setattr(fake_cupy, "RawKernel", on_streams(tmp_path, launches), raising=False)
+    _function.cache_clear()  # Its kernels would note their launches in the list of an earlier test.
+    with forced("fused"), patient_window(), pdev.ParallelDevice(["cuda:0", "cuda:1"]) as dev:
+        assert_as_in_numpy(dev, f"y = np.tile(x, 30); {source}")
+        assert launches
+        assert dev.stats()["ops_on_host"]
 
 
 def test_dates_pass_through_collectives_and_functions(dev):

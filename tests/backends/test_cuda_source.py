@@ -1,20 +1,18 @@
 """CUDA kernels, built as host code and launched on NumPy arrays, one thread after another."""
 
-import ctypes
-import functools
 import importlib.util
 import shutil
-import subprocess
 import types
 
 import fake_cupy
 import numpy as np
 import pytest
+from host_kernels import HostCupy, needs_compiler, on_streams
 from programs import record, run_line
 from thresholds import patient_window
 
 import parallel_device as pdev
-from parallel_device._backends.cuda import launch, source
+from parallel_device._backends.cuda import launch
 from parallel_device._backends.cuda.launch import launch_kernel
 from parallel_device._compiler.engine import Engine
 from parallel_device._compiler.kernel import Mosaic, lines_of
@@ -26,55 +24,6 @@ from parallel_device._compiler.restating import input_form
 def test_without_cupy_the_error_names_the_extras():
     with pytest.raises(ImportError, match=r"(?s)CuPy.*cuda12.*cuda13"):
         pdev.ParallelDevice("cuda:0")
-
-
-PRELUDE = """
-#include <math.h>
-#include <utility>
-#define __global__
-#define __launch_bounds__(threads)
-static thread_local struct { unsigned x; } blockIdx, threadIdx;
-template <class... A, size_t... I> void call(void (*kernel)(A...), void **args, std::index_sequence<I...>) {
-    kernel(*(A *)args[I]...);
-}
-template <class... A> int run(void (*kernel)(A...), unsigned blocks, unsigned threads, void **args, int *sizes) {
-    for (int size : {sizeof(A)...}) if (size != *sizes++) return 1;
-    for (blockIdx.x = blocks; blockIdx.x--;)
-        for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) call(kernel, args, std::index_sequence_for<A...>());
-    return *sizes;
-}
-"""
-
-
-class HostCupy:
-    """What launching needs of CuPy. Until it is built, its kernels only note their sources."""
-
-    ndarray, empty = np.ndarray, staticmethod(np.zeros)
-
-    def __init__(self):
-        self.sources, self.library = {}, None
-
-    def RawKernel(self, code, name, options):
-        number = self.sources.setdefault(code, len(self.sources))
-
-        def kernel(grid, block, args):
-            if self.library:
-                values = [np.array(np.uintp(arg.ctypes.data) if type(arg) is np.ndarray else arg) for arg in args]
-                places = np.uintp([value.ctypes.data for value in values])
-                sizes = np.intc([*[value.itemsize for value in values], 0])
-                assert not self.library[f"run{number}"](*grid, *block, places.ctypes, sizes.ctypes)
-
-        return kernel
-
-    def build(self, path):
-        code = PRELUDE + "".join(
-            text.replace(source.NAME, f"k{number}")
-            + f'extern "C" int run{number}(int b, int t, void **a, int *s) {{ return run(k{number}, b, t, a, s); }}'
-            for text, number in self.sources.items()
-        )
-        options = ["-std=c++17", "-shared", "-fPIC", "-w", "-fpermissive", "-Wno-narrowing", "-ffp-contract=off"]
-        subprocess.run(["c++", "-xc++", "-", *options, "-o", path], input=code, text=True, check=True)
-        self.library = ctypes.CDLL(path)
 
 
 def slot_for_host():
@@ -243,26 +192,7 @@ def test_an_array_of_another_form_is_left_to_cupy(function, actual):
     assert not launch_kernel(HostCupy(), slot_for_host(), kernel, registers)
 
 
-def on_streams(folder, launches):
-    """A `RawKernel` for the asynchronous stand-in."""
-
-    def raw_kernel(code, name, options):
-        host = HostCupy()
-        kernel = host.RawKernel(code, name, options)
-        host.build(folder / f"{hash(code)}.so")
-
-        def enqueue(grid, block, args):
-            launches.append(code)
-            kernel(grid, block, [getattr(arg, "preview", arg) for arg in args])
-            views = [getattr(arg, "device_view", arg) for arg in args]
-            fake_cupy.get_current_stream().enqueue(functools.partial(kernel, grid, block, views))
-
-        return enqueue
-
-    return raw_kernel
-
-
-@pytest.mark.skipif(shutil.which("c++") is None, reason="needs a C++ compiler")
+@needs_compiler
 def test_a_device_runs_its_kernels_on_its_stream(monkeypatch, tmp_path):
     def function(u):
         (u,) = stencil(u.copy())

@@ -8,10 +8,13 @@ import sys
 import sysconfig
 import textwrap
 import threading
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+from parallel_device._compiler import background
 
 ROOT = Path(__file__).parents[1]
 IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
@@ -25,6 +28,24 @@ def is_freed(reference):
     if IS_FREE_THREADED:
         gc.collect()
     return reference() is None
+
+
+@contextlib.contextmanager
+def tracing_memory():
+    """`tracemalloc` sees every thread, so the compiler first does its imports, and what earlier tests left to it."""
+    background._load_compiler()
+    background.finish()
+    tracemalloc.start()
+    try:
+        yield
+    finally:
+        tracemalloc.stop()
+
+
+def bytes_of_small_objects():
+    """What is traced and alive, without large blocks: Python's table of names grows by megabytes, at any moment."""
+    gc.collect()
+    return sum(trace.size for trace in tracemalloc.take_snapshot().traces if trace.size < 2**18)
 
 
 def assert_components(tensor, *expected):

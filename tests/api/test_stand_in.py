@@ -9,7 +9,7 @@ import tracemalloc
 
 import numpy
 import pytest
-from support import ROOT, needs_quick_mypy, run_python, run_script
+from support import ROOT, needs_quick_mypy, run_python, run_script, tracing_memory
 
 import parallel_device as pdev
 import parallel_device.numpy as np
@@ -182,14 +182,11 @@ def test_what_is_made_is_a_replicated_tensor(call, dev, tmp_path, monkeypatch):
 
 def test_a_fresh_result_is_placed_and_written_without_a_copy():
     rng = np.random.default_rng(0)
-    tracemalloc.start()
-    try:
+    with tracing_memory():
         x = rng.random(2**20)
         x[0] = 1
         x.wait()
         assert tracemalloc.get_traced_memory()[1] < 1.5 * x.nbytes
-    finally:
-        tracemalloc.stop()
 
 
 def test_inside_a_function_it_is_plain_numpy(dev):

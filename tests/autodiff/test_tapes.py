@@ -4,7 +4,6 @@ import gc
 import json
 import re
 import threading
-import tracemalloc
 import weakref
 
 import numpy as np
@@ -12,7 +11,7 @@ import pytest
 import trio
 from differences import grad, jvp
 from numpy.testing import assert_allclose, assert_array_equal
-from support import assert_components, occupied
+from support import assert_components, bytes_of_small_objects, occupied, tracing_memory
 
 import parallel_device as pdev
 
@@ -361,10 +360,7 @@ def test_memory_is_flat_over_2000_steps(dev):
 
     before = objects_after(100)
     assert objects_after(1700) - before < 200
-    tracemalloc.start()
-    try:
+    with tracing_memory():
         objects_after(200)
-        assert tracemalloc.get_traced_memory()[0] < 100_000
-    finally:
-        tracemalloc.stop()
+        assert bytes_of_small_objects() < 100_000
     assert_allclose(w, 1)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from numpy.testing import assert_array_equal
-from support import ROOT
+from support import ROOT, tracing_memory
 
 import parallel_device as pdev
 from parallel_device._checkpoint import file, places, tree
@@ -67,15 +67,12 @@ def test_saving_and_loading_make_no_second_copy(dev, tmp_path):
     data = np.ones((2**11, 2**11))
     state = [dev.replicate(data).T, pdev.Variable(dev.shard(data))]
     dev.wait()
-    tracemalloc.start()
-    try:
+    with tracing_memory():
         pdev.save(tmp_path / "state", state)
         assert tracemalloc.get_traced_memory()[1] < 0.6 * data.nbytes
         loaded = pdev.load(tmp_path / "state", dev)
         dev.wait()
         assert tracemalloc.get_traced_memory()[1] < 2.2 * data.nbytes
-    finally:
-        tracemalloc.stop()
     loaded[0] += 1
     assert float(loaded[0][0, 0]) == 2
 

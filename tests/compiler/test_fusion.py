@@ -7,7 +7,7 @@ import warnings
 
 import numpy as np
 import pytest
-from support import PATIENCE, counted_passes, occupied, run_script
+from support import PATIENCE, counted_passes, occupied, run_script, tracing_memory
 from thresholds import patient_window
 
 import parallel_device as pdev
@@ -332,14 +332,11 @@ def test_only_hot_plans_compile_and_new_scalars_or_lengths_do_not_recompile():
 def test_temporaries_are_never_materialised():
     with pdev.ParallelDevice(2, fusion="blocked") as dev:
         a = dev.shard(np.ones(2**23))
-        tracemalloc.start()
-        try:
+        with tracing_memory():
             with one_batch(dev):
                 result = np.sqrt(a * a + a) * a + (a - 3) / (a + 2.0)
             result.wait()
             assert tracemalloc.get_traced_memory()[1] < 1.3 * 8 * 2**23
-        finally:
-            tracemalloc.stop()
 
 
 def test_without_llvmlite_the_blocked_path_serves():

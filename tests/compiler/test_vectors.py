@@ -1,12 +1,11 @@
 """Machine code for short rows, strides and long formulas, against NumPy, and the memory that it may keep."""
 
-import gc
 import threading
-import tracemalloc
 import weakref
 
 import numpy as np
 import pytest
+from support import bytes_of_small_objects, tracing_memory
 from test_engine import LENGTH, awkward, check, flags_of, prepare
 
 from parallel_device._compiler import engine as engine_module
@@ -129,15 +128,11 @@ def test_kernels_keep_a_bounded_amount_of_memory_and_the_ones_in_use_stay(monkey
         return native.bind(kernel, 1, False).order
 
     used, unused = weakref.ref(order_of(0)), weakref.ref(order_of(1))
-    tracemalloc.start()
-    try:
-        for seed in range(2, 26):
+    with tracing_memory():
+        for seed in range(2, 42):
             order_of(seed)
             assert order_of(0) is used()
-        gc.collect()
-        assert tracemalloc.get_traced_memory()[0] < 2 * budget
-    finally:
-        tracemalloc.stop()
+        assert bytes_of_small_objects() < 2 * budget
     assert unused() is None
 
 

@@ -12,7 +12,7 @@ import weakref
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import PATIENCE, assert_components, occupied, run_script
+from support import PATIENCE, assert_components, occupied, run_script, tracing_memory
 
 import parallel_device as pdev
 from parallel_device.extend import Device
@@ -303,12 +303,9 @@ def test_concurrent_matmuls_give_the_right_values():
 def peak_bytes(work, amount):
     with pdev.ParallelDevice(2, in_flight_limit=16) as dev:
         work(dev, 20)
-        tracemalloc.start()
-        try:
+        with tracing_memory():
             work(dev, amount)
             return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
 
 
 def test_memory_does_not_grow_with_the_number_of_ops():

@@ -11,7 +11,7 @@ import weakref
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import is_freed
+from support import is_freed, tracing_memory
 
 import parallel_device as pdev
 
@@ -79,12 +79,9 @@ def test_borrowed_memory_is_never_written(cpus):
 
 def test_a_small_write_into_a_pooled_array_copies_nothing(cpus):
     x = (cpus.replicate(np.zeros((1024, 1024))) * 2 + 1).wait()
-    tracemalloc.start()
-    try:
+    with tracing_memory():
         x[3, :5] += 1
         peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
     assert peak < x.nbytes / 10
     assert x[3, 3:7].tolist() == [2, 2, 1, 1]
 

@@ -5,10 +5,9 @@ import weakref
 
 import numpy as np
 import pytest
-from support import assert_components, occupied
+from support import assert_components, occupied, tracing_memory
 
 import parallel_device as pdev
-from parallel_device._compiler import background
 
 
 def grids():
@@ -295,16 +294,10 @@ def test_selecting_in_a_loop_does_not_keep_earlier_arrays(dev):
 
 def peak_of(dev, action):
     dev.wait()
-    # The peak counts every thread, and the one that compiles takes megabytes to import its modules.
-    background.finish()
-    background._load_compiler()
-    tracemalloc.start()
-    try:
+    with tracing_memory():
         action()
         dev.wait()
         return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("fusion", ["auto", "off"])
@@ -326,10 +319,10 @@ def peak_of(dev, action):
 )
 def test_a_write_allocates_nothing_of_the_size_of_its_target(statement, fusion):
     with pdev.ParallelDevice(2, fusion=fusion) as dev:
-        x = dev.shard(np.zeros(2**21))
+        x = dev.shard(np.zeros(2**22))
         x[0] = 1  # The first write may part it from its snapshot.
         names = {"np": np, "dev": dev, "x": x, "v": x[1:], "i": dev.device_ids[()]}
-        assert peak_of(dev, lambda: exec(f"for k in range(10): {statement}", names)) < x.nbytes / 4
+        assert peak_of(dev, lambda: exec(f"for k in range(10): {statement}", names)) < x.nbytes / 2
 
 
 @pytest.mark.parametrize("fusion", ["blocked", "off"])

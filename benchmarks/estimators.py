@@ -83,7 +83,7 @@ def timed(program, dev, inputs):
 def measure(name, host, rounds):
     program, target = CASES[name]
     row = {"numpy": [], "ours": []}
-    with pdev.ParallelDevice() as dev:
+    with pdev.default_device() as dev:
         placed = dev.replicate(host)
         for _ in range(4):  # Kernels compile in the background once they are hot.
             timed(program, dev, placed)

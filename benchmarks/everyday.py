@@ -1,4 +1,4 @@
-"""Time everyday NumPy programs on whole arrays, against NumPy with BLAS on every core.
+"""Time everyday NumPy programs through ``parallel_device.numpy``, against NumPy with BLAS on every core.
 
 By default both are warmed up, with their inputs placed beforehand, and take samples in turn. Ours waits for its
 results, which are checked against NumPy's. If JAX is installed, `jax.jit` is then tried on the same program, unedited.
@@ -22,6 +22,7 @@ from pathlib import Path
 import numpy as np
 
 import parallel_device as pdev
+import parallel_device.numpy as pnp
 
 from . import everyday_programs as programs
 from .__main__ import SETTLE_SECONDS, duration
@@ -38,7 +39,7 @@ def inputs_of(name):
 def timed(name, dev, inputs):
     """The seconds that one run takes, and its results. With no device, it runs on NumPy."""
     began = time.perf_counter()
-    results = getattr(programs, name)(np if dev is None else dev.numpy, *inputs)
+    results = getattr(programs, name)(np if dev is None else pnp, *inputs)
     if dev is not None:
         dev.wait()
     return time.perf_counter() - began, results if isinstance(results, tuple) else (results,)
@@ -69,7 +70,7 @@ def warm_up(name, dev, inputs):
 
 def steady(name, rounds):
     host = inputs_of(name)
-    with pdev.ParallelDevice() as dev:
+    with pdev.default_device() as dev:
         placed = dev.replicate(host)
         agreement = check(name, timed(name, dev, placed)[1], timed(name, None, host)[1])
         warm_up(name, dev, placed)
@@ -129,13 +130,13 @@ def beside_jit(name, rounds):
 def cold_seconds(name, is_ours):
     if not is_ours:
         return timed(name, None, inputs_of(name))[0]
-    with pdev.ParallelDevice() as dev:
+    with pdev.default_device() as dev:
         return timed(name, dev, dev.replicate(inputs_of(name)))[0]
 
 
 def peak_bytes(name, is_ours):
     """The most memory that a first run allocates at once, beyond its inputs. The buffer pool counts."""
-    with pdev.ParallelDevice() as dev:
+    with pdev.default_device() as dev:
         inputs = dev.replicate(inputs_of(name)) if is_ours else inputs_of(name)
         dev.wait()
         tracemalloc.start()

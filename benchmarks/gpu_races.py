@@ -88,7 +88,7 @@ def median_seconds(name, contender, expected, same_dtypes):
 def race(name, program, host, ours=with_ours, jit_program=None):
     """Print a line. Gives each contender's median seconds, leaving out those that failed or gave a wrong result."""
     expected, medians, notes = _tuple(program(np, *host)), {}, []
-    with pdev.ParallelDevice("cuda:0") as dev:
+    with pdev.ParallelDevice("cuda:0", prompt_errors=True) as dev:
         contenders = {
             "ours": partial(ours, dev, program, host),
             "CuPy": partial(with_cupy, program, host),

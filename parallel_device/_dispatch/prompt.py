@@ -31,6 +31,16 @@ def may_raise(function: Function, inputs: Sequence[Value]) -> bool:
     return op.kind not in _SAFE_KINDS if op.can_fail is None else op.can_fail
 
 
+def request_may_raise(request: Request, inputs: Sequence[Value]) -> bool:
+    """`may_raise`, for which the arguments of an index map can vouch. Waiting for one would keep it from fusing."""
+    instruction = request.instruction
+    if not may_raise(instruction.function, inputs):
+        return False
+    if (is_safe := op_of(instruction.function).is_safe) is None or None in request.specs or inputs[0].spec is None:
+        return True
+    return not is_safe(inputs[0].spec, *instruction.args, **instruction.kwargs)
+
+
 def is_strict() -> bool:
     """Whether a floating-point error would be an exception or a callback."""
     if not _QUIET_MODES.issuperset(np.geterr().values()):
@@ -47,4 +57,4 @@ def is_prompt(request: Request) -> bool:
     """Whether its error must be raised at the call."""
     function = request.instruction.function
     is_function = isinstance(function, Routine) and function.is_function
-    return may_raise(function, request.inputs) or (not is_function and is_strict())
+    return request_may_raise(request, request.inputs) or (not is_function and is_strict())

@@ -195,7 +195,7 @@ class Trace:
         errstate = tuple(map(str, np.geterr().values()))
         entry = Entry(op.instruction, inputs, op.scalars, outputs.copy(), op.name, site, errstate, is_whole, size)
         self.entries.append(entry)
-        self.can_fail |= prompt.may_raise(op.instruction.function, inputs)
+        self.can_fail |= prompt.request_may_raise(op, inputs)
         self.on_retire = op.on_retire or self.on_retire
         if recorders := recording.interested(inputs):
             op.recorders, self.sees_sharing = recorders, True

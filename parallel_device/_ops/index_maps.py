@@ -13,8 +13,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._program.readings import Filled, Mapped, Reading, arranged, broadcast, cut, folded, joined, replaced
-from .._program.spec import Form
-from .._program.types import DType, Function
+from .._program.spec import Form, Spec
+from .._program.types import DType, Function, Kwargs
 from .call import Cast
 from .record import define, op_of
 
@@ -24,16 +24,20 @@ _MOST_PARTS = 32
 Rule = Callable[..., Reading | None]
 
 
-def _rule_for(*functions: Function) -> Callable[[Rule], Rule]:
+def _always(*args: object, **kwargs: object) -> bool:
+    return True
+
+
+def _rule_for(*functions: Function, is_safe: Callable[..., bool] | None = None) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         for function in functions:
-            define(replace(op_of(function), reads=rule), function)
+            define(replace(op_of(function), reads=rule, is_safe=is_safe), function)
         return rule
 
     return register
 
 
-@_rule_for(np.roll)
+@_rule_for(np.roll, is_safe=_always)
 def _roll(result: Form, a: Reading, shift: Any, axis: Any = None) -> Reading | None:
     if np.asarray(shift).dtype.kind != "i":
         return None
@@ -66,19 +70,36 @@ def _padding(value: np.generic, dtype: DType) -> np.generic:
     return padding
 
 
-@_rule_for(np.pad)
+def _is_plain_pad(mode: object, options: Kwargs) -> bool:
+    if mode == "constant" and options.keys() == {"constant_values"}:
+        return np.asarray(options["constant_values"]).dtype.kind in "biuf"
+    return isinstance(mode, str) and not options and (mode == "constant" or mode in _BORDERS)
+
+
+def _pads_safely(source: Spec, array: object, pad_width: object, mode: object = "constant", **options: Any) -> bool:
+    """The shape rule has checked only the widths."""
+    try:
+        if source.dtype.kind not in "biufc" or not all(map(all, source.shapes)) or not _is_plain_pad(mode, options):
+            return False
+        for value in np.broadcast_to(options.get("constant_values", 0), (len(source.shapes[0]), 2)).flat:
+            _padding(value, source.dtype)
+    except (ArithmeticError, TypeError, ValueError):
+        return False
+    return True
+
+
+@_rule_for(np.pad, is_safe=_pads_safely)
 def _pad(result: Form, array: Reading, pad_width: Any, mode: Any = "constant", **options: Any) -> Reading | None:
-    widths, values = np.asarray(pad_width), np.asarray(options.pop("constant_values", 0))
-    is_plain = mode == "constant" or (mode in _BORDERS and values.ndim == 0)
-    if options or not is_plain or widths.dtype.kind != "i" or values.dtype.kind not in "biuf":
+    if not _is_plain_pad(mode, options) or (widths := np.asarray(pad_width)).dtype.kind != "i":
         return None
+    values = np.asarray(options.get("constant_values", 0))
     pairs = len(array.shape), 2
     for axis, (sides, ends) in enumerate(zip(np.broadcast_to(widths, pairs).tolist(), np.broadcast_to(values, pairs))):
         borders: list[Reading]
         if mode == "constant":
             shapes = [replaced(array.shape, axis, width) for width in sides]
             borders = [Filled(shape, array.dtype, _padding(end, array.dtype)) for shape, end in zip(shapes, ends)]
-        elif mode == "edge" or max(sides) < array.shape[axis]:
+        elif (0 if mode == "edge" else max(sides)) < array.shape[axis]:
             *starts, step = _BORDERS[mode](array.shape[axis], sides[0])
             borders = [cut(array, axis, start, width, step) for start, width in zip(starts, sides)]
         else:
@@ -87,7 +108,7 @@ def _pad(result: Form, array: Reading, pad_width: Any, mode: Any = "constant", *
     return array
 
 
-@_rule_for(np.diff)
+@_rule_for(np.diff, is_safe=_always)
 def _diff(result: Form, a: Reading, n: int = 1, axis: int = -1) -> Reading | None:
     if n > _MOST_DIFFERENCES:
         return None
@@ -118,7 +139,7 @@ def _concatenate(result: Form, parts: Sequence[Reading], axis: int | None = 0, *
     return joined(found, (axis or 0) % len(result.shape)) if len(found) == len(parts) else None
 
 
-@_rule_for(np.append)
+@_rule_for(np.append, is_safe=_always)
 def _append(result: Form, arr: Reading, values: Reading, axis: int | None = None) -> Reading | None:
     return _concatenate(result, [arr, values], axis)
 

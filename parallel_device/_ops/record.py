@@ -54,6 +54,8 @@ class Op:
     """It may return a tuple, whose structure does not depend on the data."""
     can_fail: bool | None = None
     """Whether it can raise on some data, floating-point errors aside. By default its kind says."""
+    is_safe: Callable[..., bool] | None = None
+    """From the spec of its first array, and its arguments: whether a call that `infer` has accepted cannot raise."""
     arrays: int | None = 0
     """How many of its first arguments it converts to arrays. `None` for all."""
     converts_numbers: bool = False

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from support import PATIENCE, assert_components, occupied
+from thresholds import patient_window
 
 import parallel_device as pdev
 
@@ -73,6 +74,60 @@ def test_safe_ops_still_do_not_wait(prompt):
         y = pdev.all_reduce(np.add.reduce(np.exp(x) @ x.T).sum())
         x[0] = pdev.op(np.abs)(y)
         assert not y.is_ready()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "np.roll(x, 1, 0) + np.roll(x, (1, -2), axis=(0, 1))",
+        "np.pad(x, 1) + np.pad(x, 1, constant_values=(2, 3))",
+        "np.pad(x, 2, 'edge') * np.pad(x, pad_width=2, mode='wrap')",
+        "np.diff(x, axis=0) * 2",
+        "np.append(x, x[::-1], 0) + 1",
+        "np.concatenate([x, x[1:]]) + 1",
+    ],
+)
+def test_index_maps_fuse_though_errors_are_prompt(prompt, source):
+    host = np.arange(360_000).reshape(600, 600)
+    names = {"np": np, "x": prompt.replicate(host)}
+    with patient_window():
+        result = eval(source, names).wait()
+    stats = prompt.stats()
+    assert stats["ops_fused"] == stats["ops_dispatched"] > 1
+    assert_array_equal(result, eval(source, {"np": np, "x": host}), strict=True)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "np.pad(x, 1, 'edge', constant_values=3)",
+        "np.pad(x, 1, 'wrap', constant_values=0)",
+        "np.pad(x, 1, 'sideways')",
+        "np.pad(x, 1, constant_values=np.nan)",
+        "np.pad(x, 1, constant_values=2**70)",
+        "np.pad(x, 1, constant_values=(1, 2, 3))",
+        "np.pad(x, 1, constant_values=[[1], [2, 3]])",
+        "np.pad(x, 1, constant_values=x[0, 0] * np.nan)",
+        "np.pad(x, 1, lambda *args: 1 / 0)",
+        "np.pad(x[:0], 600, 'edge')",
+        "np.pad(x, -1)",
+        "np.roll(x, 1, 2)",
+        "np.roll(x, [[1]], 0)",
+        "np.roll(x, np.nan)",
+        "np.diff(x, -1)",
+        "np.diff(x, prepend=np.ones((2, 2)))",
+        "np.append(x, x[:, 1:], 0)",
+    ],
+)
+def test_a_faulty_index_map_raises_as_in_numpy(dev, prompt, source):
+    host = np.arange(360_000).reshape(600, 600)
+    with pytest.raises(Exception) as expected:
+        eval(source, {"np": np, "x": host})
+    with patient_window(), pytest.raises(expected.type):
+        eval(source, {"np": np, "x": prompt.replicate(host) * 2})
+    with patient_window(), pytest.raises(expected.type):
+        (eval(source, {"np": np, "x": dev.replicate(host) * 2}) + 1).wait()
+    dev.wait_status()
 
 
 @pytest.mark.parametrize("limit", [1024, None])

@@ -23,6 +23,7 @@ _DIVIDED = _QUEUED | {
 }
 _FUSED = _DIVIDED | {
     "_compiler": {"SMALLEST": 16, "BAND_BYTES": 256},  # A compiled sum needs that many.
+    "_compiler.folds": {"_LONG_SEARCH": 2**62},
     "_compiler.blocked": {"_SHORTEST_COPY": 64},
     # NumPy sums up to 128 values without halving, so no tile may be shorter.
     "_compiler.tiles": {"TILE": 256, "_SHORTEST_NATIVE": 128, "_SHORTEST_CALL": 128, "_GRAIN": 64},

@@ -80,8 +80,8 @@ class CpuSlot(LocalSlot):
         return read_only(array)
 
     def apply(self, instruction: Instruction, operands: list[Component]) -> Sequence[Component]:
-        function = instruction.function
-        if not (instruction.targets or isinstance(function, Routine) or op_of(function).infer):
+        function, op = instruction.function, op_of(instruction.function)
+        if not (op.infer or op.only_reads or instruction.targets or isinstance(function, Routine)):
             # Little is known of the function, so it gets arrays that it cannot change.
             operands = [read_only(each) if isinstance(each, np.ndarray) else each for each in operands]
         return super().apply(instruction, operands)

@@ -141,7 +141,7 @@ def _grouped(program: Program, inputs: tuple[Form | type, ...]) -> list[int | Ke
         if is_fed or is_large:
             groups += [members] * bool(members)
             members = []
-        if member and is_large and is_native:
+        if member and is_large and is_native and not (isinstance(member, Fold) and member.is_long_search):
             members = [member]
         else:
             groups += [member] if is_large and isinstance(member, Kernel) else lines

@@ -18,6 +18,8 @@ from .kernel import Access, Node, is_primitive
 
 _SHORT = 32
 """Up to this length, a loop is compiled for its very length."""
+_LONG_SEARCH = 128
+"""From this length, NumPy searches a row with whole vectors."""
 _WIDEST = 2**14
 """Bytes. A longer result is better cut into columns than passed from thread to thread."""
 _SEARCHES: dict[object, np.ufunc] = {np.argmin: np.minimum, np.argmax: np.maximum}
@@ -80,6 +82,11 @@ class Fold(NamedTuple):
     @property
     def is_pairwise(self) -> bool:
         return self.signature.is_total and self.signature.ufunc is np.add and self.signature.dtype.kind == "f"
+
+    @property
+    def is_long_search(self) -> bool:
+        """NumPy's own search of long rows is quicker, so the fold pays only behind a kernel."""
+        return self.signature.is_search and self.signature.loops[-1][0] and self.lengths[-1] >= _LONG_SEARCH
 
     @property
     def result(self) -> Access:

@@ -57,6 +57,7 @@ define(
     *functions_of("zeros_like ones_like full_like polyval percentile quantile partition argpartition"),
     Method("copy"),
 )
+define(Op(only_reads=True), np.bincount, np.choose, np.convolve, np.correlate)
 define(Op(structural=frozenset()), np.emath.logn)  # Its n is data.
 
 define(

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._program.layout import is_row_major
 from .._program.spec import Form, dense_form
-from .._program.types import Args, Function, Shape
+from .._program.types import Args, Array, Function, Shape
 from .inference import flat_stand_in
 
 
@@ -35,6 +35,18 @@ def _extreme(entry: object, pick: Function, ndim: int) -> Any:
     return _zeros_for(entry)
 
 
+def _check_mask(source: Array, key: Args, mask: Form) -> None:
+    """Raise NumPy's error for a key whose one array is a mask. NumPy would scan it, so it gets only a wrong one."""
+    place, rank = next(place for place, entry in enumerate(key) if entry is mask), len(mask.shape)
+    before, after = key[:place], key[place + 1 :]
+    if Ellipsis in before:
+        start = source.ndim - rank - sum([isinstance(entry, slice) for entry in after])
+    else:
+        start = sum([isinstance(entry, slice) for entry in before])
+    fits = start >= 0 and source.shape[start : start + rank] == mask.shape
+    source[(*before, *([slice(None)] * rank if fits else [flat_stand_in(mask)]), *after)]
+
+
 def indexed_form(source: Form, key: Args) -> Form | None:
     """The form of ``source[key]``, raising NumPy's IndexError. `None` if it depends on a tensor's data.
 
@@ -46,7 +58,7 @@ def indexed_form(source: Form, key: Args) -> Form | None:
     advanced = [entry for entry in key if _is_advanced(entry)]
     if any(type(entry) is Form and entry.dtype.kind == "b" for entry in key):
         if len(advanced) == 1:
-            sizeless[tuple(map(_zeros_for, key))]  # Only to check the mask's shape.
+            _check_mask(sizeless, key, advanced[0])
         return None
 
     shapes = list(map(_selection_shape, advanced))

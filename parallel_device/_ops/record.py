@@ -56,6 +56,8 @@ class Op:
     """Whether it can raise on some data, floating-point errors aside. By default its kind says."""
     is_safe: Callable[..., bool] | None = None
     """From the spec of its first array, and its arguments: whether a call that `infer` has accepted cannot raise."""
+    only_reads: bool = False
+    """It is trusted with writable arrays, though it has no shape rule. NumPy copies some operands that are not."""
     arrays: int | None = 0
     """How many of its first arguments it converts to arrays. `None` for all."""
     converts_numbers: bool = False
@@ -92,8 +94,8 @@ _PLAIN_MODULES = {"numpy", "numpy.linalg", "numpy.fft", "numpy.lib.scimath", "nu
 """Their functions give one new array, unless a record says otherwise or they are newer than these tables."""
 _PLAIN_NAMES = frozenset(
     """apply_along_axis apply_over_axes arange arccos arcsin arctanh argwhere array asanyarray asarray
-    ascontiguousarray asfortranarray astype bartlett bincount blackman busday_count busday_offset choose compress
-    convolve corrcoef correlate cov cumulative_prod cumulative_sum datetime_as_string delete diagflat ediff1d
+    ascontiguousarray asfortranarray astype bartlett blackman busday_count busday_offset compress
+    corrcoef cov cumulative_prod cumulative_sum datetime_as_string delete diagflat ediff1d
     eigvals empty empty_like extract eye fftfreq flatnonzero frombuffer fromfile fromfunction fromiter fromstring
     full genfromtxt geomspace hamming hanning histogram_bin_edges identity indices insert is_busday ix_ kaiser kron
     lexsort loadtxt log log10 log2 logspace may_share_memory meshgrid nanpercentile nanquantile ndim ones packbits

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from thresholds import forced, open_team, patient_window
 
-from parallel_device._compiler import shortcuts
+from parallel_device._compiler import folds, shortcuts
 
 
 @pytest.fixture(scope="module")
@@ -160,3 +160,11 @@ def test_each_part_of_a_sharded_tensor_is_a_band(dev, passes):
     (result,) = softmax_then_normalise(dev.shard(array))
     assert_array_equal(dev.gather(result), softmax_then_normalise(array)[0])
     assert len(passes) == len(dev)
+
+
+def test_a_search_of_long_rows_is_left_to_numpy_unless_a_kernel_feeds_it(dev, passes, monkeypatch):
+    monkeypatch.setattr(folds, "_LONG_SEARCH", 128)
+    check(dev, lambda a: [a.argmax(1)], numbers((23, 131)))
+    assert not passes
+    check(dev, lambda a: [(a * a).argmax(1)], numbers((23, 131)))
+    assert len(passes) == 1

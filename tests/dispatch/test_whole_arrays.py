@@ -1,12 +1,14 @@
 """Replicated tensors on CPUs: computed once, beside sharded ones, with prompt errors and a bounded lead."""
 
+import re
 import threading
+import tracemalloc
 import warnings
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import PATIENCE, assert_components, occupied
+from support import PATIENCE, assert_components, occupied, tracing_memory
 from thresholds import patient_window
 
 import parallel_device as pdev
@@ -128,6 +130,35 @@ def test_a_faulty_index_map_raises_as_in_numpy(dev, prompt, source):
     with patient_window(), pytest.raises(expected.type):
         (eval(source, {"np": np, "x": dev.replicate(host) * 2}) + 1).wait()
     dev.wait_status()
+
+
+@pytest.mark.parametrize("shape", [(4,), (5,), (6,), (4, 5), (5, 6), (5, 4), (4, 5, 6), (4, 5, 6, 1), ()])
+@pytest.mark.parametrize(
+    "key", ["m", ":, m", "None, :, m", "..., m", "..., m, :", "m, ..., None", ":, ..., m, None, :", ":, :, :, m"]
+)
+def test_a_mask_of_the_wrong_shape_is_refused_at_the_call(dev, shape, key):
+    host = {"x": np.arange(120).reshape(4, 5, 6), "m": np.ones(shape, bool)}
+    tensors = dev.replicate(host)
+    with occupied(dev):
+        try:
+            expected = eval(f"x[{key}]", host)
+        except IndexError as error:
+            with pytest.raises(IndexError, match=re.escape(str(error))):
+                eval(f"x[{key}]", tensors)
+            return
+        result = eval(f"x[{key}]", tensors)
+    assert_array_equal(result, expected, strict=True)
+
+
+@pytest.mark.parametrize("source", ["np.bincount(k, x)", "np.correlate(x, x)", "np.convolve(x, x, 'valid')"])
+def test_numpy_need_not_copy_the_operands_of_calls_that_only_read(dev, source):
+    host = {"k": np.arange(2**20) % 7, "x": np.ones(2**20)}
+    tensors = dev.replicate(host)
+    with tracing_memory():
+        result = eval(source, {"np": np}, tensors).wait()
+        peak = tracemalloc.get_traced_memory()[1]
+    assert peak < host["x"].nbytes * (1.5 if "convolve" in source else 0.5)  # That reverses one of them.
+    assert_array_equal(result, eval(source, {"np": np}, host), strict=True)
 
 
 @pytest.mark.parametrize("limit", [1024, None])

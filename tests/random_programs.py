@@ -150,9 +150,12 @@ class _Writer:
         heard, is_ignored = set(), errstate == "all='ignore'"
         try:
             with listening(heard), np.errstate(all="ignore" if is_ignored else "warn"):
-                sizes = [np.size(eval(trial, names)) for names in self.oracle.devices]
+                results = [eval(trial, names) for names in self.oracle.devices]
         except (TypeError, ValueError, IndexError, OverflowError) as error:
             raise _Refused from error
+        if isinstance(results[0], np.integer) and any("overflow" in message for message in heard):
+            raise _Refused  # An integer scalar may overflow without a warning: see docs/numpy.md.
+        sizes = [np.size(result) for result in results]
         if (heard and self.is_clean) or not 0 < min(sizes) <= max(sizes) <= LARGEST:
             raise _Refused
         self.add(f"with np.errstate({errstate}): {statement}" if errstate else statement)

@@ -177,6 +177,18 @@ def test_operators_on_scalars_are_numpys(cpus, name):
                     assert_array_equal(np.asarray(function(*(tensor, second)[::order])), expected, strict=True)
 
 
+@pytest.mark.parametrize("function", [operator.add, operator.sub, operator.mul])
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int64"])
+def test_sharded_integer_scalars_overflow_to_numpys_values(cpus, function, dtype):
+    limits = np.iinfo(dtype)
+    parts = [np.array([limits.min + 1, limits.max - index], dtype) for index in range(len(cpus))]
+    x = cpus.pack(parts)
+    with np.errstate(over="ignore"):
+        for first, second in itertools.product([np.min, np.max], repeat=2):
+            for got, part in zip(cpus.unpack(function(first(x), second(x))), parts, strict=True):
+                assert_array_equal(got, function(first(part), second(part)), strict=True)
+
+
 WRITES = ["x[1] = 7", "x[:4] += 1", "v = x[2:5]; v *= 2", "x[[0, 3]] = -1", "np.negative(x[:3], out=x[:3])", "x += 1"]
 
 

@@ -153,8 +153,8 @@ class _Writer:
                 results = [eval(trial, names) for names in self.oracle.devices]
         except (TypeError, ValueError, IndexError, OverflowError) as error:
             raise _Refused from error
-        if isinstance(results[0], np.integer) and any("overflow" in message for message in heard):
-            raise _Refused  # An integer scalar may overflow without a warning: see docs/numpy.md.
+        if self.shards and isinstance(results[0], np.integer) and any("overflow" in message for message in heard):
+            raise _Refused  # A sharded integer scalar overflows without a warning: see docs/numpy.md.
         sizes = [np.size(result) for result in results]
         if (heard and self.is_clean) or not 0 < min(sizes) <= max(sizes) <= LARGEST:
             raise _Refused

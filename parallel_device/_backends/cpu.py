@@ -1,7 +1,8 @@
 """CPU devices, whose components are NumPy's own arrays.
 
 A batch of whole arrays is run once, by the *leader*: whichever thread holds the first slot's execution mutex.
-It has the team to itself. Other batches are run by each slot's worker, or by the leader for one slot after another.
+It has the team to itself. Other batches are run by each slot's worker, or by the leader for one slot after another,
+while it holds every slot's mutex or the dispatch lock.
 """
 
 import contextlib
@@ -32,6 +33,7 @@ from .._runtime.exceptions import caught
 from .._runtime.slot import Routine, Slot, current
 from .._runtime.step import Step
 from .._runtime.team import Team
+from .._runtime.thread import DeviceThread
 from .._runtime.waiting import locked
 from .._status import CancelledError
 from .cores import usable_cores
@@ -188,8 +190,11 @@ class CpuBackend(LocalBackend):
             runs = [partial(run.run, _unheard) for run in self._runs(batch, BaseException)]
         for step in steps:
             step.is_led, step.reports_due = True, 1
-        self.threads[0].execution_mutex.acquire()
-        return partial(self._run_led, steps, runs)
+        # Other threads may dispatch meanwhile, and a worker would then use its slot, and spend these steps' inputs.
+        held = self.threads[:1] if batch.is_whole else self.threads
+        for thread in held:
+            thread.execution_mutex.acquire()
+        return partial(self._run_led, steps, runs, held)
 
     def _run_together(self, step: Step, routine: Routine) -> None:
         """Run a routine for all the slots, whose inputs are finished."""
@@ -211,7 +216,9 @@ class CpuBackend(LocalBackend):
         elif (error := caught(Exception, step.context.copy().run, run)) is not None:
             step.fail(0, error)
 
-    def _run_led(self, steps: list[Step], runs: list[Callable[[], object]]) -> None:
+    def _run_led(
+        self, steps: list[Step], runs: list[Callable[[], object]], held: Sequence[DeviceThread[Batch]]
+    ) -> None:
         began, outer = time.perf_counter(), current.slot
         try:
             current.slot = self._lead[0]  # A callback or finaliser that waits for the device would wait for itself.
@@ -223,7 +230,8 @@ class CpuBackend(LocalBackend):
             raise
         finally:
             current.slot = outer
-            self.threads[0].execution_mutex.release()
+            for thread in held:
+                thread.execution_mutex.release()
             self.home.report(0, steps, began)
 
     def compute(

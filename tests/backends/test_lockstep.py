@@ -1,13 +1,16 @@
 """One thread can replay a recording, or make a collective, for all the CPU slots."""
 
+import contextlib
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support import PATIENCE, assert_components
 from thresholds import open_team, patient_window
 
 import parallel_device as pdev
-from parallel_device._backends import lockstep
+from parallel_device._backends import cpu, lockstep
 from parallel_device._dispatch import dispatcher
 
 
@@ -75,3 +78,72 @@ def test_a_write_spares_whoever_still_holds_the_old_value(leader):
         np.testing.assert_array_equal(np.asarray(w), 13 * data)
         np.testing.assert_array_equal(dev.unpack(x), [4 * data] * 2)
         np.testing.assert_array_equal(before, 5 * data)
+
+
+class WatchedMutex:
+    """An execution mutex that tells when its worker has gone as far as it can: it is shut out, or has run a batch."""
+
+    def __init__(self):
+        self.lock, self.has_stopped = threading.Lock(), threading.Event()
+        self.acquire, self.release = self.lock.acquire, self.lock.release
+
+    def __enter__(self):
+        if self.lock.locked():
+            self.has_stopped.set()
+        self.lock.acquire()
+
+    def __exit__(self, *error):
+        self.lock.release()
+        self.has_stopped.set()
+
+
+@contextlib.contextmanager
+def interleaved(dev, moment, rival, x):
+    """When the leader calls the method `moment`, another thread calls `rival`, and the second worker gets its turn."""
+    mutex, resume = WatchedMutex(), getattr(*moment)
+    with ThreadPoolExecutor(1) as other, pytest.MonkeyPatch.context() as patch:
+
+        def pause(*args):
+            patch.setattr(*moment, resume)
+            other.submit(rival, dev, x)
+            assert mutex.has_stopped.wait(PATIENCE)
+            return resume(*args)
+
+        dev.wait()
+        dev._dispatcher.backend.threads[1].execution_mutex = mutex
+        patch.setattr(dispatcher, "BRIEF", 1e9)
+        patch.setattr(*moment, pause)
+        with patient_window():
+            yield
+    assert mutex.has_stopped.is_set()
+
+
+def fails(dev, x):
+    dev.start(lambda: 1 / 0)
+
+
+def overwrites(dev, x):
+    x *= 0
+    x.wait()
+
+
+BEFORE_INPUTS, AFTER_INPUTS = (cpu.CpuBackend, "_run_together"), (lockstep.Lockstep, "run")
+
+
+@pytest.mark.parametrize("rival", [fails, overwrites])
+@pytest.mark.parametrize(
+    ("call", "moment"),
+    [
+        (pdev.all_reduce, BEFORE_INPUTS),
+        (pdev.function(lambda x: pdev.all_reduce(x * 2) / 2), BEFORE_INPUTS),
+        (pdev.function(lambda x: pdev.all_reduce(x * 2) / 2), AFTER_INPUTS),
+    ],
+)
+def test_another_threads_op_waits_while_a_caller_leads(call, moment, rival):
+    data = np.arange(2.0**16)
+    with open_team(2) as dev:
+        x = dev.pack([data, 2 * data])
+        with interleaved(dev, moment, rival, x):
+            assert_components(call(x), *[3 * data] * 2)
+        assert type(dev.wait_status().error) is (ZeroDivisionError if rival is fails else type(None))
+        assert_components(x, *([data, 2 * data] if rival is fails else [0 * data] * 2))

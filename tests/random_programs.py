@@ -52,11 +52,6 @@ def data(seed, shape, dtype, edges="none", order="C"):
     return np.asarray(values, order=order)
 
 
-def wording(error):
-    """Operators on scalar tensors may use the array loops, whose messages lack the word "scalar"."""
-    return str(error).replace(" in scalar ", " in ")
-
-
 @contextlib.contextmanager
 def listening(heard):
     """Adds the block's warnings and floating-point callbacks, from any thread, to the set `heard`."""
@@ -65,7 +60,7 @@ def listening(heard):
         try:
             yield
         finally:
-            heard.update(f"{each.category.__name__}: {wording(each.message)}" for each in caught)
+            heard.update(f"{each.category.__name__}: {each.message}" for each in caught)
 
 
 def namespace(**functions):
@@ -101,7 +96,7 @@ class Oracle:
                 try:
                     exec(line, names)
                 except FloatingPointError as error:
-                    self.errors.add(wording(error))
+                    self.errors.add(str(error))
 
     def _halo(self, index, array, width, mode):
         name = next(name for name, value in variables(self.devices[index]).items() if value is array)
@@ -153,8 +148,6 @@ class _Writer:
                 results = [eval(trial, names) for names in self.oracle.devices]
         except (TypeError, ValueError, IndexError, OverflowError) as error:
             raise _Refused from error
-        if self.shards and isinstance(results[0], np.integer) and any("overflow" in message for message in heard):
-            raise _Refused  # A sharded integer scalar overflows without a warning: see docs/numpy.md.
         sizes = [np.size(result) for result in results]
         if (heard and self.is_clean) or not 0 < min(sizes) <= max(sizes) <= LARGEST:
             raise _Refused

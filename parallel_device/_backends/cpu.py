@@ -213,7 +213,7 @@ class CpuBackend(LocalBackend):
 
         if step.is_doomed():
             step.abort()
-        elif (error := caught(Exception, step.context.copy().run, run)) is not None:
+        elif (error := caught(Exception, step.own_context().run, run)) is not None:
             step.fail(0, error)
 
     def _run_led(

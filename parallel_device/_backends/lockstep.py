@@ -13,6 +13,7 @@ from typing import cast
 from .._compiler.recordings import Passage, Recording
 from .._program.program import follow
 from .._program.types import Component
+from .._program.warning import running_site
 from .._runtime.exceptions import caught
 from .._runtime.slot import Slot
 from .._runtime.step import Step
@@ -74,6 +75,7 @@ class _Act:
                 [follow(own[places[name]], path, index) for name, path in line.operands]
                 for index, own in enumerate(arrays)
             ]
+            running_site.set(self.passage.facts[0].site)
             made = run_together(cast(Exchange, line.instruction.function).collective, lead, operands)
         except Exception as error:
             explain(error, self.passage.facts[0])

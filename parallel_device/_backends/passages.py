@@ -13,6 +13,7 @@ from .._compiler.shelf import holds_kernels
 from .._program.program import follow
 from .._program.spec import Form
 from .._program.types import Component
+from .._program.warning import running_site
 from .._runtime.exceptions import add_note
 from .._status import CancelledError
 from .run import Stages, complain, lowered, with_lifetimes, write
@@ -45,6 +46,7 @@ def explain(error: BaseException, facts: Facts) -> None:
 
 def run_line(slot: LocalSlot, passage: Passage, number: int, registers: list[Component], dying: frozenset[int]) -> None:
     line, slot.size = passage.program.lines[number], passage.facts[number].size
+    running_site.set(passage.facts[number].site)
     try:
         if line.instruction.targets:
             results = write(slot, line, registers, dying - passage.program.kept)
@@ -70,6 +72,7 @@ def _launch(slot: LocalSlot, passage: Passage, stage: Kernel | Section, register
         outcome = False
     try:
         if callable(outcome):
+            running_site.set(passage.facts[stage.lines[-1]].site)
             outcome()
         elif not outcome and isinstance(stage, Kernel) and stage.write:
             if isinstance(broken := registers[stage.write.base], BaseException):

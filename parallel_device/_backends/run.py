@@ -78,20 +78,22 @@ def _evaluate(slot: LocalSlot, program: Program, inputs: list[Component]) -> lis
 
 def write(slot: LocalSlot, line: Line, registers: list[Component], dying: frozenset[int]) -> Sequence[Component]:
     """Operands that share a written array see its new buffer, so overlap is as NumPy would find it."""
-    bases = {base: slot.writable(registers, base, base in dying) for base in line.bases}
-    arrays = [follow(bases.get(r, registers[r]), path, slot.index) for r, path in line.operands]
-    for position in line.instruction.targets:
-        base, path = line.operands[position]
-        if path and slot.is_detached(arrays[position], bases[base]):
-            raise ValueError(
-                f"{slot.step.name} cannot write through this view: in the memory layout that its base has on this "
-                "device, it would be a copy. Write to the base instead."
-            )
+    bases: dict[int, Component] = {}
     try:
+        for base in line.bases:
+            bases[base] = slot.writable(registers, base, base in dying)
+        arrays = [follow(bases.get(r, registers[r]), path, slot.index) for r, path in line.operands]
+        for position in line.instruction.targets:
+            base, path = line.operands[position]
+            if path and slot.is_detached(arrays[position], bases[base]):
+                raise ValueError(
+                    f"{slot.step.name} cannot write through this view: in the memory layout that its base has on this "
+                    "device, it would be a copy. Write to the base instead."
+                )
         slot.apply(line.instruction, arrays)
     except Exception:
         if slot.step.salvage is not None:
-            slot.step.salvage[slot.index] = list(bases.values())
+            slot.step.salvage[slot.index] = [bases.get(base, registers[base]) for base in line.bases]
         raise
     return list(bases.values())
 
@@ -226,8 +228,7 @@ class Run:
         vars(self._steps[number]).setdefault("endings", {})[self._slot.index] = reason
 
     def _guarded(self, step: Step, function: Callable[..., None], *args: object) -> None:
-        # The context is a copy, since two threads cannot enter one.
-        if (error := caught(self._catch, step.context.copy().run, function, *args)) is not None:
+        if (error := caught(self._catch, step.own_context().run, function, *args)) is not None:
             self._is_sound = False
             step.fail(self._slot.index, error)
 
@@ -271,14 +272,19 @@ class Run:
             return False
         if callable(outcome) and isinstance(kernel, Kernel):
             written, self._registers[kernel.stores[-1]] = self._registers[kernel.stores[-1]], None
-            self._guarded(steps[-1], self._confirm, outcome, kernel.stores[-1], written)
+            self._guarded(steps[-1], self._confirm, steps[-1], outcome, kernel.stores[-1], written)
         for step in steps if len(steps) > 1 else ():
             step.fused = True
         return True
 
-    def _confirm(self, report_flags: Callable[[], None], register: int, written: Component) -> None:
+    def _confirm(self, step: Step, report_flags: Callable[[], None], register: int, written: Component) -> None:
         """The result of a write in place stands unless NumPy raises for its flags."""
-        report_flags()
+        try:
+            report_flags()
+        except Exception:
+            if step.salvage is not None:
+                step.salvage[self._slot.index] = [written]
+            raise
         self._registers[register] = written
 
     def _has(self, registers: Sequence[int]) -> bool:

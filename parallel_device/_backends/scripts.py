@@ -16,6 +16,7 @@ import numpy as np
 from .._compiler.recordings import Facts, Passage, Recording
 from .._program.program import Instruction, Path, excerpt
 from .._program.types import Component
+from .._program.warning import GENERATED
 from . import small_kernels
 from .cpu import CpuSlot
 from .passages import advance, explain, run_line
@@ -229,12 +230,13 @@ class _Writer:
 @functools.lru_cache(maxsize=32)
 def _compiled(source: str) -> CodeType:
     """A loop is recorded anew at each call, and mostly gives the same source."""
-    return compile(source, "<recording>", "exec")
+    return compile(source, GENERATED, "exec")
 
 
 class Script:
     def __init__(self, slot: LocalSlot, recording: Recording, carried: int | None) -> None:
         writer = _Writer(slot, recording, carried)
+        writer.speller.namespace["sites"] = {number: facts.site for number, facts in writer.facts.items()}
         exec(_compiled("\n".join(writer.source)), writer.speller.namespace)
         self._function, self._facts = writer.speller.namespace.pop("script"), writer.facts
 

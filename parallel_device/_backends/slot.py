@@ -85,6 +85,7 @@ class LocalSlot(Slot):
         if isinstance(function, Routine):
             return function(self, operands)
         args = fill(instruction.args, operands, self.index)
+        function = instruction.function_for(args)
         result = self.call(function, args, fill(kwargs, operands, self.index) if kwargs else kwargs)
         if instruction.results is None:
             return (self.adopt(result),)

@@ -208,7 +208,12 @@ class Speller:
             return None
         given = [terms[arg.position] for arg in args if type(arg) is Operand]
         is_plain = 0 < len(given) == len(args) and not instruction.kwargs
-        expression = self._on_scalars(function, given) if is_plain else None
+        is_operator = instruction.on_scalars is not None or any(term.is_scalar_of("f") for term in given)
+        expression = (
+            self._on_scalars(function, given) if is_plain and (is_operator or function is scalar_power) else None
+        )
+        if instruction.on_scalars is not None and not expression:
+            return None
         if is_plain and not expression and _is_elementwise(function):
             return self._mapped(function, given, _spare(function, given, result), result.variable)
         expression = expression or self._expression(instruction, terms)

@@ -12,7 +12,7 @@ from .._ops.record import op_of
 from .._program.types import Array, Component, DType, Function, Shape
 from .._runtime.team import Team
 from .flags import collecting
-from .kernel import Access, Kernel, Scalar, Tile
+from .kernel import Access, Kernel, Scalar, Tile, ufunc_of
 from .shelf import holds_kernels
 from .tiles import extent_of, reduce_tile, shared_tiles
 
@@ -58,14 +58,30 @@ def _view(array: Array, access: Access, lengths: Shape) -> Array:
     return np.asarray(types.SimpleNamespace(__array_interface__=interface, base=array))
 
 
+def _direct_outputs(kernel: Kernel) -> set[int]:
+    """The nodes that write straight into their arrays. The other outputs are computed in a buffer, and copied.
+
+    Some of NumPy's loops (``isnan`` and ``negative`` among them) give wrong values for a strided output, so a ufunc
+    gets one only if it is the user's own ``out``.
+    """
+    inner = max([loop for loop, length in enumerate(kernel.lengths) if length > 1], default=0)
+    direct = {
+        node
+        for node, access in kernel.outputs
+        if access.strides[inner] == access.dtype.itemsize or ufunc_of(kernel.nodes[node].function) is None
+    }
+    return direct | {kernel.outputs[-1][0]} if kernel.write else direct
+
+
 @holds_kernels
 @functools.lru_cache(maxsize=512)
 def _calls(kernel: Kernel) -> tuple[list[tuple[Function, tuple[int, ...]]], list[DType], dict[int, int]]:
-    """The calls, the tile-sized buffers that they need, and the buffer of each node that is not stored."""
+    """The calls, the tile-sized buffers that they need, and the buffer of each node that writes into one."""
     last_read = {arg: position for position, node in enumerate(kernel.nodes) for arg in node.args}
     if kernel.reduction:
         last_read[kernel.reduction.node] = len(kernel.nodes)
-    stored = dict(kernel.outputs)
+    last_read |= {node: len(kernel.nodes) for node, _ in kernel.outputs}
+    stored = _direct_outputs(kernel)
     buffers: list[DType] = []
     busy_until: list[int] = []
     places = {}
@@ -121,6 +137,8 @@ def _run_tiles(
     calls, dtypes, places = _calls(kernel)
     lengths = kernel.lengths
     arrays = [(node, _view(array, access, lengths)) for (node, access), array in zip(kernel.outputs, outputs)]
+    copied = [(node, array) for node, array in arrays if node in places]
+    arrays = [(node, array) for node, array in arrays if node not in places]
     for position, (load, array) in enumerate(zip(kernel.loads, loads)):
         if not isinstance(load, Scalar):
             arrays.append((~position, _view(array, load, lengths)))
@@ -141,6 +159,8 @@ def _run_tiles(
             values[position] = array[key]
         for node, (function, args) in enumerate(calls):
             function(*[values[arg] for arg in args], out=values[node])
+        for node, array in copied:
+            array[key] = values[node]
         if kernel.reduction:
             partials.append(reduce_tile(kernel, values[kernel.reduction.node]))
     return partials

@@ -30,6 +30,8 @@ _SPARE_WORK = 8
 """This much arithmetic on an element costs about as much as storing it and loading it again."""
 _CALL_WORK = 16
 """The work in a map that has no formula."""
+_MOST_REPEATS = 24
+"""How many maps an element may compute again at other offsets. With no bound, each line could double their number."""
 _NEARLY = 0.75
 """A view that has at least this share of an array's elements is as good as all of it."""
 _EXACT_ON_COMPLEX = (np.add, np.subtract, np.negative, np.conjugate)
@@ -141,6 +143,8 @@ class _Finder:
                 return self._narrowest(number - _MOST_LINES // 4, number), f"it has {_MOST_LINES} lines"
             if (reading := self._reading_of(number, line, *known)) is None:
                 return number, "the next line is neither a map nor an index map"
+            if len(reading.work) - len({mapped for mapped, _ in reading.work}) > _MOST_REPEATS:
+                return number, "the next line would compute earlier results at too many offsets"
             is_index_map = op_of(line.instruction.function).reads is not None
             visited = operands[line.instruction.targets[0]].form if line.instruction.targets else results[0]
             for seen in pending:

@@ -30,7 +30,9 @@ def _run_line(line: Line, registers: list[Component], team: Team) -> None:
     result: object = NotImplemented
     if divide and team.size > 1 and max(map(np.size, operands)) >= 4 * SMALLEST:
         result = divide(team, function, args, kwargs)
-    registers[line.results[0]] = function(*args, **kwargs) if result is NotImplemented else result
+    registers[line.results[0]] = (
+        line.instruction.function_for(args)(*args, **kwargs) if result is NotImplemented else result
+    )
 
 
 def _run_band(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .._ops.call import Cast
 from .._program.layout import overlaps_itself
 from .._program.program import Line
 from .._program.spec import Form
@@ -51,6 +52,11 @@ def write_for(
     def dtype_of(arg: int) -> DType | type:
         return nodes[arg].dtype if arg >= 0 else _dtype(loads[~arg])
 
+    # NumPy's inexact loops take another path, which rounds differently, if an operand partly overlaps the output.
+    own = {(seen.form, seen.offset) for seen in args if seen.register == target.register}
+    if own - {(target.form, target.offset)} and (node.term is None or node.loop[-1].kind == "c"):
+        if not isinstance(node.function, Cast):
+            return None
     is_aligned = [(loads[read].form, loads[read].offset) for read in reads] == [(target.form, target.offset)]
     # Machine code gives up on a float that fits no integer, which would be too late.
     conversions = zip([*map(_dtype, args), node.loop[-1]], [*node.loop[:-1], node.dtype])

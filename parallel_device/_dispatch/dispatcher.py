@@ -23,7 +23,7 @@ from .._runtime.slot import Routine, current, label
 from .._runtime.step import Cell, Site, Step
 from .._runtime.waiting import Waiters, atomically, shielded, wait_for, wake
 from .._status import DeviceClosedError
-from . import prompt, recording, tracing
+from . import mapped_files, prompt, recording, tracing
 from .admission import Admission
 from .backend import Backend
 from .monitor import Monitor
@@ -118,6 +118,10 @@ class Dispatcher:
             (site, place), window = locate(), self._window
             is_prompt = op.is_awaited and (not self.is_async or (self._is_prompt and prompt.is_prompt(op)))
             can_wait = self._fuses and (op.fusible or op.small) and op.instruction.is_data
+            if not op.is_joined and any(map(mapped_files.is_read_by, op.inputs)):
+                # An unfinished function may be waiting for the caller, who then must not wait behind it.
+                op.copies_files = bool(self.functions) or not op.is_awaited
+                is_prompt, can_wait = is_prompt or not op.copies_files, False
             if window.work and (reason := window.cut_before(op, place, can_wait, self._pace.backlog)):
                 self.flush(BRIEF, reason)
             if self._pace.backlog > AHEAD and not window.work and self.admission.op_limit < math.inf:
@@ -149,11 +153,13 @@ class Dispatcher:
         try:
             self.raise_failure(outputs[0].cell)
         finally:
-            salvage, step.salvage = step.salvage, None
-            if salvage and len(salvage) == (1 if step.is_led and outputs[0].replicated else self.count):
-                for position, value in enumerate(outputs):
-                    value.cell.parts = [salvage.get(index, salvage[0])[position] for index in range(self.count)]
-                    value.cell.failure = None
+            salvage, step.salvage = step.salvage or {}, None
+            for position, value in enumerate(outputs) if salvage else ():
+                # A slot on which the write succeeded has delivered its component.
+                parts = [salvage[at][position] if at in salvage else part for at, part in enumerate(value.cell.parts)]
+                parts = parts[:1] * self.count if step.is_led and value.replicated else parts
+                if all(part is not None for part in parts):
+                    value.cell.parts, value.cell.failure = parts, None
 
     def try_dispatch(self, op: Request, site: Site, can_wait: bool = False) -> list[Value] | None:
         """The op's outputs, or `None` if it has to wait its turn. With `can_wait`, it may be held back for fusion."""
@@ -208,7 +214,7 @@ class Dispatcher:
         changes: Changes = []
         if op.targets:
             outputs = written_values(op, step, self.count, replicated, changes)
-            step.salvage = {} if self._is_prompt else None
+            step.salvage = {} if self._is_prompt or not self.is_async else None
         else:
             outputs = new_values(op, step, self.count, replicated)
             for position, holder in op.rebinds:

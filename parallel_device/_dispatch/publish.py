@@ -4,6 +4,7 @@ from functools import partial
 
 from .._program.program import Path
 from .._runtime.step import Cell, Step
+from . import mapped_files
 from .value import Holder, Request, Value
 from .window import Changes
 
@@ -18,7 +19,8 @@ def read_inputs(request: Request, step: Step) -> bool:
         if value.cell.moved_to is not None:
             value = inputs[position] = value.current()
         replicated &= value.replicated
-        step.inputs.append((value.cell, value.path))
+        is_copied = request.copies_files and mapped_files.is_read_by(value)
+        step.inputs.append((mapped_files.snapshot(value), ()) if is_copied else (value.cell, value.path))
         if value.spec is not None and value.spec.size > step.size:
             step.size = value.spec.size
     return replicated

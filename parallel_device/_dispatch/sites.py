@@ -1,14 +1,10 @@
 """Where in the user's code an op comes from."""
 
-import os
 import sys
 from collections.abc import Hashable
 
-import numpy as np
-
+from .._program.warning import LIBRARIES as LIBRARIES
 from .._runtime.step import Site
-
-LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
 
 
 def locate() -> tuple[Site, Hashable]:

@@ -22,6 +22,7 @@ from .._ops.inference import scalar_key
 from .._program.spec import form_of, spec_of
 from .._program.template import fill
 from .._program.types import Array, Function, Kwargs, Shape
+from .._program.warning import running_site
 from .._runtime.step import Cell, Site
 from .._runtime.waiting import shielded
 from . import prompt
@@ -259,6 +260,7 @@ class Sketch:
         last_reads = {register: number for number, line in enumerate(mark.lines) for register, _ in line.operands}
         for number, (instruction, operands, _) in enumerate(mark.lines):
             args = fill(instruction.args, [registers[register] for register, _ in operands], 0)
+            running_site.set(_site(self.entries[number][2]))
             registers[number] = instruction.function(*args, **instruction.kwargs)
             for register, _ in operands:
                 if last_reads[register] == number and register not in kept:

@@ -113,6 +113,10 @@ class Request:
     """Called under the dispatch lock, with the failure if there was one."""
     is_awaited: bool = True
     """Whether a device that is not async waits for it."""
+    is_joined: bool = False
+    """It is a function whose caller waits for it straight away."""
+    copies_files: bool = False
+    """Its step reads snapshots of the inputs that are mapped files."""
     recorders: Sequence[Any] = ()
     """The tapes that want it."""
     wrapper: object = None

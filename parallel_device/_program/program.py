@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from .template import fill, frozen
-from .types import Args, Component, Function, Kwargs
+from .types import Args, Component, Function, Kwargs, Number
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,10 +64,18 @@ class Instruction:
     """The operands that it writes through."""
     is_data: bool = False
     """It is built in, and holds only plain constants. Equal ones are then one object, which caches may keep."""
+    on_scalars: Function | None = None
+    """The operator that the user wrote. On scalars it is not the ufunc: integers then report an overflow."""
+
+    def function_for(self, args: Args) -> Function:
+        """What to call with these arguments."""
+        if self.on_scalars is not None and all(isinstance(arg, Number) for arg in args):
+            return self.on_scalars
+        return self.function
 
     def __reduce__(self) -> tuple[Function, Args]:
         fields = self.function, self.args, self.kwargs, self.results, self.targets
-        return instruction_of if self.is_data else Instruction, fields
+        return (instruction_of, (*fields, self.on_scalars)) if self.is_data else (Instruction, fields)
 
 
 _views: weakref.WeakValueDictionary[Hashable, View] = weakref.WeakValueDictionary()
@@ -84,13 +92,18 @@ def view_of(function: Function, args: Args, kwargs: Kwargs, varies: bool = False
 
 
 def instruction_of(
-    function: Function, args: Args, kwargs: Kwargs, results: int | None = None, targets: tuple[int, ...] = ()
+    function: Function,
+    args: Args,
+    kwargs: Kwargs,
+    results: int | None = None,
+    targets: tuple[int, ...] = (),
+    on_scalars: Function | None = None,
 ) -> Instruction:
     """The instruction for a built-in call."""
     try:
-        key = function, frozen(args), frozen(kwargs) if kwargs else None, results, targets
+        key = function, frozen(args), frozen(kwargs) if kwargs else None, results, targets, on_scalars
         return _instructions.get(key) or _instructions.setdefault(
-            key, Instruction(function, args, kwargs, results, targets, True)
+            key, Instruction(function, args, kwargs, results, targets, True, on_scalars)
         )
     except TypeError:
         return Instruction(function, args, kwargs, results, targets)

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from .._program.program import Path
 from .._program.types import Array, Component
+from .._program.warning import Site as Site
+from .._program.warning import running_site
 from .._status import CancelledError
 from .waiting import Waiters, wait_for, wake
 
@@ -17,10 +19,6 @@ if TYPE_CHECKING:
     from .failure import Failure
 
 T = TypeVar("T")
-
-Site = tuple[str, int]
-"""The file and line that dispatched a step."""
-
 
 _NO_CONTEXT = contextvars.Context()
 
@@ -158,6 +156,12 @@ class Step:
         self.errors: dict[int, BaseException] = {}
         self.waiters: Waiters = set()
         """Woken when it is aborted, and when it is retired."""
+
+    def own_context(self) -> contextvars.Context:
+        """A copy of its context, since two threads cannot enter one. Warnings in it name the step's line."""
+        context = self.context.copy()
+        context.run(running_site.set, self.site)
+        return context
 
     def forget_arguments(self) -> None:
         """A finished op holds none of its arguments, though a slot or a PendingOp may still hold it."""

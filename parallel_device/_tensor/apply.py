@@ -118,12 +118,13 @@ def elementwise(device: DeviceCore, function: Function, args: Sequence[object]) 
     return dispatch_map(device, function, args) if result is None else result
 
 
-def dispatch_map(device: DeviceCore, function: Function, args: Sequence[object]) -> Any:
-    """`elementwise` as a step."""
+def dispatch_map(device: DeviceCore, function: Function, args: Sequence[object], is_operator: bool = False) -> Any:
+    """`elementwise` as a step. With `is_operator`, the user wrote the ufunc's operator."""
     dispatcher = device._dispatcher
     # Without this, every op that follows from one step would be a step too, however small.
     is_free = dispatcher.in_flight and dispatcher.may_catch_up() and quick.caught_up(device, args, only_whole=True)
-    if is_free and (result := quick.attempt(device, quick.mapped, function, args)) is not None:
+    now = quick.operated if is_operator else quick.mapped
+    if is_free and (result := quick.attempt(device, now, function, args)) is not None:
         return result
     inputs: list[Value] = []
     scalars: tuple[Any, ...] = ()
@@ -145,12 +146,14 @@ def dispatch_map(device: DeviceCore, function: Function, args: Sequence[object])
         is_replicated &= value.replicated
 
     spec: Spec | None
-    if known := _memo(type(dispatcher.backend), function, *key):
+    may_be_scalars = is_operator and all([value.spec is None or value.spec.scalar for value in inputs])
+    on_scalars = quick.OPERATORS[function] if may_be_scalars else None
+    if known := _memo(type(dispatcher.backend), function, on_scalars, *key):
         instruction, spec = known[0]
     else:
         positions = itertools.count()
         template = tuple([arg if type(arg) in NUMBERS else Operand(next(positions)) for arg in args])
-        instruction = instruction_of(function, lifted(template, len(inputs))[0], {})
+        instruction = instruction_of(function, lifted(template, len(inputs))[0], {}, on_scalars=on_scalars)
         (spec,) = _infer(dispatcher, instruction, inputs, scalars) or (None,)
         if spec is not None and None not in key and all(each.laid_out for each in key if type(each) is Spec):
             known.append((instruction, spec))

@@ -1,7 +1,9 @@
 """The operators of a tensor."""
 
+import opcode
 import operator
 from collections.abc import Callable
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -12,7 +14,7 @@ from .apply import apply, dispatch_map
 from .contents import SCALARS
 from .foreign import UFUNC, is_ordinary, opts_out, outranks, overrides, with_values
 from .handle import Handle, Tensor
-from .quick import ON_REALS, REALS, attempt, binary, caught_up, on_scalars, product, unary
+from .quick import ON_REALS, REALS, attempt, binary, caught_up, on_scalars, operated, product
 from .quick_writes import updated
 from .ufuncs import call_ufunc, power
 from .writes import update_again
@@ -38,6 +40,11 @@ _OPERATORS: dict[Function, tuple[Function, str]] = {
     np.not_equal: (operator.ne, "__ne__"),
 }
 """For each ufunc, its operator and the method that Python asks of the right operand."""
+
+
+def is_in_operator(ufunc: np.ufunc, frame: FrameType) -> bool:
+    """Whether a frame is running a ufunc's operator. One of NumPy's scalars passes its operators on as ufunc calls."""
+    return ufunc in ON_REALS and frame.f_code.co_code[frame.f_lasti] == opcode.opmap["BINARY_OP"]
 
 
 def _is_claimed(other: object) -> bool:
@@ -66,8 +73,8 @@ def _deferred(tensor: Handle, ufunc: np.ufunc, first: object, second: object) ->
 
 def _unary(ufunc: np.ufunc) -> Callable[[Tensor], Tensor]:
     def method(self: Tensor) -> Any:
-        result = attempt(self._device, unary, ufunc, self)
-        return dispatch_map(self._device, ufunc, (self,)) if result is None else result
+        result = attempt(self._device, operated, ufunc, (self,))
+        return dispatch_map(self._device, ufunc, (self,), is_operator=True) if result is None else result
 
     return method
 
@@ -82,7 +89,7 @@ def _forward(ufunc: np.ufunc) -> Binary:
             return result
         if type(other) is not type(self) and _is_claimed(other):
             return _deferred(self, ufunc, self, other)
-        return dispatch_map(self._device, ufunc, (self, other))
+        return dispatch_map(self._device, ufunc, (self, other), is_operator=True)
 
     return method
 
@@ -93,7 +100,7 @@ def _reflected(ufunc: np.ufunc) -> Binary:
             return result
         if _is_claimed(other):
             return _deferred(self, ufunc, other, self)
-        return dispatch_map(self._device, ufunc, (other, self))
+        return dispatch_map(self._device, ufunc, (other, self), is_operator=True)
 
     return method
 
@@ -133,7 +140,7 @@ def _equality(ufunc: np.ufunc, fallback: Function) -> Binary:
         if _is_claimed(other):
             return _deferred(self, ufunc, self, other)
         try:
-            return dispatch_map(self._device, ufunc, (self, other))
+            return dispatch_map(self._device, ufunc, (self, other), is_operator=True)
         except TypeError:  # The operator also compares records, and things that the ufunc has no loop for.
             return apply(self._device, fallback, (self, other))
 
@@ -179,7 +186,7 @@ class Operators(Handle):
             return _deferred(self, np.multiply, self, other)  # type: ignore[no-any-return]
         if type(other) in _REPEATABLE and self._spec().scalar:
             return NotImplemented
-        return dispatch_map(self._device, np.multiply, (self, other))  # type: ignore[no-any-return]
+        return dispatch_map(self._device, np.multiply, (self, other), is_operator=True)  # type: ignore[no-any-return]
 
     def __rmul__(self, other: object) -> Self:
         if (result := attempt(self._device, binary, np.multiply, other, self)) is not None:
@@ -188,7 +195,7 @@ class Operators(Handle):
             return _deferred(self, np.multiply, other, self)  # type: ignore[no-any-return]
         if type(other) in _REPEATABLE and self._spec().scalar:
             return NotImplemented
-        return dispatch_map(self._device, np.multiply, (other, self))  # type: ignore[no-any-return]
+        return dispatch_map(self._device, np.multiply, (other, self), is_operator=True)  # type: ignore[no-any-return]
 
     def _general(self, ufunc: np.ufunc, first: object, second: object) -> Any:
         if _is_claimed(second if first is self else first):

@@ -51,7 +51,7 @@ def function_op(
         [False] * count,
     )
     op.on_retire = (partial(dispatcher.queues.function_ended, is_joined),)
-    op.is_awaited = outputs is not None
+    op.is_awaited, op.is_joined = outputs is not None, is_joined
     return op
 
 

@@ -59,6 +59,13 @@ ON_REALS: dict[Function, Function] = {
     np.not_equal: operator.ne,
 }
 """On two real scalars these give the ufunc's bits in a tenth of its time."""
+OPERATORS: dict[Function, Function] = ON_REALS | {
+    np.negative: operator.neg,
+    np.positive: operator.pos,
+    np.absolute: operator.abs,
+    np.invert: operator.invert,
+}
+"""On scalars they differ from their ufuncs: integers report an overflow, and complex numbers round differently."""
 
 
 def attempt(
@@ -122,6 +129,10 @@ def binary(device: DeviceCore, ufunc: Function, first: Any, second: Any) -> Any:
     if b is None:
         return None
     left, right = type(a), type(b)
+    if left in REALS and right in REALS:
+        return wrap(device, ON_REALS[ufunc](a, b))
+    if left is not _ndarray and right is not _ndarray and _is_scalar(a) and _is_scalar(b):
+        return _mapped_now(device, OPERATORS[ufunc], (first, second))
     if left is list or right is list:
         return (
             _mapped_now(device, ufunc, (first, second)) if Mark in (left, right) else _map_parts(device, ufunc, [a, b])
@@ -133,12 +144,24 @@ def binary(device: DeviceCore, ufunc: Function, first: Any, second: Any) -> Any:
             right is _ndarray and a.size * b.size > SKETCHED and broadcast_size((a, b)) > SKETCHED
         ):
             return _larger(device, ufunc, (first, second), [a, b])
-    elif right is _ndarray:
-        if b.size > SKETCHED:
-            return _larger(device, ufunc, (first, second), [a, b])
-    elif left in REALS and right in REALS:
-        ufunc = ON_REALS[ufunc]
+    elif right is _ndarray and b.size > SKETCHED:
+        return _larger(device, ufunc, (first, second), [a, b])
     return wrap(device, ufunc(a, b))
+
+
+def _is_scalar(found: Contents) -> bool:
+    if type(found) is Mark:
+        return found.spec.scalar
+    return type(found[0] if type(found) is list else found) in NUMBERS
+
+
+def operated(device: DeviceCore, ufunc: Function, args: Sequence[Any]) -> Any:
+    """`mapped` for the ufunc of any operator."""
+    if len(args) == 2:
+        return binary(device, ufunc, *args)
+    if type(args[0]._ref.loose) is not _ndarray and _is_scalar(peek(device, args[0])):
+        return _mapped_now(device, OPERATORS[ufunc], args)
+    return unary(device, ufunc, args[0])
 
 
 def unary(device: DeviceCore, function: Function, tensor: Handle) -> Any:
@@ -223,6 +246,8 @@ def _map_parts(device: DeviceCore, function: Function, found: list[Contents]) ->
     if sum(map(broadcast_size, zip(*columns))) > SMALL_PARTS:
         return None
     parts = list(map(function, *columns))
+    if type(parts[0]) is complex:  # Python's own complex numbers take NumPy's doubles for floats.
+        parts = list(map(np.complex128, parts))
     return None if parts[0].dtype.hasobject else wrap_parts(device, parts)
 
 

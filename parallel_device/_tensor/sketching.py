@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .._dispatch import mapped_files
 from .._dispatch.marks import Mark
 from .._dispatch.sites import LIBRARIES
 from .._ops.maps import power_call
@@ -37,6 +38,8 @@ def sketched(
     device: DeviceCore, function: Function, things: Sequence[Any], found: list[Contents], options: Kwargs = _PLAIN
 ) -> Any:
     """The tensor that a map or reduction will give. `found` has what `peek` gave for each of `things`."""
+    if mapped_files.is_behind_any(found):
+        return None
     dispatcher = device._dispatcher
     sketch, frame = dispatcher.sketch, sys._getframe(4)
     while frame.f_code.co_filename.startswith(LIBRARIES) and frame.f_back is not None:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
@@ -16,14 +17,15 @@ from .._program.spec import Spec
 from .._program.types import Args, DType, Function, Kwargs, Shape
 from .._status import NotReplicatedError
 from . import indexing, views
+from .apply import dispatch_map
 from .contents import contents
 from .conversions import Conversions
 from .flat import FlatIterator
 from .functions import call_function
 from .methods import Methods
 from .namespace import CREATORS
-from .operators import Operators
-from .quick import attempt, product, unary
+from .operators import Operators, is_in_operator
+from .quick import attempt, operated, product, unary
 from .standard import ARRAY_API_VERSIONS
 from .ufuncs import call_ufunc
 from .writes import assign
@@ -293,6 +295,9 @@ class ParallelTensor(Operators, Methods, Conversions):
         if len(inputs) == 1 and not kwargs and method == "__call__" and ufunc.nout == 1 and not ufunc.signature:
             if (result := attempt(self._device, unary, ufunc, self)) is not None:
                 return result
+        if isinstance(inputs[0], np.number) and not kwargs and is_in_operator(ufunc, sys._getframe(1)):
+            result = attempt(self._device, operated, ufunc, inputs)
+            return dispatch_map(self._device, ufunc, inputs, is_operator=True) if result is None else result
         return call_ufunc(self._device, ufunc, method, inputs, kwargs)
 
     def __array_function__(self, func: Function, types: Collection[type], args: Args, kwargs: Kwargs) -> Any:

@@ -9,7 +9,7 @@ import re
 
 import numpy as np
 import pytest
-from random_programs import Oracle, listening, namespace, random_program, variables, wording
+from random_programs import Oracle, listening, namespace, random_program, variables
 from thresholds import forced, open_team, patient_window
 
 import parallel_device as pdev
@@ -84,7 +84,7 @@ def run_ours(lines, dev):
         exec("\n".join(lines), names)
         dev.wait()
     except FloatingPointError as error:
-        messages.add(wording(error))
+        messages.add(str(error))
         dev.wait_status()
     return variables(names), reads, messages
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
-from ..._dispatch import tracing
+from ..._dispatch import mapped_files, tracing
 from ..._dispatch.recording import open_recorders
 from ..._ops.call import name_of
 from ..._ops.joins import concatenated
@@ -174,6 +174,7 @@ def _load(*args: Any, **kwargs: Any) -> Any:
     if type(box[0]) is NpzFile:
         box[0].__class__ = _Archive
     elif type(box[0]) is np.memmap and box[0].mode == "r":
+        mapped_files.add(box[0])
         tensor = default_device().replicate(box[0], copy=False)
         tensor.setflags(write=False)
         return tensor

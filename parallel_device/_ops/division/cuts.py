@@ -113,7 +113,8 @@ def cut(array: Array, count: int) -> list[tuple[slice, ...]]:
     axis = next(fitting, array.shape.index(max(array.shape)))
     length, inner = array.shape[axis], math.prod(array.shape[each] for each in order[order.index(axis) + 1 :])
     multiple = _VECTOR // math.gcd(inner, _VECTOR)
-    parts = spans(length, count, multiple if length >= 2 * multiple else 1)
+    # With one entry of the fastest axis, a piece would be a strided output, for which some of NumPy's loops are wrong.
+    parts = spans(length, min(count, length * inner // 2), multiple if length >= 2 * multiple else 1)
     if len(parts) > 1 and (length - parts[-1].start) * inner < _VECTOR:  # NumPy has other loops for one entry.
         parts[-2:] = [slice(parts[-2].start, length)]
     return [(slice(None),) * axis + (part,) + (slice(None),) * (array.ndim - axis - 1) for part in parts]

@@ -1,0 +1,57 @@
+"""The files that ``load(mmap_mode="r")`` has mapped. Any thread may use this.
+
+Such a file can be rewritten or truncated at any time, so an op that reads one finishes before it returns,
+or else reads a snapshot.
+"""
+
+import weakref
+from collections.abc import Iterable
+
+import numpy as np
+
+from .._program.layout import empty_as
+from .._program.program import follow
+from .._program.types import Array, Component
+from .._runtime.step import Cell, Unplaced
+from .value import Value
+
+_ids: set[int] = set()
+"""Those of the live ``mmap`` objects."""
+
+
+def _owner(array: Component) -> object:
+    while isinstance(array, np.ndarray) and array.base is not None:
+        array = array.base
+    return array
+
+
+def add(array: Array) -> None:
+    """Remember the file behind a memory map."""
+    owner = _owner(array)
+    _ids.add(id(owner))
+    weakref.finalize(owner, _ids.discard, id(owner))
+
+
+def is_behind_any(arrays: Iterable[Component]) -> bool:
+    """Whether some of these are views of one of the files."""
+    return bool(_ids) and any(id(_owner(each.host if type(each) is Unplaced else each)) in _ids for each in arrays)
+
+
+def is_read_by(value: Value) -> bool:
+    """Whether a value is a view of one of the files. An unfinished one never is, since its op would have waited."""
+    return bool(_ids) and is_behind_any(value.cell.entries())
+
+
+def snapshot(value: Value) -> Cell:
+    """A copy of a value that `is_read_by` holds for, with the same layout."""
+
+    def copied(index: int) -> Component:
+        part = value.cell.parts[index]
+        source = np.asarray(follow(part.host if type(part) is Unplaced else part, value.path, index))
+        copy = empty_as(source, np.empty)
+        copy[...] = source
+        array = copy[()] if value.spec and value.spec.scalar else copy
+        return Unplaced(array) if type(part) is Unplaced else array
+
+    count = len(value.cell.parts)
+    return Cell([copied(0)] * count if value.replicated else list(map(copied, range(count))))

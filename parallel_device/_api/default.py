@@ -3,6 +3,7 @@
 import os
 import threading
 
+from .._runtime.waiting import interruptible
 from .device import ParallelDevice
 
 VARIABLE = "PARALLEL_DEVICE"
@@ -22,7 +23,7 @@ def default_device() -> ParallelDevice:
     for device in (_chosen, _automatic):
         if device is not None and device._dispatcher.closed is None:
             return device
-    with _opening:
+    with interruptible(_opening):
         if _automatic is None or _automatic._dispatcher.closed is not None:
             _automatic = _open(os.environ.get(VARIABLE, "").strip())
         return _automatic

@@ -9,6 +9,7 @@ out while the thread is preempted or handling a signal.
 import _signal as _signals  # type: ignore[import-not-found]
 import math
 import signal
+import sys
 import threading
 import time
 from collections import deque
@@ -27,11 +28,30 @@ _getsignal, _signal = _signals.getsignal, _signals.signal
 Waiters = set[Callable[[], object]]
 """Callbacks to run after a change of state. Waking one that has nothing to do is harmless."""
 
+SLICE_SECONDS = 0.05 if sys.platform == "win32" else None
+"""The longest sleep on a lock. On Windows, Ctrl-C does not wake one, and is noticed only when Python code runs."""
+
+
+class _SlicedLock:
+    """Acquires a lock by repeated timed attempts. Ctrl-C can surface before an attempt, but not after one succeeds."""
+
+    __slots__ = ("__enter__", "__exit__")
+
+    def __init__(self, lock: Any) -> None:
+        # The lambda is the only bytecode that either method runs.
+        attempts = map(lock.acquire, repeat(True), iter(lambda: SLICE_SECONDS, None))
+        self.__enter__, self.__exit__ = partial(any, attempts), lock.__exit__
+
+
+def interruptible(lock: Any) -> Any:
+    """What to give ``with`` so that Ctrl-C ends the wait for `lock`."""
+    return lock if SLICE_SECONDS is None else _SlicedLock(lock)
+
 
 def locked(lock: Any, function: Callable[..., T], *args: Any) -> T:
     """Call `function` while holding `lock`."""
     # On one line, so that no trace function can raise between the body and the release.
-    with lock: return function(*args)  # noqa: E701 # fmt: skip
+    with interruptible(lock): return function(*args)  # noqa: E701 # fmt: skip
 
 
 def atomically(*calls: Callable[[], object]) -> None:
@@ -62,6 +82,7 @@ def wait_for(attempt: Callable[[], T], sources: Sequence[Waiters], timeout: floa
         while not (result := attempt()):
             if (left := deadline - time.monotonic()) <= 0:
                 break
+            left = min(left, SLICE_SECONDS or math.inf)
             if gate.acquire(timeout=left if left < threading.TIMEOUT_MAX else -1):
                 armed["open"] = gate.release
         return result

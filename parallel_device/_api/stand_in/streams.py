@@ -26,7 +26,7 @@ from ..._dispatch.value import Value
 from ..._ops.streams import packed_state, restore_state
 from ..._program.types import Array
 from ..._runtime.slot import current
-from ..._runtime.waiting import wait_for
+from ..._runtime.waiting import interruptible, wait_for
 from ..._status import TracingError
 from ..._tensor.operands import host_value
 from ..variable import History
@@ -48,7 +48,7 @@ def catch_up(generator: object) -> None:
     """Give a generator the state that replays have left. Waits for them."""
     if isinstance(generator, Watched) and (stream := generator._ahead) is not None:
         # A worker must not queue behind a thread that is waiting for it.
-        with stream.turn if current.slot is None else contextlib.nullcontext():
+        with interruptible(stream.turn) if current.slot is None else contextlib.nullcontext():
             stream.store()
 
 
@@ -152,9 +152,13 @@ def stream_of(dispatcher: Dispatcher, generator: Any) -> Stream:
 
 def with_streams(streams: Sequence[Stream], send: Callable[[], T]) -> T:
     """Call `send`, which dispatches a replay that advances some streams."""
-    with contextlib.ExitStack() as stack:
-        for stream in sorted(streams, key=id):
-            stack.enter_context(stream.turn)
-            if not stream._load():
-                stack.callback(stream.store)
+    if not streams:
         return send()
+    stream, *others = sorted(streams, key=id)
+    with interruptible(stream.turn):
+        can_stay_behind = stream._load()
+        try:
+            return with_streams(others, send)
+        finally:
+            if not can_stay_behind:
+                stream.store()

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from .._api.device import ParallelDevice
 from .._api.random import Generator
+from .._api.stand_in import draws
 from .._api.variable import Variable
 from .._dispatch.results import holding, on_host, read
 from .._dispatch.value import Value
@@ -46,8 +47,9 @@ def _generator(state: JsonObject) -> np.random.Generator:
     if not (0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4):
         raise ValueError("A generator's position is outside its buffer.")
     source = getattr(np.random, state["bit_generator"])(_seed_sequence(state["seed"]) if "seed" in state else 0)
-    source.state = {key: each for key, each in state.items() if key != "seed"}
-    return np.random.Generator(source)
+    source.state = {key: each for key, each in state.items() if key not in ("seed", "gives_tensors")}
+    kind: type[np.random.Generator] = draws.Generator if state.get("gives_tensors") else np.random.Generator
+    return kind(source)
 
 
 def _seed_sequence(seed: JsonObject) -> np.random.SeedSequence:
@@ -66,6 +68,8 @@ def _state_of(generator: np.random.Generator) -> JsonObject:
     state: JsonObject = dict(generator.bit_generator.state)
     if isinstance(seed := generator.bit_generator.seed_seq, np.random.SeedSequence):
         state["seed"] = seed.state
+    if issubclass(type(generator), draws.Generator):
+        state["gives_tensors"] = True
     plain: JsonObject = _plain_state(state)
     _generator(plain)  # What could not be loaded is refused now.
     return plain

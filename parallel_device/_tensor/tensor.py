@@ -24,12 +24,15 @@ from .methods import Methods
 from .namespace import CREATORS
 from .operators import Operators
 from .quick import attempt, product, unary
+from .shuffling import guard_numpys_shuffle
 from .standard import ARRAY_API_VERSIONS
 from .ufuncs import call_ufunc
 from .writes import assign
 
 if TYPE_CHECKING:
     from .._api.device import ParallelDevice
+
+guard_numpys_shuffle()
 
 
 def _agreed(rows: Iterable[Shape]) -> tuple[int | None, ...]:

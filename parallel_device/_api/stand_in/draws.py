@@ -1,7 +1,6 @@
 """NumPy's random numbers, as tensors. NumPy makes every draw: on the host, or in a replay if it was recorded."""
 
 import functools
-import re
 import sys
 from typing import Any
 
@@ -27,6 +26,8 @@ _NOT_DRAWS = {
 }
 """What else uses a generator's state, and how a recording refuses it."""
 _ALIASES = {"ranf": "random_sample", "sample": "random_sample"}
+_NEED_HOST_ARRAYS = frozenset("networkx pandas scipy skimage sklearn statsmodels".split())
+"""Packages that take a generator and treat its draws as NumPy's own arrays, as by passing them to compiled code."""
 
 
 def _from_host_values(function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -51,12 +52,6 @@ def draw(function: Function, args: Args, kwargs: Kwargs, first: int) -> Any:
     return written if result is buffer else result
 
 
-@functools.lru_cache(1024)
-def _is_library(filename: str) -> bool:
-    """An installed library that is handed a generator passes its draws to compiled code, which needs real arrays."""
-    return re.search(r"[\\/](site|dist)-packages[\\/]", filename) is not None
-
-
 def _drawing(function: Function, first: int) -> Function:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -70,11 +65,10 @@ def _drawing(function: Function, first: int) -> Function:
         if is_plain():
             return function(*args, **kwargs)
         box = [draw(function, args, kwargs, first)]
-        return (
-            box[0]
-            if type(box[0]) is not np.ndarray or _is_library(sys._getframe(1).f_code.co_filename)
-            else placed(box)
-        )
+        if type(box[0]) is not np.ndarray:
+            return box[0]
+        package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        return box[0] if package in _NEED_HOST_ARRAYS else placed(box)
 
     return call
 
@@ -97,20 +91,24 @@ def _wrapped(name: str, function: Function, first: int) -> Function:
 
 
 class _CountsNumpys(type):
-    """NumPy's own generators, which unpickling gives, are instances too."""
+    """NumPy's own generators are instances too."""
 
     def __instancecheck__(cls, instance: object) -> bool:
         is_ours = cls in (Generator, RandomState)
         return isinstance(instance, cls.__bases__[0]) if is_ours else super().__instancecheck__(instance)
 
 
-def _subclass(own: type) -> Any:
+def _subclass(own: Any) -> Any:
+    def reduce(generator: Any) -> tuple[object, ...]:
+        """NumPy's way to copy and pickle, which would give its own class."""
+        return (Generator if own is np.random.Generator else RandomState), *own.__reduce__(generator)[1:]
+
     names = {name for name in dir(own) if not name.startswith("_") or name in _NOT_DRAWS}
     bits = property(_outside_recordings(bits_of, "A generator's state cannot be read or set"))
     methods: dict[str, object] = {
         name: bits if name == "bit_generator" else _wrapped(name, getattr(own, name), 1) for name in names
     }
-    methods["_bit_generator"] = bits
+    methods |= {"_bit_generator": bits, "__reduce__": _wrapped("__reduce__", reduce, 1)}
     return _CountsNumpys(
         own.__name__, (own, Watched), methods | {"__module__": "parallel_device.numpy.random", "__doc__": own.__doc__}
     )

@@ -5,6 +5,7 @@ Stand-ins share no memory. Where that matters, because of a write or a gradient,
 arguments in question *joined*: passed as they are, with their bases as the inputs.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -16,8 +17,11 @@ from .._dispatch.results import assumed_spec
 from .._dispatch.tracing import Trace
 from .._dispatch.value import Value
 from .._program.program import Instruction, View
+from .._program.template import fill
 from .._program.trees import flatten
+from .._status import TracingError
 from .._tensor.handle import DeviceCore, Handle
+from .._tensor.indexing import getitem
 from .._tensor.operands import replicated_snapshot
 from .._tensor.reference import Reference
 from .._tensor.views import derive
@@ -47,7 +51,7 @@ def _views(ref: Reference) -> tuple[View, ...]:
 
 
 class _Result(NamedTuple):
-    """A returned tensor: some views of an argument, of a result of the recording, or of a tensor from outside."""
+    """A returned tensor: some views of an argument, a result of the recording, an ``a[i]`` or an outside tensor."""
 
     kind: str
     source: Any
@@ -68,6 +72,14 @@ def _located(
         return _Result("argument", places[ref], tuple(views))
     if not trace.owns(ref):
         return _Result("outside", (None if views else kind, ref), tuple(views))
+    if ref.undecided is not None and ref.undecided.known is None:
+        with contextlib.suppress(TracingError):  # An index whose shape depends on data selects a copy.
+            ref.undecided.view()
+    if ref.parent is not None and ref.mixed is not None and (key := ref.mixed.key) is not None:
+        # Each replay gives the index, and the view is taken outside.
+        indices = [_located(trace, Reference(value), None, places, made) for value in key.values]
+        parent = _located(trace, ref.parent, None, places, made)
+        return _Result("indexed", (parent, key.template, indices), tuple(views))
     source = ref.possible_source()
     origin = source and (_located(trace, source[0], None, places, made), source[1])
     return _Result("result", made.setdefault(ref, len(made)), tuple(views), origin)
@@ -183,6 +195,9 @@ class Call:
                     if result.origin is not None:
                         made[result.source]._ref.leave_undecided(rebuilt(result.origin[0])._ref, result.origin[1])
                 tensor = made[result.source]
+            elif result.kind == "indexed":
+                parent, key, indices = result.source
+                tensor = getitem(rebuilt(parent), fill(key, list(map(rebuilt, indices)), 0))
             else:
                 tensor = object.__new__(result.source[0] or device._tensor_type)
                 tensor._device, tensor._ref = device, result.source[1]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import operator
 import threading
 import warnings
 import weakref
@@ -347,3 +348,26 @@ def test_arguments_are_seen_to_share_memory(dev):
     assert traced(x[1:], (x + 1)[1:]) is False
     with pytest.raises(pdev.TracingError):
         traced(x[1:], x[:-1])
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda a, i: (a, a[i]),
+        lambda a, i: (a, a[i - 1, :, 1:].T),
+        lambda a, i: (a, a[1:][i][i]),
+        lambda a, i: (a, operator.iadd(a[i], 1)),
+        lambda a, i: (b := a * 2, b[i]),
+        lambda a, i: (a, a[np.flatnonzero(a[:, 0, 0] > i)]),
+    ],
+)
+def test_a_returned_row_shares_memory_as_in_numpy(dev, pick):
+    traced = pdev.function(pick)
+    for index in (0, 1):
+        data, indices = np.arange(24.0).reshape(3, 2, 4), np.array([index])
+        found, expected = traced(dev.replicate(data), dev.replicate(indices)[0]), pick(data, indices[0])
+        for whole, row in (found, expected):
+            row += 100
+            whole *= 2
+        assert [each.tolist() for each in found] == [each.tolist() for each in expected]
+    assert traced.traces == 1

@@ -23,6 +23,7 @@ from .._program.trees import flatten
 from .._program.types import Component, DType, Function, Shape
 from .._runtime.waiting import atomically, locked
 from .._status import NotReplicatedError
+from .._tensor import weak
 from .._tensor.apply import SMALL
 from .._tensor.handle import DeviceCore, Handle
 from .._tensor.operands import as_array, host_array
@@ -172,6 +173,8 @@ class Variable(ParallelTensor):
 
 
 def _as_tensor(variable: Variable, value: Any) -> Any:
+    if weak.is_weak(value):
+        return weak.cast(value, np.result_type(variable.dtype, weak.sample(value)))
     if isinstance(value := as_array(value), Handle):
         return value
     if type(value) in (int, float, complex):  # As in arithmetic, a Python number takes the variable's precision.

@@ -31,6 +31,17 @@ class HostOperand(Operand):
     __slots__ = ()
 
 
+class NumberOperand(Operand):
+    """A scalar input that the function gets as a Python number."""
+
+    __slots__ = ()
+
+
+def _argument(operand: Operand, arrays: Sequence[Component]) -> Any:
+    array = arrays[operand.position]
+    return array.item() if type(operand) is NumberOperand else array
+
+
 def lend(array: Component, slot: Slot) -> Component:
     """A component as a user's function gets it."""
     if type(array) is Unplaced:
@@ -83,7 +94,7 @@ class Invoke(Routine):
     def arguments(self, arrays: Sequence[Component] = ()) -> Any:
         """``(args, kwargs)``, with these inputs, or else with the operands that stand for them."""
         return self.structure.unflatten(
-            [arrays[leaf.position] if arrays and isinstance(leaf, Operand) else leaf for leaf in self.leaves]
+            [_argument(leaf, arrays) if arrays and isinstance(leaf, Operand) else leaf for leaf in self.leaves]
         )
 
     def __call__(self, slot: Slot, arrays: list[Component]) -> Sequence[Component]:

@@ -58,7 +58,11 @@ def call_method(generator: object, method: str, args: Args, kwargs: Kwargs) -> A
         return copy
     if kwargs.get("out") is not None:
         kwargs = kwargs | {"out": np.array(kwargs["out"])}
-    numbers = getattr(generator, method)(*args, **kwargs)
+    return getattr(generator, method)(*args, **kwargs)
+
+
+def as_component(numbers: Any) -> Component:
+    """What a method drew, with a Python number as NumPy's scalar."""
     return numbers if isinstance(numbers, np.ndarray | np.generic) else np.asarray(numbers)[()]
 
 
@@ -88,4 +92,4 @@ class StreamDraw(Routine):
         numbers = call_method(scratch.legacy if self.is_legacy else scratch.modern, self.method, args, kwargs)
         after = packed_state(scratch.legacy, len(before))
         scratch.state, scratches[self.kind] = after.tobytes(), scratch
-        return slot.adopt(after), slot.adopt(numbers)
+        return slot.adopt(after), slot.adopt(as_component(numbers))

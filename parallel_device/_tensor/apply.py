@@ -21,7 +21,7 @@ from .._program.spec import Spec
 from .._program.template import Operand, substitute
 from .._program.types import Args, Function, Kwargs, Number
 from .._runtime.step import Cell
-from . import costs, quick
+from . import costs, quick, weak
 from .contents import NUMBERS
 from .handle import DeviceCore, Handle
 from .operands import Capture, as_array, replicated_snapshot
@@ -121,6 +121,10 @@ def elementwise(device: DeviceCore, function: Function, args: Sequence[object]) 
 def dispatch_map(device: DeviceCore, function: Function, args: Sequence[object]) -> Any:
     """`elementwise` as a step."""
     dispatcher = device._dispatcher
+    if tracing.open_traces and isinstance(function, np.ufunc):
+        function, args, _ = weak.resolved(function, tuple(args), {})
+        if not isinstance(function, np.ufunc):
+            return apply(device, function, args)
     # Without this, every op that follows from one step would be a step too, however small.
     is_free = dispatcher.in_flight and dispatcher.may_catch_up() and quick.caught_up(device, args, only_whole=True)
     if is_free and (result := quick.attempt(device, quick.mapped, function, args)) is not None:

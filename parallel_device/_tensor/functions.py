@@ -22,7 +22,7 @@ from .._ops.record import Kind, Op, op_of
 from .._ops.views import contiguous, einsum_view, is_in_order
 from .._program.template import per_device, substitute
 from .._program.types import Args, Function, Kwargs, Shape
-from . import masked, quick, views
+from . import masked, quick, views, weak
 from .apply import apply, elementwise
 from .exits import accounted
 from .foreign import deferred_function, on_the_host
@@ -65,6 +65,9 @@ def call_function(device: DeviceCore, function: Function, args: Args, kwargs: Kw
     if op.kind is Kind.HOST:
         purpose = f"np.{function.__name__}"
         return accounted(purpose, functools.partial(on_the_host, function, args, kwargs, purpose))
+    if tracing.open_traces:
+        function, args, kwargs = weak.resolved(function, args, kwargs)
+        op = op_of(function)
     check_placement(device, kwargs.get("device"))
     args, kwargs = _tidied(op, function, *first_by_position(function, args, kwargs, op.arrays or 1))
     if by_name(function, args, kwargs).get("out") is not None:

@@ -47,6 +47,8 @@ class Handle:
     __slots__ = ("__weakref__", "_device", "_ref")
     _device: DeviceCore
     _ref: "Reference"
+    _is_weak = False
+    """Whether it stands for a Python number in a recording."""
 
     def _spec(self) -> Spec:
         """The shapes and dtype, waiting if they are not known yet."""

@@ -10,7 +10,7 @@ import numpy as np
 from .._dispatch.results import wait_cells, wait_step_async
 from .._dispatch.value import Request, Value
 from .._ops.call import name_of
-from .._ops.functions import Bundle, HostOperand, Invoke
+from .._ops.functions import Bundle, HostOperand, Invoke, NumberOperand
 from .._program.program import Instruction
 from .._program.spec import describe
 from .._program.trees import flatten
@@ -31,7 +31,7 @@ def function_op(
     leaves, structure = flatten((tuple(args), kwargs))
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, Handle):
-            leaves[position] = capture(leaf)
+            leaves[position] = NumberOperand(capture(leaf).position) if leaf._is_weak else capture(leaf)
         elif isinstance(leaf, np.void):  # Unlike other scalars, it is a view.
             leaves[position] = leaf.copy()
         elif is_array_like(leaf) and not callable(leaf):

@@ -12,7 +12,7 @@ from .._ops.record import Kind, op_of
 from .._program.spec import Form
 from .._program.template import leaves_of
 from .._program.types import Args, Function, Kwargs
-from . import masked, quick
+from . import masked, quick, weak
 from .apply import apply, elementwise
 from .foreign import deferred_ufunc, is_ordinary, on_the_host
 from .handle import DeviceCore, Handle
@@ -42,6 +42,8 @@ def call_ufunc(device: DeviceCore, ufunc: np.ufunc, method: str, inputs: Args, k
         inputs = (*inputs[:first], *map(_as_data, inputs[first:]))
     if method == "__call__" and not kwargs and ufunc.nout == 1 and ufunc.signature is None:
         return elementwise(device, ufunc, inputs)
+    if method == "__call__":
+        inputs = weak.for_ufunc(ufunc, inputs, kwargs)
     function = ufunc if method == "__call__" else getattr(ufunc, method)
     if (
         method != "at"
@@ -120,10 +122,10 @@ def power(tensor: Handle, base: object, exponent: Any, out: Handle | None = None
         return result
     specs = [leaf._known_spec() for leaf in leaves_of((base, exponent)) if isinstance(leaf, Handle)]
     if None in specs and out is None:
-        return apply(device, operator.pow, (base, exponent), name="power")
+        return apply(device, weak.with_numbers(operator.pow, (base, exponent)), (base, exponent), name="power")
     is_number = [isinstance(each, Handle | int | float | complex | np.generic) for each in (base, exponent)]
     if all(is_number) and all(spec is not None and spec.scalar for spec in specs):
-        return apply(device, scalar_power, (base, exponent), name="power")
+        return apply(device, scalar_power, weak.for_ufunc(np.power, (base, exponent), {}), name="power")
     may_shorten = base is tensor and type(exponent) in (int, float)
     ufunc, inputs = power_call(tensor._spec().dtype if may_shorten else None, base, exponent)
     return call_ufunc(device, ufunc, "__call__", tuple(inputs), {} if out is None else {"out": (out,)})

@@ -19,6 +19,7 @@ from .._program.spec import Form, Spec, spec_of
 from .._program.template import Operand, leaves_of, substitute
 from .._program.types import Args, DType, Function, Kwargs, Number
 from .._program.units import refuse_unit
+from . import weak
 from .apply import TINY, can_fuse, known_specs, lifted, map_limit
 from .contents import NUMBERS
 from .handle import DeviceCore, Flat, Handle
@@ -97,7 +98,7 @@ def update_again(ufunc: np.ufunc, tensor: Handle, other: object) -> bool:
     """Dispatch ``ufunc(tensor, other, out=tensor)``, if it is plain. Its checks are made once for each kind of call."""
     device, ref = tensor._device, tensor._ref
     dispatcher = device._dispatcher
-    if not ref.settle(dispatcher) or ref.top().has_mixed:
+    if not ref.settle(dispatcher) or ref.top().has_mixed or weak.is_weak(other):
         return False
     value = ref.get()
     scalars: tuple[Any, ...] = ()
@@ -137,7 +138,7 @@ def _check_apart(holders: list[Reference]) -> None:
 def converted(value: Any, dtype: DType) -> Any:
     """What is assigned, with Python data converted as NumPy converts it for an array of `dtype`."""
     if isinstance(value, Handle | np.ndarray):
-        return value
+        return weak.cast(value, dtype)
     if isinstance(value, Flat) or (isinstance(value, list | tuple) and holds_tensors(value) and dtype.names is None):
         return as_array(value)
     if isinstance(value, int | float | complex | np.generic):

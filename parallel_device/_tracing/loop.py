@@ -57,7 +57,7 @@ define(Op(can_fail=False), _laid_like)
 def _tensor(device: DeviceCore, leaf: Any) -> Any:
     if isinstance(leaf, Handle):
         leaf._value_on(device)
-        return leaf
+        return device._wrap(leaf._ref.get()) if leaf._is_weak else leaf
     tensor = device.replicate(leaf)
     return tensor[()] if np.isscalar(leaf) else tensor
 

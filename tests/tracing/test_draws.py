@@ -119,7 +119,7 @@ def test_every_back_end_leaves_the_generator_as_numpy_would(kind):
     def step(rng, x):
         y = x + rng.normal(x)
         rng.shuffle(y)
-        return y * rng.random()
+        return y * rng.random() + y.astype(np.float32) * (2 * rng.random() - 1)
 
     oracle, expected, rng = np.random.default_rng(1), np.ones(4), pnp.random.default_rng(1)
     for _ in range(5):

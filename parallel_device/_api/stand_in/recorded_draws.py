@@ -8,7 +8,7 @@ import numpy as np
 from ..._dispatch import recording, tracing
 from ..._dispatch.value import Request
 from ..._ops.draws import OUT_POSITION, SIZE_POSITION
-from ..._ops.streams import StreamDraw, call_method
+from ..._ops.streams import StreamDraw, as_component, call_method
 from ..._program.program import Instruction
 from ..._program.spec import form_of, spec_of, without_layout
 from ..._program.template import substitute
@@ -19,6 +19,7 @@ from ..._tensor.writes import assign
 from ..default import default_device
 from ..device import opened
 from .crossing import tree_to_host
+from .numbers import PYTHON_NUMBERS, WeakScalar
 from .streams import stream_of
 from .trials import sample_of
 
@@ -113,7 +114,8 @@ def record_draw(trace: tracing.Trace, generator: Any, method: str, args: Args, k
     trial = np.random.RandomState(0) if is_legacy else np.random.default_rng(0)
     if method == "choice" and np.asarray(sample_of(given.get("a", 0))).dtype.hasobject:
         tracing.refuse("Python objects cannot be chosen", "Draw an index.")
-    form = form_of(call_method(trial, method, *_split(_sample(method, given))))
+    example = call_method(trial, method, *_split(_sample(method, given)))
+    form = form_of(as_component(example))
     if form.dtype.hasobject:
         tracing.refuse("Python objects cannot be permuted", "Permute their indices.")
 
@@ -134,6 +136,6 @@ def record_draw(trace: tracing.Trace, generator: Any, method: str, args: Args, k
     with recording.paused():  # To a tape, a draw is a constant, as it is untraced.
         numbers = device._wrap(dispatcher.dispatch(request)[1])
     if written is None:
-        return numbers
+        return WeakScalar.of(numbers) if type(example) in PYTHON_NUMBERS else numbers
     assign(written, numbers)
     return None if method == "shuffle" else written

@@ -26,12 +26,15 @@ from .methods import Methods
 from .namespace import CREATORS
 from .operators import Operators, is_in_operator
 from .quick import attempt, operated, product, unary
+from .shuffling import guard_numpys_shuffle
 from .standard import ARRAY_API_VERSIONS
 from .ufuncs import call_ufunc
 from .writes import assign
 
 if TYPE_CHECKING:
     from .._api.device import ParallelDevice
+
+guard_numpys_shuffle()
 
 
 def _agreed(rows: Iterable[Shape]) -> tuple[int | None, ...]:

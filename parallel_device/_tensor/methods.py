@@ -10,7 +10,6 @@ from numpy.typing import DTypeLike
 from .._ops.call import Method
 from .._ops.record import Kind, op_of
 from .._program.spec import Form
-from .._program.template import substitute
 from .._program.types import Args, Array, Function, Kwargs
 from . import functions, quick
 from .apply import apply
@@ -101,10 +100,9 @@ class Methods(Handle):
         classes = [each for each in (*args, *kwargs.values()) if isinstance(each, type) and each != np.ndarray]
         if any(issubclass(each, np.ndarray) for each in classes):
             raise TypeError("A tensor cannot be viewed as a subclass of ndarray. Take dev.gather(x) first.")
-        # A class that equals ndarray is that of parallel_device.numpy.
-        args, kwargs = substitute(
-            (args, kwargs), lambda each: np.ndarray if isinstance(each, type) and each == np.ndarray else each
-        )
+        # ndarray changes nothing, and CuPy would take it for a dtype. That of parallel_device.numpy equals it.
+        args = tuple(each for each in args if not (isinstance(each, type) and each == np.ndarray))
+        kwargs = {name: each for name, each in kwargs.items() if not (isinstance(each, type) and each == np.ndarray)}
         return take_view(self, Method("view"), *args, **kwargs)
 
     def getfield(self, dtype: DTypeLike, offset: int = 0) -> Self:

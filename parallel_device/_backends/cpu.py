@@ -62,6 +62,7 @@ def _launch(
 
 class CpuSlot(LocalSlot):
     fuses = True
+    keeps_layout = True
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -4,12 +4,14 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
+
 from .._compiler.engine import Engine
 from .._compiler.pool import TOTAL_BYTES
 from .._dispatch.backend import Backend, Home
 from .._ops.record import Kind, op_of
 from .._program.program import Path, follow
-from .._program.types import Component
+from .._program.types import Array, Component
 from .._runtime.batch import Batch
 from .._runtime.blas import blas_limit
 from .._runtime.rendezvous import Group, LocalGroup
@@ -79,6 +81,11 @@ class LocalBackend(Backend):
     def read(self, index: int, parts: Sequence[tuple[Component, Path]]) -> list[Component]:
         with self.slots[index].selected():
             return [follow(part, path, index) for part, path in parts]
+
+    def snapshot(self, array: Array, copy: bool) -> Array:
+        if not all(slot.keeps_layout for slot in self.slots):
+            return super().snapshot(array, copy)
+        return np.array(array, array.dtype.newbyteorder("="), order="K", copy=copy or not array.flags.forc or None)
 
     def counters(self) -> dict[str, int]:
         return {"kernels_compiled": self.engine.kernels_compiled}

@@ -27,6 +27,8 @@ class LocalSlot(Slot):
     """It can `launch` kernels, and the user allows that."""
     runs_ahead = False
     """Its calls join a stream that keeps their order, so its worker waits only where data leaves that stream."""
+    keeps_layout = False
+    """`to_device` leaves the axes of a dense array in the order that they have in memory."""
     size = 0
     """The elements in the largest array of the line being run."""
     lead: "LocalSlot | None" = None

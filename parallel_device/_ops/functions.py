@@ -79,6 +79,8 @@ class Invoke(Routine):
     """How many arrays it must return, or `None` for any tree, which becomes one `Bundle`."""
     is_outermost: bool = True
     """Its step ends with it, as it does not in a recording."""
+    is_builtin: bool = False
+    """The function is NumPy's and has no effects, so a back end may call it again on the host."""
 
     def arguments(self, arrays: Sequence[Component] = ()) -> Any:
         """``(args, kwargs)``, with these inputs, or else with the operands that stand for them."""

@@ -7,7 +7,6 @@ Both index one list, which holds the results followed by the inputs in reverse.
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 from .template import fill, frozen
@@ -36,18 +35,14 @@ class View:
 Path = tuple[View, ...]
 
 other_ways_to_view: dict[type, Function] = {}
-"""For classes of array that lack some views: what gives one, from the array and a function that takes it in NumPy."""
+"""For classes of array whose views differ from NumPy's: what gives one, from the array, the view and the index."""
 
 
 def follow(array: Component, path: Path, index: int) -> Component:
     """One device's component, seen through some views."""
     for view in path:
-        try:
-            array = view(array, index)
-        except (TypeError, ValueError, AttributeError, NotImplementedError):
-            if (other_way := other_ways_to_view.get(type(array))) is None:
-                raise
-            array = other_way(array, partial(view, index=index))
+        other_way = other_ways_to_view.get(type(array))
+        array = view(array, index) if other_way is None else other_way(array, view, index)
     return array
 
 

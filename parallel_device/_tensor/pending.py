@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -127,6 +127,6 @@ def start(
 ) -> PendingOp:
     """Dispatch a function. A built-in one is pure, so replicated inputs give replicated results."""
     op = function_op(device, fn, args, kwargs, None, is_joined=is_joined)
-    op.is_builtin = is_builtin
+    op.is_builtin = cast(Invoke, op.instruction.function).is_builtin = is_builtin
     (value,) = device._dispatcher.dispatch(op)
     return PendingOp(device, op, value, is_builtin and all(each.replicated for each in op.inputs))

@@ -12,22 +12,27 @@ from typing import Any
 import numpy as np
 
 from ..._ops.call import Cast, identity
+from ..._ops.functions import Invoke
 from ..._program.program import Instruction
 from ..._program.template import leaves_of
 from ..._program.types import Array, Component, DType
 from ..._runtime.slot import Routine
 from ..slot import LocalSlot
+from .layouts import as_numpy_gives
 from .views import view_as_numpy_would
+
+_CALLS_BACK = (np.apply_along_axis, np.apply_over_axes, np.piecewise)
+"""Trying CuPy first could call a user's function twice."""
 
 
 def stays_on_host(dtype: DType) -> bool:
     """Whether CuPy cannot compute with it: dates, strings, records, long doubles, and swapped bytes."""
-    return dtype.char not in "?bBhHiIlLqQefdFD" or not dtype.isnative
+    return not dtype.isnative or (dtype.char not in "?bBhHiIlLqQefdFD" and dtype.name != "bfloat16")
 
 
 def _needs_host(instruction: Instruction, operands: Sequence[Component]) -> bool:
     function = instruction.function
-    if isinstance(function, Cast) and stays_on_host(function.dtype):
+    if function in _CALLS_BACK or (isinstance(function, Cast) and stays_on_host(function.dtype)):
         return True
     if (dtype := instruction.kwargs.get("dtype")) is not None and stays_on_host(np.dtype(dtype)):
         return True
@@ -37,18 +42,50 @@ def _needs_host(instruction: Instruction, operands: Sequence[Component]) -> bool
     return any(isinstance(operand, np.ndarray) for operand in operands)
 
 
+def _is_same_view(a: Component, b: Component) -> bool:
+    return (a.data.ptr, a.shape, a.strides, a.dtype) == (b.data.ptr, b.shape, b.strides, b.dtype)
+
+
+def _without_overlap(cupy: Any, instruction: Instruction, operands: list[Component]) -> list[Component]:
+    """The operands, with copies of those that the call may overwrite before it has read them."""
+    function, targets = instruction.function, [operands[position] for position in instruction.targets]
+    if isinstance(function, np.ufunc) and function.signature is None:  # Only here does CuPy make such copies itself.
+        return operands
+
+    def is_at_risk(position: int, operand: Component) -> bool:
+        if position in instruction.targets or not isinstance(operand, cupy.ndarray):
+            return False
+        if isinstance(function, Cast) and _is_same_view(operand, targets[0]):  # As ``x[1:] += y`` ends.
+            return False
+        return any(cupy.may_share_memory(operand, target) for target in targets)
+
+    return [each.copy() if is_at_risk(position, each) else each for position, each in enumerate(operands)]
+
+
+def _on_gpu(slot: LocalSlot, cupy: Any, instruction: Instruction, operands: list[Component]) -> Sequence[Component]:
+    if instruction.targets:
+        return LocalSlot.apply(slot, instruction, _without_overlap(cupy, instruction, operands))
+    results = LocalSlot.apply(slot, instruction, operands)
+    if isinstance(instruction.function, Routine):
+        return results
+    return as_numpy_gives(cupy, instruction, slot.index, operands, results)
+
+
 def apply_or_fall_back(
-    slot: LocalSlot, cupy: Any, instruction: Instruction, operands: list[Component]
+    slot: LocalSlot, cupy: Any, cupyx: Any, instruction: Instruction, operands: list[Component]
 ) -> Sequence[Component]:
     """The results of an instruction: from CuPy if it can make the call, and otherwise from NumPy.
 
     CuPy refuses with errors of many classes, before it writes. If the call itself is wrong, NumPy raises its own.
     """
-    if isinstance(instruction.function, Routine) or instruction.function is identity:
+    function = instruction.function
+    is_builtin = function.is_builtin if isinstance(function, Invoke) else not isinstance(function, Routine)
+    if not is_builtin or function is identity:
         return LocalSlot.apply(slot, instruction, operands)
     if not _needs_host(instruction, operands):
         try:
-            return LocalSlot.apply(slot, instruction, operands)
+            with cupyx.errstate(linalg="raise"):  # By default, a singular matrix gives rubbish.
+                return _on_gpu(slot, cupy, instruction, operands)
         except (MemoryError, Warning):
             raise
         except Exception:
@@ -64,14 +101,15 @@ def _as_bytes(array: Array) -> Array:
 
 
 def _on_host(slot: LocalSlot, cupy: Any, instruction: Instruction, operands: list[Component]) -> Sequence[Component]:
-    # `get` copies on the slot's stream, after the work that made the array, and waits.
-    hosts = [each.get(order="A") if isinstance(each, cupy.ndarray) else each for each in operands]
-    unadapted = replace(instruction, function=partial(instruction.function))  # `call_on_cupy` has no rule for it.
+    # `to_host` copies on the slot's stream, after the work that made the array, and waits.
+    hosts = [slot.to_host(each) if isinstance(each, cupy.ndarray) else each for each in operands]
+    if not isinstance(instruction.function, Routine):  # `call_on_cupy` has no rule for a partial.
+        instruction = replace(instruction, function=partial(instruction.function))
     try:
-        return LocalSlot.apply(slot, unadapted, hosts)
+        return LocalSlot.apply(slot, instruction, hosts)
     finally:  # A call that raises may have written, as one with a floating-point error has.
         for position in instruction.targets:
             if (host := hosts[position]) is not (target := operands[position]):
                 if stays_on_host(host.dtype):  # Numbers on the GPU, viewed as dates or the like.
-                    host, target = _as_bytes(host), view_as_numpy_would(target, _as_bytes)
+                    host, target = _as_bytes(host), view_as_numpy_would(cupy, target, _as_bytes)
                 target[...] = cupy.asarray(host, blocking=True)

@@ -13,12 +13,13 @@ import numpy as np
 from ..._compiler.borders import bordered, is_dense
 from ..._compiler.kernel import Access, Kernel, Mosaic, Part, Scalar, Section, Write
 from ..._compiler.shelf import holds_kernels
-from ..._program.layout import dense_strides, order_of
+from ..._program.layout import dense_strides
 from ..._program.readings import Filled
 from ..._program.spec import Form, dense_form, form_of
 from ..._program.types import Component
 from ..slot import LocalSlot
 from .folds import Fold, fold_of
+from .layouts import empty_in
 from .source import BLOCK, NAME, KernelSource, source_of
 from .spelling import Uncovered
 
@@ -85,13 +86,19 @@ def _new(cupy: Any, form: Form) -> Component:
         return cupy.empty(form.shape, form.dtype)
     if not is_dense(form):
         raise Uncovered(form)
-    order = order_of(form.strides or ())
-    return cupy.empty(tuple([form.shape[axis] for axis in order]), form.dtype).transpose(np.argsort(order).tolist())
+    return empty_in(cupy, form)
+
+
+def is_reusable(cupy: Any, slot: LocalSlot, registers: list[Component], base: int) -> bool:
+    """Whether only this register can reach its memory. CuPy says that any array with no `base` owns its data."""
+    if not isinstance(registers[base], np.ndarray) and isinstance(registers[base].data.mem, cupy.cuda.UnownedMemory):
+        return False
+    return slot.engine.is_exclusive(registers, base)
 
 
 def _target(cupy: Any, slot: LocalSlot, write: Write, form: Form, registers: list[Component]) -> Component:
     """The array that a write changes."""
-    if write.is_last_read and not write.needs_original and slot.engine.is_exclusive(registers, write.base):
+    if write.is_last_read and not write.needs_original and is_reusable(cupy, slot, registers, write.base):
         return registers[write.base]
     base = registers[write.base]
     if write.box and base.nbytes >= _LARGE_COPY and base.flags.c_contiguous:

@@ -10,6 +10,7 @@ input may come from another stream, so its memory is held until the event.
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,29 +24,33 @@ from ..slot import LocalSlot, Report
 from ..watcher import Enqueued, Watcher
 from .calls import call_on_cupy
 from .host import apply_or_fall_back, stays_on_host
-from .launch import launch_kernel
-from .views import view_as_numpy_would
+from .launch import is_reusable, launch_kernel
+from .layouts import moved
+from .views import take_view
 
 
-def _import_cupy() -> Any:
+def _import_cupy() -> tuple[Any, Any]:
     try:
         import cupy
+        import cupyx
     except ImportError as error:
         raise ImportError(
             f"CUDA devices need CuPy, which could not be imported ({error}). Install the extra for your CUDA version: "
             'pip install "parallel-device[cuda12]" or "parallel-device[cuda13]".'
         ) from error
-    return cupy
+    return cupy, cupyx
 
 
 class CudaSlot(LocalSlot):
     fuses = True
+    keeps_layout = True
     runs_ahead = True
     _watcher: Watcher
 
     def __init__(self, number: int) -> None:
         self.name = f"cuda:{number}"
-        self._cupy = cupy = _import_cupy()
+        cupy, self._cupyx = _import_cupy()
+        self._cupy = cupy
         try:
             count, reason = cupy.cuda.runtime.getDeviceCount(), ""
         except cupy.cuda.runtime.CUDARuntimeError as error:
@@ -54,7 +59,7 @@ class CudaSlot(LocalSlot):
             found = f"only {count}, numbered from 0" if count else f"none{reason}"
             raise ValueError(f"There is no GPU for {self.name}: CuPy is installed, and finds {found}.")
         self._number = number
-        other_ways_to_view[cupy.ndarray] = view_as_numpy_would
+        other_ways_to_view[cupy.ndarray] = partial(take_view, cupy)
         with self.selected():
             self._stream = cupy.cuda.Stream(non_blocking=True)
 
@@ -89,16 +94,18 @@ class CudaSlot(LocalSlot):
         self._watcher.inbox.put(Enqueued(wait, memory, report, steps, began))
 
     def to_device(self, array: Component) -> Any:
-        return np.array(array) if stays_on_host(array.dtype) else self._cupy.asarray(array, blocking=True)
+        if stays_on_host(array.dtype):
+            return np.array(array)
+        return moved(array, partial(self._cupy.asarray, blocking=True))
 
     def send(self, array: Component) -> Any:
-        return np.array(array) if stays_on_host(array.dtype) else self._cupy.asarray(array)
+        return np.array(array) if stays_on_host(array.dtype) else moved(array, self._cupy.asarray)
 
     def to_host(self, array: Component) -> Any:
         if isinstance(array, np.ndarray | np.generic):
             return array
         with self.selected():
-            return array.get(order="A")
+            return moved(array, self._cupy.ndarray.get)
 
     def from_peer(self, array: Component, peer: Device) -> Any:
         if not isinstance(peer, CudaSlot) or isinstance(array, np.ndarray | np.generic):
@@ -123,10 +130,12 @@ class CudaSlot(LocalSlot):
     private_copy = _copied
 
     def writable(self, registers: list[Component], base: int, is_spent: bool) -> Component:
-        return registers[base] if is_spent and self.engine.is_exclusive(registers, base) else registers[base].copy("K")
+        if is_spent and is_reusable(self._cupy, self, registers, base):
+            return registers[base]
+        return registers[base].copy("K")
 
     def apply(self, instruction: Instruction, operands: list[Component]) -> Sequence[Component]:
-        return apply_or_fall_back(self, self._cupy, instruction, operands)
+        return apply_or_fall_back(self, self._cupy, self._cupyx, instruction, operands)
 
     def call(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         return call_on_cupy(self._cupy, function, args, kwargs)

@@ -1,18 +1,35 @@
-"""Views that CuPy lacks, such as ``getfield``. NumPy says where their elements lie, so nothing is copied."""
+"""Views of CuPy's arrays. For those that CuPy lacks, such as ``getfield``, NumPy says where the elements lie."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..._program.layout import hollow
+from ..._program.program import View
 from ..._program.types import Array, Component
 
 
-def view_as_numpy_would(array: Component, take: Callable[[Array], Any]) -> Component:
+def view_as_numpy_would(cupy: Any, array: Component, take: Callable[[Array], Any]) -> Component:
+    """A view with no `base`. Its memory refers to `array` instead, so that a write does not reuse that."""
     source = hollow(array.shape, array.dtype, array.strides)
     view = np.asarray(take(source))
     if view.size and not np.may_share_memory(view, source):
         raise ValueError("This view would be a copy in the layout that its base has on the GPU. Copy the base first.")
     offset = view.ctypes.data - source.ctypes.data if view.size else 0
-    return type(array)(view.shape, view.dtype, array.data + offset, view.strides)
+    memory = cupy.cuda.UnownedMemory(array.data.mem.ptr, array.data.mem.size, array, array.device.id)
+    pointer = cupy.cuda.MemoryPointer(memory, array.data.ptr - memory.ptr + offset)
+    return cupy.ndarray(view.shape, view.dtype, pointer, view.strides)
+
+
+def take_view(cupy: Any, array: Component, view: View, index: int) -> Component:
+    """``view(array, index)``, by CuPy if it can."""
+    if view.function is not np.lib.stride_tricks.sliding_window_view:  # CuPy's keeps no reference to its base.
+        try:
+            result = view(array, index)
+        except (TypeError, ValueError, AttributeError, NotImplementedError):
+            pass
+        else:  # CuPy's ravel may leave gaps.
+            return result.copy() if view.function is np.ravel and not result.flags.c_contiguous else result
+    return view_as_numpy_would(cupy, array, partial(view, index=index))

@@ -4,14 +4,19 @@ Strides here are *normalized*: zero on every axis of length one and in every emp
 NumPy's are arbitrary.
 """
 
+import contextlib
+import ctypes
 import functools
 import itertools
 import mmap
+import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from .pools import release_pools
 from .types import Array, Shape, Strides
 
 
@@ -75,16 +80,34 @@ def miniature(shape: Shape, dtype: np.dtype[Any], strides: Strides, fill: Callab
     return np.broadcast_to(stored.transpose(np.argsort(order)), shape)
 
 
-_reserve = mmap.mmap(-1, mmap.PAGESIZE, access=mmap.ACCESS_COPY)
+_SMALL_RESERVE = mmap.mmap(-1, 2**20, access=mmap.ACCESS_COPY)
+_FSCTL_SET_SPARSE = 0x900C4
+
+
+def _reserve(size: int) -> mmap.mmap:
+    """Address space that reads as zeros, and takes no memory while it is untouched.
+
+    Linux and Windows refuse an anonymous mapping that memory and swap could not back. A sparse file needs neither.
+    """
+    with contextlib.suppress(OSError):
+        return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    release_pools()  # It may be address space that has run out.
+    with tempfile.TemporaryFile() as file:
+        if sys.platform == "win32":  # There mapping extends the file, and truncating would write the zeros.
+            import msvcrt
+
+            handle, returned = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno())), ctypes.byref(ctypes.c_ulong())
+            ctypes.windll.kernel32.DeviceIoControl(handle, _FSCTL_SET_SPARSE, None, 0, None, 0, returned, None)
+        else:
+            file.truncate(size)
+        return mmap.mmap(file.fileno(), size)
 
 
 def hollow(shape: Shape, dtype: np.dtype[Any], strides: Strides) -> Array:
     """An array with a real shape and real strides, over address space that is never touched."""
-    global _reserve
     size, offset = _extent(shape, strides, dtype.itemsize)
-    reserve = _reserve
-    if len(reserve) < size:
-        reserve = _reserve = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    # A large one is not kept, since it would count against the limits of the process for good.
+    reserve = _SMALL_RESERVE if size <= len(_SMALL_RESERVE) else _reserve(size)
     return np.ndarray(shape, dtype, reserve, offset, strides)
 
 

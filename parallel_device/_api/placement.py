@@ -12,6 +12,7 @@ from .._dispatch.results import on_host, read
 from .._dispatch.value import Value
 from .._ops.call import pick
 from .._ops.collectives import AllGather, along, split_range
+from .._ops.retry import retrying
 from .._program.layout import overlaps_itself
 from .._program.spec import common_dtype, describe, listing, spec_of
 from .._program.template import PerDevice
@@ -160,12 +161,12 @@ def gather(device: DeviceCore, tree: object, axis: int) -> Any:
             on_host(dispatcher, part, index) for index, part in enumerate(parts[:1] if value.replicated else parts)
         ]
         if value.replicated:
-            results.append(np.array(arrays[0]))
+            results.append(retrying(np.array, arrays[0]))
             continue
         joining = _Gather(operator.index(axis))
         joining.result([array.shape for array in arrays], arrays[0].dtype, device.devices)
         dtype = None if arrays[0].dtype.kind in "SU" else arrays[0].dtype  # A string scalar is as wide as its text.
-        results.append(np.concatenate([joining.prepare(array) for array in arrays], axis, dtype=dtype))
+        results.append(retrying(np.concatenate, [joining.prepare(array) for array in arrays], axis, dtype=dtype))
     return structure.unflatten(results)
 
 

@@ -11,6 +11,8 @@ from .._compiler.engine import Engine
 from .._compiler.kernel import Kernel, Outcome, Section
 from .._dispatch.backend import Backend, Options
 from .._ops.call import as_component
+from .._ops.retry import is_repeatable
+from .._program.pools import release_pools
 from .._program.program import Instruction
 from .._program.template import fill
 from .._program.types import Args, Array, Component, DType, Function, Kwargs, Shape
@@ -79,13 +81,24 @@ class LocalSlot(Slot):
         """Make a built-in NumPy call on its arrays."""
         return function(*args, **kwargs)
 
+    def _call_retrying(self, function: Function, args: Args, kwargs: Kwargs, writes: bool) -> Component:
+        """`call`, once more with the pools emptied if it runs out of memory and has had no effect."""
+        try:
+            return self.call(function, args, kwargs)
+        except MemoryError as error:
+            release_pools()
+            if not is_repeatable(error, function, args, kwargs, writes):
+                raise
+        return self.call(function, args, kwargs)
+
     def apply(self, instruction: Instruction, operands: list[Component]) -> Sequence[Component]:
         """The results of an instruction."""
         function, kwargs = instruction.function, instruction.kwargs
         if isinstance(function, Routine):
             return function(self, operands)
         args = fill(instruction.args, operands, self.index)
-        result = self.call(function, args, fill(kwargs, operands, self.index) if kwargs else kwargs)
+        kwargs = fill(kwargs, operands, self.index) if kwargs else kwargs
+        result = self._call_retrying(function, args, kwargs, bool(instruction.targets))
         if instruction.results is None:
             return (self.adopt(result),)
         return [self.adopt(part) for part in optree.tree_leaves(result)] if instruction.results else ()

@@ -18,6 +18,7 @@ from .._ops.collectives import (
     Collective,
     Shapes,
 )
+from .._ops.retry import retrying_pure
 from .._program.program import follow
 from .._program.spec import Spec, common_dtype, dense_form, listing, spec_of
 from .._program.template import leaves_of
@@ -252,11 +253,11 @@ def _read_peers(collective: Collective, slot: Slot, leaf: _Leaf, private: bool) 
     """Do this device's share of a large leaf, reading the peers' memory directly."""
     index = slot.index
     if leaf.results is not None:
-        collective.fill_share(leaf.results[index], leaf.prepared, index)
+        retrying_pure(collective.fill_share, leaf.results[index], leaf.prepared, index)
         return leaf.results[index]
     out = None if collective.passes_on else slot.allocate(leaf.result_shapes[index], leaf.dtype)
-    result = collective.combine(leaf.prepared, leaf.prepared[index], index, leaf.shapes, out)
-    return result.copy() if collective.passes_on and private else result
+    result = retrying_pure(collective.combine, leaf.prepared, leaf.prepared[index], index, leaf.shapes, out)
+    return retrying_pure(result.copy) if collective.passes_on and private else result
 
 
 def _send_pieces(collective: Collective, slot: Slot, group: Group, tag: str, work: _Work) -> list[Component]:
@@ -294,7 +295,7 @@ def _route(collective: Collective, slot: Slot, group: Group, tag: str, work: _Wo
     results = []
     for position, (shapes, own, _) in enumerate(work):
         pieces = [receive(incoming[source][position], source) for source in collective.sources(index, shapes)]
-        results.append(collective.assemble(pieces, own, index, shapes, None))
+        results.append(retrying_pure(collective.assemble, pieces, own, index, shapes, None))
     if isinstance(group, LocalGroup):  # The pieces were the peers' own memory, which must outlive the copies.
         slot.synchronize(results)
         group.share(tag, None, len)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._ops.retry import retrying_pure
 from .._program.types import Array, DType, Shape
 from .._status import CheckpointError
 from . import dtypes
@@ -186,7 +187,7 @@ def read_array(file: io.BufferedIOBase, path: str, name: str, entry: StoredArray
     if entry.precision != dtypes.precision(entry.dtype):
         raise CheckpointError(f"{name!r} in {path} is a long double of another kind of processor.")
     file.seek(entry.start)
-    data = np.empty(entry.size, np.uint8)
+    data = retrying_pure(np.empty, entry.size, np.uint8)
     if file.readinto(data.data) != entry.size or (
         entry.checksum is not None and _checksum([data.data]) != entry.checksum
     ):

@@ -1,7 +1,8 @@
 """A bounded pool of buffers, since page faults on fresh memory cost as much as the arithmetic.
 
 Any thread may use it. Nothing is ever handed back: a buffer is free when no array refers to it, so
-memory that a user, a view or a DLPack consumer can see is not reused.
+memory that a user, a view or a DLPack consumer can see is not reused. It keeps no more free memory than
+its users have had in use at once, and every pool is emptied when an allocation fails.
 """
 
 import math
@@ -12,6 +13,8 @@ import threading
 import numpy as np
 
 from .._ops.ownership import is_exclusive
+from .._ops.retry import retrying_pure
+from .._program.pools import register_pool
 from .._program.types import Array, Component, DType, Shape
 from .._runtime.waiting import locked
 
@@ -20,6 +23,8 @@ TOTAL_BYTES = 2**29
 ALIGNMENT = 64
 
 _SMALLEST = 2**16
+_LEAST_SPARE = 2**24
+"""This much free memory may be kept, however little has been in use."""
 _PATIENCE = 64
 """A buffer is let go once this many requests for each thread have passed it over."""
 
@@ -32,6 +37,9 @@ class _Entry:
         self.offset = -self.buffer.ctypes.data % ALIGNMENT
         self.request = self.thread = 0
         """The last that used it."""
+
+    def is_free(self) -> bool:
+        return sys.getrefcount(self.buffer) == _FREE
 
 
 def _references_when_free() -> int:
@@ -51,12 +59,15 @@ class Pool:
         """By size. There are eight sizes between one power of two and the next."""
         self._threads: set[int] = set()
         self._requests = 0
+        self._spare = _LEAST_SPARE
+        """The most bytes that have been in use at once, and so may be kept free."""
+        register_pool(self.clear)
 
     def clear(self) -> None:
         locked(self._lock, self._forget)
 
     def _forget(self) -> None:
-        self._entries, self._threads = {}, set()
+        self._entries, self._threads, self._spare = {}, set(), _LEAST_SPARE
 
     def holds(self, buffer: Array) -> bool:
         # Each small write into a large array asks, and a comprehension would take twice as long.
@@ -71,6 +82,9 @@ class Pool:
 
     def allocate(self, shape: Shape, dtype: DType) -> Array:
         """Like ``np.empty``."""
+        return retrying_pure(self._allocate, shape, dtype)
+
+    def _allocate(self, shape: Shape, dtype: DType) -> Array:
         size = math.prod(shape) * dtype.itemsize
         if size < _SMALLEST:
             return np.empty(shape, dtype)
@@ -82,11 +96,13 @@ class Pool:
     def _take(self, shape: Shape, dtype: DType, size: int) -> Array:
         thread, found = threading.get_ident(), None
         for entry in self._entries.get(size, ()):
-            if sys.getrefcount(entry.buffer) == _FREE:
+            if entry.is_free():
                 found = entry
                 if entry.thread == thread:  # It may still be in this core's cache.
                     break
         if found is None:
+            used = [len(each.buffer) for entries in self._entries.values() for each in entries if not each.is_free()]
+            self._spare = max(self._spare, sum(used) + size)
             self._keep(self._capacity - size)
             found = _Entry(size)
             self._entries.setdefault(size, []).append(found)
@@ -99,11 +115,15 @@ class Pool:
         return array
 
     def _keep(self, room: int) -> None:
-        """Let go of all but the recently used buffers that fit in some bytes."""
-        oldest = self._requests - _PATIENCE * len(self._threads)
+        """Let go of all but the recently used buffers that fit in some bytes, and if free, in the spare ones."""
+        oldest, spare = self._requests - _PATIENCE * len(self._threads), self._spare
         recent = [entry for entries in self._entries.values() for entry in entries if entry.request >= oldest]
         kept: dict[int, list[_Entry]] = {}
         for entry in sorted(recent, key=operator.attrgetter("request"), reverse=True):
+            if entry.is_free():
+                if len(entry.buffer) > spare:
+                    continue
+                spare -= len(entry.buffer)
             room -= len(entry.buffer)
             if room >= 0:
                 kept.setdefault(len(entry.buffer), []).append(entry)

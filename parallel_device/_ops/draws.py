@@ -3,13 +3,16 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from .._program.pools import release_pools
 from .._program.spec import Spec
 from .._program.template import fill
-from .._program.types import Args, Array, Component, Kwargs
+from .._program.types import Args, Array, Component, Function, Kwargs
 from .._runtime.slot import Routine, Slot
+from .retry import is_array_allocation
 
 SIZE_POSITION = {
     name: position
@@ -31,6 +34,23 @@ OUT_POSITION = {"random": 2, "standard_normal": 2, "standard_exponential": 3, "s
 """Those that can fill an ``out``, and how many parameters come before it."""
 
 _FILL_IN_PLACE = ("random", "standard_exponential", "standard_normal")
+_ALLOCATE_FIRST = {*SIZE_POSITION, "rand", "randn", "randint", "random_sample"} - {
+    "choice",
+    "multivariate_hypergeometric",
+    "multivariate_normal",
+}
+"""The methods that make all their arrays before they draw a number."""
+
+
+def retrying_draw(method: Function, /, *args: object, **kwargs: object) -> Any:
+    """Make a draw. If memory runs out, empty the pools, and try again if the generator cannot have advanced."""
+    try:
+        return method(*args, **kwargs)
+    except MemoryError as error:
+        release_pools()
+        if method.__name__ not in _ALLOCATE_FIRST or not is_array_allocation(error):
+            raise
+    return method(*args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -52,7 +72,7 @@ class Draw(Routine):
         args, kwargs = fill((self.args, self.kwargs), on_host, slot.index)
         if self.method in _FILL_IN_PLACE and spec is not None and not spec.scalar:
             kwargs["out"] = slot.allocate(spec.shapes[slot.index], spec.dtype)
-        return [slot.adopt(getattr(generator, self.method)(*args, **kwargs))]
+        return [slot.adopt(retrying_draw(getattr(generator, self.method), *args, **kwargs))]
 
 
 def in_memory_order(drawn: Component, out: Component) -> Component:

@@ -16,6 +16,7 @@ from .._runtime.slot import Routine, Slot
 from .._runtime.step import Unplaced
 from .call import name_of
 from .ownership import is_exclusive
+from .retry import retrying, retrying_pure
 
 
 class Bundle(NamedTuple):
@@ -54,7 +55,7 @@ def keep(leaves: list[Component], slot: Slot, inputs: Sequence[Component] = ()) 
             kept.append(slot.adopt(leaves[position]))
         elif isinstance(leaf := leaves[position], np.ndarray):
             is_input = not leaf.flags.writeable and leaf.flags.forc and id(_owner(leaf)) in immutable
-            kept.append(slot.adopt(leaf if is_input else leaf.copy("K")))
+            kept.append(slot.adopt(leaf if is_input else retrying_pure(leaf.copy, "K")))
         else:
             component = slot.adopt(leaf)
             is_foreign = component is leaf and not isinstance(leaf, np.generic)
@@ -90,7 +91,7 @@ class Invoke(Routine):
         on_host = {leaf.position for leaf in self.leaves if type(leaf) is HostOperand}
         lent = [read_only(array) if place in on_host else lend(array, slot) for place, array in enumerate(arrays)]
         args, kwargs = self.arguments(lent)
-        leaves, structure = flatten(self.function(*args, **kwargs))
+        leaves, structure = flatten(retrying(self.function, *args, **kwargs))
         if self.is_outermost:
             slot.meet(slot).leave()
         else:

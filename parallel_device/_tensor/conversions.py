@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from .._dispatch.recording import open_recorders
 from .._dispatch.results import components, holding, on_host, wait_step
 from .._dispatch.tracing import open_traces
+from .._ops.retry import retrying
 from .._program.layout import read_only
 from .._program.types import Array, Component, Function
 from .._runtime.slot import label
@@ -96,7 +97,7 @@ class Conversions(Handle, metaclass=_Unlisted):
         return read_only(self._on_host("data")).data  # type: ignore[no-any-return]
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
-        return np.array(read_only(self._on_host("Conversion to a NumPy array")), dtype, copy=copy)
+        return retrying(np.array, read_only(self._on_host("Conversion to a NumPy array")), dtype, copy=copy)
 
     def _on_host(self, purpose: str, *, warns: bool = True) -> Component:
         """It `warns` of a lost gradient, except where the caller plainly asks for a constant, as to log it."""

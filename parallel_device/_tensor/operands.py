@@ -11,6 +11,7 @@ from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.results import on_host, read, spec_of_value
 from .._dispatch.value import Value
 from .._ops.call import plain
+from .._ops.retry import retrying_pure
 from .._program.layout import read_only
 from .._program.spec import form_of, spec_of
 from .._program.template import Operand, PerDevice, leaves_of, substitute
@@ -84,7 +85,7 @@ def _exported(data: Any) -> Array:
 
 def snapshot(dispatcher: Dispatcher, array: Array, copy: bool = True) -> Array:
     """A dense copy that nobody else can change, or a borrowed view that the library will not write."""
-    array = dispatcher.backend.snapshot(array, copy)
+    array = retrying_pure(dispatcher.backend.snapshot, array, copy)
     return array if copy else read_only(array)
 
 

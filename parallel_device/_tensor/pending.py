@@ -11,6 +11,7 @@ from .._dispatch.results import wait_cells, wait_step_async
 from .._dispatch.value import Request, Value
 from .._ops.call import name_of
 from .._ops.functions import Bundle, HostOperand, Invoke
+from .._ops.retry import retrying_pure
 from .._program.program import Instruction
 from .._program.spec import describe
 from .._program.trees import flatten
@@ -38,7 +39,7 @@ def function_op(
             if unit_of(leaf):  # The function gets a snapshot of the quantity itself.
                 leaves[position] = copy.deepcopy(leaf)
                 continue
-            array = host_array(leaf).copy("K")
+            array = retrying_pure(host_array(leaf).copy, "K")
             cell = Cell([array] * dispatcher.count)
             cell.snapshot_bytes = array.nbytes
             leaves[position] = HostOperand(capture.add(Value(cell, describe(cell.parts), True)).position)

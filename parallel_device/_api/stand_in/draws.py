@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..._dispatch import tracing
+from ..._ops.draws import retrying_draw
 from ..._program.types import Args, Function, Kwargs
 from ..._tensor.exits import accounted
 from ..._tensor.handle import Handle
@@ -31,7 +32,7 @@ _ALIASES = {"ranf": "random_sample", "sample": "random_sample"}
 
 def _from_host_values(function: Function, args: Args, kwargs: Kwargs) -> Any:
     options = {name: to_host(value) for name, value in kwargs.items()} if kwargs else kwargs
-    return plainly(function, *map(to_host, args), **options)  # NumPy's methods call one another.
+    return plainly(retrying_draw, function, *map(to_host, args), **options)  # NumPy's methods call one another.
 
 
 def draw(function: Function, args: Args, kwargs: Kwargs, first: int) -> Any:

@@ -12,6 +12,7 @@ from ..._dispatch.recording import open_recorders
 from ..._ops.call import name_of
 from ..._ops.joins import concatenated
 from ..._ops.record import functions_of
+from ..._ops.retry import retrying, retrying_pure
 from ..._program.template import leaves_of
 from ..._program.types import Args, Function, Kwargs
 from ..._program.units import unit_of, warn_of_unit
@@ -37,7 +38,7 @@ _TAKE_TENSORS_AS_THEY_ARE = functions_of("iterable isfortran")
 
 def on_host(function: Function, args: Args, kwargs: Kwargs) -> Any:
     """NumPy's own result, from the values of the tensors among the arguments."""
-    return function(*map(tree_to_host, args), **tree_to_host(kwargs))
+    return retrying(function, *map(tree_to_host, args), **tree_to_host(kwargs))
 
 
 def _on_device(device: DeviceCore, function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -45,7 +46,7 @@ def _on_device(device: DeviceCore, function: Function, args: Args, kwargs: Kwarg
     kwargs = {name: value for name, value in kwargs.items() if name != "device"}
     if (function := np.empty if function is _empty else function) in OWN:
         return OWN[function](device, *args, **kwargs)
-    return device.replicate(function(*args, **kwargs))
+    return device.replicate(retrying(function, *args, **kwargs))
 
 
 def _dispatching(function: Function) -> Function:
@@ -54,7 +55,7 @@ def _dispatching(function: Function) -> Function:
             return function(*args, **kwargs)
         given = (*args, *kwargs.values()) if kwargs else args
         if (tensor := find_tensor(given)) is None:
-            return placed([function(*args, **kwargs)])
+            return placed([retrying(function, *args, **kwargs)])
         if _wants_objects(kwargs.get("dtype")) or any(map(_is_foreign, given)):
             return on_host(function, args, kwargs)
         if any(isinstance(arg, Handle) for arg in given[:1]):
@@ -86,7 +87,7 @@ def _making(function: Function) -> Function:
             if isinstance(device := kwargs.get("device"), DeviceCore):
                 return _on_device(device, function, args, kwargs)
             kwargs = {name: value if name == "like" else to_host(value) for name, value in kwargs.items()}
-        return placed([function(*map(to_host, args), **kwargs)])
+        return placed([retrying(function, *map(to_host, args), **kwargs)])
 
     return accounting(call, name_of(function))
 
@@ -98,7 +99,8 @@ def _converting(function: Function) -> Function:
         if isinstance(device := kwargs.pop("device", None), DeviceCore):
             return _on_device(device, function, args, kwargs)
         if (tensor := find_tensor(args or list(kwargs.values()))) is None:
-            result = placed([function(*args, **kwargs) if device is None else function(*args, **kwargs, device=device)])
+            options = kwargs if device is None else {**kwargs, "device": device}
+            result = placed([retrying(function, *args, **options)])
             if args and isinstance(result, Handle):
                 warn_of_unit(args[0])
             return result
@@ -164,11 +166,14 @@ class _Archive(NpzFile):
     """An ``.npz`` file whose members are read as tensors."""
 
     def __getitem__(self, key: str) -> Any:
-        return super().__getitem__(key) if is_plain() else placed([super().__getitem__(key)])
+        read = super().__getitem__
+        if is_plain():
+            return read(key)
+        return placed([read(key) if self.allow_pickle else retrying_pure(read, key)])
 
 
 def _load(*args: Any, **kwargs: Any) -> Any:
-    box = [np.load(*args, **kwargs)]
+    box = [retrying(np.load, *args, **kwargs)]
     if is_plain():
         return box[0]
     if type(box[0]) is NpzFile:

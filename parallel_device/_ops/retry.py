@@ -1,0 +1,76 @@
+"""Making a call again after it ran out of memory, once the buffer pools have given theirs up. Any thread may do so."""
+
+import operator
+import os
+from collections.abc import Callable
+from pathlib import PurePath
+from typing import TypeVar
+
+import numpy as np
+
+from .._program.pools import release_pools
+from .._program.template import leaves_of
+from .._program.types import Args, Function, Kwargs
+from .arguments import by_name
+from .record import Kind, functions_of, op_of
+
+T = TypeVar("T")
+
+_READERS = functions_of("load loadtxt genfromtxt fromfile")
+_CONSTANTS = int | float | complex | str | bytes | PurePath | range | slice | np.generic | np.dtype | type | None
+
+
+def is_array_allocation(error: MemoryError) -> bool:
+    """Whether it is NumPy's error for an array that could not be made."""
+    return hasattr(error, "shape")
+
+
+def _is_data(argument: object) -> bool:
+    """Whether reading it has no effect, as it would on a file, an iterator, a callback or an array of objects."""
+    if isinstance(argument, np.ndarray):
+        return not argument.dtype.hasobject
+    return argument is ... or isinstance(argument, _CONSTANTS)
+
+
+def is_repeatable(error: MemoryError, function: Function, args: Args, kwargs: Kwargs, writes: bool = False) -> bool:
+    """Whether a call that raised `error` has had no effect. `writes` says that it is known to write an argument.
+
+    A ufunc makes all its arrays before it writes an element. So does an assignment, unless the team shares it, and
+    then it reads nothing that it writes. Other writes may be half done.
+    """
+    if np.geterrcall() is not None or not all(map(_is_data, leaves_of((args, kwargs)))):
+        return False
+    if function is operator.setitem:
+        return is_array_allocation(error)
+    if op_of(function).kind in (Kind.WRITE, Kind.HOST, Kind.UNKNOWN) and function not in _READERS:
+        return False
+    if isinstance(ufunc := getattr(function, "__self__", function), np.ufunc):
+        runs_python = all("O" in loop for loop in ufunc.types)
+        return is_array_allocation(error) and not runs_python
+    named = by_name(function, args, kwargs)
+    if function in _READERS:  # A pipe cannot be read twice, and unpickling runs any code.
+        return bool(args) and os.path.isfile(args[0]) and not named.get("allow_pickle")
+    if writes or named.get("out") is not None or named.get("overwrite_input") or named.get("copy") is False:
+        return False
+    return not str(getattr(function, "__module__", "")).startswith("numpy.random")
+
+
+def retrying(function: Callable[..., T], /, *args: object, **kwargs: object) -> T:
+    """Make a call. If memory runs out, empty the pools, and make it once more if it `is_repeatable`."""
+    try:
+        return function(*args, **kwargs)
+    except MemoryError as error:
+        release_pools()
+        if not is_repeatable(error, function, args, kwargs):
+            raise
+    # Outside the handler, whose traceback holds the temporaries of the first attempt.
+    return function(*args, **kwargs)
+
+
+def retrying_pure(function: Callable[..., T], /, *args: object) -> T:
+    """`retrying` for a function that is known to have no effects."""
+    try:
+        return function(*args)
+    except MemoryError:
+        release_pools()
+    return function(*args)

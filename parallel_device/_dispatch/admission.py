@@ -1,9 +1,17 @@
 """The in-flight limits. Called under the dispatch lock."""
 
+import math
+import weakref
+from collections.abc import Sequence
 from functools import partial
 
 from .._runtime.step import Cell, Step
 from .._runtime.waiting import atomically
+from .value import Value
+
+MOST_DROPPED = 2**25
+"""Unfinished ops may hold this many bytes of inputs that the program has dropped, or else one larger input."""
+_LEAST_NOTED = 2**14
 
 
 class Admission:
@@ -15,6 +23,34 @@ class Admission:
         self._charged = 0
         """The bytes that only unfinished ops held at the last count, and those of every snapshot since."""
         self._recount_at = 0
+        self._inputs: list[tuple[weakref.ref[Cell], int]] = []
+        """Finished arrays that unfinished steps were the first to read, with their bytes."""
+        self._uncounted = 0
+        """The bytes that have joined those since they were last counted."""
+
+    def note_inputs(self, values: Sequence[Value]) -> bool:
+        """Note the finished arrays that an op is the first to read. True if it is time to ask `holds_too_much`.
+
+        It needs no lock: a note that is lost to another thread only puts off a wait.
+        """
+        for value in values:
+            if value.cell.step is None and not value.cell.last_use and (root := value.ancestry()[0]).spec is not None:
+                if (size := root.size * root.spec.dtype.itemsize) >= _LEAST_NOTED and self._byte_limit < math.inf:
+                    self._inputs.append((weakref.ref(value.cell), size))
+                    self._uncounted += size
+        return self._uncounted >= MOST_DROPPED // 8
+
+    def holds_too_much(self, in_flight: Sequence[Step], last_id: int) -> bool:
+        """Whether unfinished ops hold more than `MOST_DROPPED` allows."""
+        oldest = in_flight[0].id if in_flight else last_id + 1
+        held = {
+            cell: size
+            for reference, size in self._inputs
+            if (cell := reference()) is not None and not 0 < cell.last_use < oldest
+        }
+        self._inputs, self._uncounted = [(weakref.ref(cell), size) for cell, size in held.items()], 0
+        dropped = [size for cell, size in held.items() if cell.last_use and not cell.is_needed_after(last_id)]
+        return sum(dropped) > max([MOST_DROPPED, *dropped])
 
     def is_full(self, in_flight: int, last_id: int) -> bool:
         if in_flight >= self.op_limit:

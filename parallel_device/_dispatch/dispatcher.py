@@ -120,6 +120,10 @@ class Dispatcher:
             can_wait = self._fuses and (op.fusible or op.small) and op.instruction.is_data
             if window.work and (reason := window.cut_before(op, place, can_wait, self._pace.backlog)):
                 self.flush(BRIEF, reason)
+            if self.admission.note_inputs(op.inputs) and not self._may_run_ahead():
+                window.keep_inputs(op)
+                self.flush(BRIEF, "unfinished ops held too much dropped data")
+                self.block(self._may_run_ahead, self.changed)
             if self._pace.backlog > AHEAD and not window.work and self.admission.op_limit < math.inf:
                 self.block(lambda: self._pace.backlog <= AHEAD or self.functions, self.changed)
             while (outputs := self.try_dispatch(op, site, can_wait)) is None:
@@ -138,6 +142,11 @@ class Dispatcher:
             for recorder in op.recorders:
                 recorder._record(op, outputs)
         return outputs
+
+    def _may_run_ahead(self) -> bool:
+        """Whether memory allows more ops. A function may be waiting for the caller, so none is ever waited for."""
+        self.check_can_wait()
+        return bool(self.functions) or not self.locked(self.admission.holds_too_much, self.in_flight, self.last_id)
 
     def _has_room(self) -> bool:
         return self.closed is not None or not self.admission.is_full(len(self.in_flight), self.last_id)
@@ -199,6 +208,7 @@ class Dispatcher:
         return [result]
 
     def _publish_sketched(self, op: Request, site: Site, context: contextvars.Context) -> list[Value]:
+        self.admission.note_inputs(op.inputs)
         return self._add_step(op, site, context, True)
 
     def _add_step(self, op: Request, site: Site, context: contextvars.Context, can_wait: bool) -> list[Value]:

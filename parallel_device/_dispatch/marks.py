@@ -27,7 +27,18 @@ NUMBER_TYPES = (bool, int, float, complex, np.generic)
 class Mark:
     """A line, after certain others."""
 
-    __slots__ = ("forms", "inputs", "is_read_again", "lines", "next", "register", "schedules", "seconds", "spec")
+    __slots__ = (
+        "forms",
+        "held",
+        "inputs",
+        "is_read_again",
+        "lines",
+        "next",
+        "register",
+        "schedules",
+        "seconds",
+        "spec",
+    )
     spec: Spec
     """Of its result."""
 
@@ -38,6 +49,8 @@ class Mark:
         """Of the lines' results."""
         self.register = -1
         self.seconds = 0.0
+        self.held = 0
+        """The bytes of the inputs."""
         self.next: dict[Hashable, Mark | None] = {}
         """By what a call's result depends on. `None` for a call that cannot be sketched."""
         self.schedules: dict[tuple[int, ...], Schedule] = {}
@@ -86,6 +99,7 @@ class Mark:
         mark.lines, mark.inputs = (*self.lines, line), (*self.inputs, *map(_input_form, inputs[len(self.inputs) :]))
         size = max(math.prod(each.shape) for each in (*examples, *results) if isinstance(each, Form))
         mark.seconds = self.seconds + size * (_FORMULA_RATE if op.formula or op.fold else _LOOP_RATE)
+        mark.held = self.held + sum(getattr(each, "nbytes", 0) for each in inputs[len(self.inputs) :])
         return mark
 
 

@@ -25,6 +25,7 @@ from .._program.types import Array, Function, Kwargs, Shape
 from .._runtime.step import Cell, Site
 from .._runtime.waiting import shielded
 from . import prompt
+from .admission import MOST_DROPPED
 from .backend import Backend
 from .marks import NUMBER_TYPES, Mark
 from .monitor import Monitor
@@ -175,7 +176,7 @@ class Sketch:
             shielded(self._promote)
 
     def has_room(self, mark: Mark) -> bool:
-        return mark.seconds <= LONGEST and mark.register < MOST_STEPS
+        return mark.seconds <= LONGEST and mark.register < MOST_STEPS and mark.held <= 2 * MOST_DROPPED
 
     def settle(self) -> None:
         """Give every result that still has a name its array, or else its step."""

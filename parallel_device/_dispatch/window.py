@@ -55,11 +55,16 @@ class Window:
         return is_silent and self._silent_looks * _STEPS_A_LOOK >= len(self.work)
 
     def cut_before(self, op: Request, place: Hashable, can_wait: bool, backlog: float) -> str | None:
-        """Why it has to be sent before an op, if it has. What that op reads must then be stored."""
+        """Why it has to be sent before an op, if it has."""
         reason = self._reason_to_cut(place, backlog) if can_wait else UNFUSIBLE
-        for value in op.inputs if reason else ():
-            value.cell.is_awaited = True
+        if reason:
+            self.keep_inputs(op)
         return reason
+
+    def keep_inputs(self, op: Request) -> None:
+        """Have what an op reads stored, and not left as recipes, since it is sent before that op."""
+        for value in op.inputs:
+            value.cell.is_awaited = True
 
     def _reason_to_cut(self, place: Hashable, backlog: float) -> str | None:
         """Cut where a loop comes round, its turns share their kernels."""

@@ -83,7 +83,7 @@ def adopted(array: Array) -> Any:
     """A tensor that takes over an array which nobody else can reach."""
     device = default_device()
     dispatcher = device._dispatcher
-    return device._wrap(host_value(dispatcher, [array] * dispatcher.count, replicated=True, copied=False))
+    return device._wrap(host_value(dispatcher, [array] * dispatcher.count, replicated=True))
 
 
 def placed(box: list[Any]) -> Any:

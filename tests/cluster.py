@@ -7,7 +7,7 @@ import pytest
 
 
 @contextlib.contextmanager
-def cluster_client(workers):
+def cluster_client(workers, **options):
     distributed, dask = pytest.importorskip("distributed"), pytest.importorskip("dask")
     with (
         dask.config.set({"distributed.deploy.lost-worker-timeout": "120s"}),  # A busy machine restarts one slowly.
@@ -19,6 +19,7 @@ def cluster_client(workers):
             dashboard_address="127.0.0.1:0",
             worker_dashboard_address="127.0.0.1:0",
             silence_logs=logging.CRITICAL,
+            **options,
         ) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,
     ):

@@ -24,10 +24,15 @@ _WITHOUT_BLAS = (Kind.MAP, Kind.REDUCTION)
 
 
 def seat(
-    slots: Sequence[LocalSlot], home: object, meet: Callable[[Slot], Group], fusion: str, threads: int = 1
+    slots: Sequence[LocalSlot],
+    home: object,
+    meet: Callable[[Slot], Group],
+    fusion: str,
+    threads: int = 1,
+    pool_bytes: int = TOTAL_BYTES,
 ) -> Engine:
     """Give each slot its place, and return the engine that they share."""
-    engine = Engine(fusion == "auto", TOTAL_BYTES, threads)
+    engine = Engine(fusion == "auto", pool_bytes, threads)
     for index, slot in enumerate(slots):
         slot.index, slot.slots, slot.home, slot.meet, slot.engine = index, slots, home, meet, engine
         slot.fuses = slot.fuses and fusion != "off"

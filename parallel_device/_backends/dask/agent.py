@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import functools
 import itertools
+import math
 import time
 import weakref
 from collections import deque
@@ -20,8 +21,10 @@ import cloudpickle
 import distributed
 import numpy as np
 
+from ..._compiler.pool import TOTAL_BYTES
 from ..._dispatch.queues import Entry
 from ..._ops.functions import Bundle
+from ..._program.pools import release_pools
 from ..._program.program import Instruction, Line, Path, Program, follow
 from ..._program.spec import form_of
 from ..._program.types import Component, Number
@@ -38,6 +41,10 @@ from .wire import Laid, Order, Parcel, Remark, pack_error, unpack_error
 
 ERRSTATE_KEYS = ("divide", "over", "under", "invalid")
 _POLL_SECONDS = 5.0
+_POOL_SHARE = 1 / 8
+"""The most that the buffer pool takes of a worker's memory limit."""
+_CROWDED_SHARE = 1 / 2
+"""A worker that uses more of its limit keeps nothing for reuse. Dask starts to spill at 0.6, and pauses at 0.8."""
 
 
 _SKIP = Instruction(int, (), {})
@@ -75,7 +82,9 @@ class _Station:
         self.post = Post(worker, addresses, keys)
         self.queues = self
         slots = [CpuSlot(f"dask:{address}") for address in addresses]
-        self._engine = seat(slots, self, partial(RemoteGroup, self.post, timeout), fusion)
+        self._monitor, self._memory_limit = worker.monitor, worker.memory_manager.memory_limit or math.inf
+        pool_bytes = int(min(TOTAL_BYTES, _POOL_SHARE * self._memory_limit))
+        self._engine = seat(slots, self, partial(RemoteGroup, self.post, timeout), fusion, pool_bytes=pool_bytes)
         self._thread: DeviceThread[tuple[list[Step], Binding]] = DeviceThread(
             slots[index], lambda work: Run(slots[index], *work, BaseException).run(self._report), self._engine.rest
         )
@@ -139,6 +148,9 @@ class _Station:
 
     def _report(self, index: int, steps: list[Step], began: float) -> None:
         """On the device thread."""
+        # The reading that Dask takes twice a second will not do, since one batch can fill the pool.
+        if self._monitor.get_process_memory() > _CROWDED_SHARE * self._memory_limit:
+            release_pools()
         remarks = {}
         for step in steps:
             rounds = self.post.finish(step.id)

@@ -22,6 +22,7 @@ from ..slot import RemoteDevice
 from .agent import Agent
 from .hold import hold_worker
 from .link import Link
+from .memory import memory_advice
 
 _START_SECONDS = 60.0
 
@@ -62,8 +63,12 @@ class DaskBackend(Backend):
     def start(self, home: Home) -> None:
         assert isinstance(home, Dispatcher)
         client, addresses = self._client, self._addresses
-        if gone := set(addresses) - set(client.nthreads()):
-            raise DeviceLostError(f"{', '.join(sorted(gone))} has left the cluster. Call devices(client) again.")
+        workers = self._workers()
+        if gone := set(addresses) - set(workers):
+            raise DeviceLostError(
+                f"{', '.join(sorted(gone))} has left the cluster, as a worker does that outgrows its memory limit. "
+                "Call devices(client) again."
+            )
         keys = [f"parallel-device-{uuid.uuid4().hex}" for _ in addresses]
         holds = [
             client.submit(hold_worker, f"hold-{key}", key=f"hold-{key}", workers=[address])
@@ -78,12 +83,23 @@ class DaskBackend(Backend):
             try:
                 error = actor.exception(_START_SECONDS)  # distributed.wait would need a default client.
             except TimeoutError:
-                raise DeviceLostError(f"dask:{address} did not start within {_START_SECONDS} s.") from None
+                raise DeviceLostError(self._why_not_started(address)) from None
             if error is not None:
                 error.add_note(f"Raised while starting dask:{address}. Is parallel_device installed there?")
                 raise error
         for index, (address, actor, hold) in enumerate(zip(addresses, actors, holds)):
-            self._links.append(Link(home, self._links, index, client, address, actor, hold))
+            advice = memory_advice(workers[address])
+            self._links.append(Link(home, self._links, index, client, address, actor, hold, advice))
+
+    def _workers(self) -> dict[str, dict[str, Any]]:
+        """The scheduler's description of each worker, by address."""
+        return self._client.scheduler_info(n_workers=-1)["workers"]  # type: ignore[no-any-return]
+
+    def _why_not_started(self, address: str) -> str:
+        worker, cause = self._workers().get(address, {}), ""
+        if worker.get("status") == "paused":
+            cause = f": Dask has paused it, with {worker['metrics']['memory'] / 1e6:.0f} MB of memory in use"
+        return f"dask:{address} did not start within {_START_SECONDS} s{cause}.{memory_advice(worker)}"
 
     def stop(self) -> None:
         for link in self._links:

@@ -56,7 +56,15 @@ class RemotePart:
 
 class Link:
     def __init__(
-        self, dispatcher: Dispatcher, links: list["Link"], index: int, client: Any, address: str, actor: Any, hold: Any
+        self,
+        dispatcher: Dispatcher,
+        links: list["Link"],
+        index: int,
+        client: Any,
+        address: str,
+        actor: Any,
+        hold: Any,
+        memory_advice: str,
     ) -> None:
         self.inbox: SimpleQueue[Any] = SimpleQueue()
         self.kernels_compiled = 0
@@ -68,6 +76,7 @@ class Link:
         self._route = Route(client, address)
         self._actor = actor
         self._hold = hold
+        self._memory_advice = memory_advice
         self._keys = itertools.count()
         self._recordings = Sent(self.inbox)
         self._lock = threading.RLock()
@@ -113,7 +122,7 @@ class Link:
         with self._lock:
             self._loss = self._loss or (
                 f"dask:{self._address} was lost ({str(cause) or type(cause).__name__}), with its components. "
-                "Open a new ParallelDevice on devices(client), and load a checkpoint."
+                f"Open a new ParallelDevice on devices(client), and load a checkpoint.{self._memory_advice}"
             )
             while self._sent:
                 step = self._sent.popleft()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..._dispatch import tracing
+from ..._ops.draws import retrying_draw
 from ..._program.types import Args, Function, Kwargs
 from ..._tensor.exits import accounted
 from ..._tensor.handle import Handle
@@ -32,7 +33,7 @@ _NEED_HOST_ARRAYS = frozenset("networkx pandas scipy skimage sklearn statsmodels
 
 def _from_host_values(function: Function, args: Args, kwargs: Kwargs) -> Any:
     options = {name: to_host(value) for name, value in kwargs.items()} if kwargs else kwargs
-    return plainly(function, *map(to_host, args), **options)  # NumPy's methods call one another.
+    return plainly(retrying_draw, function, *map(to_host, args), **options)  # NumPy's methods call one another.
 
 
 def draw(function: Function, args: Args, kwargs: Kwargs, first: int) -> Any:

@@ -49,7 +49,7 @@ def is_in_operator(ufunc: np.ufunc, frame: FrameType) -> bool:
 
 def _is_claimed(other: object) -> bool:
     """Whether `ndarray` would leave an operator to this operand."""
-    return not is_ordinary(other) and (overrides(other, UFUNC) or outranks(other))
+    return not is_ordinary(other) and (overrides(other, UFUNC) or outranks(other) or isinstance(other, np.matrix))
 
 
 def _deferred(tensor: Handle, ufunc: np.ufunc, first: object, second: object) -> Any:

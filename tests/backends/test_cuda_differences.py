@@ -224,3 +224,20 @@ def test_a_callback_is_called_as_often_as_in_numpy(dev):
 def test_your_own_function_is_not_run_again_on_the_host(dev):
     with pytest.raises(TypeError, match="Implicit conversion"):
         dev.run(np.asarray, dev.replicate(np.ones(3)))
+
+
+@pytest.mark.parametrize(
+    ("source", "on_host"),
+    [
+        ("v[shuffled // 2] = x[0, :12]", 1),
+        ("v[np.stack([k, k - 12])[:, 0]] = x[0, :2]", 1),
+        ("x[k * 0, k % 2] = v[:3]", 1),
+        ("np.put(v, k // 3, x[0, :3])", 1),
+        ("np.put_along_axis(x, (k * 0)[None], v[:3][None], 1)", 1),
+        ("v[shuffled] = x[0, :12]", 0),
+        ("x[k * 0, k] = v[:3]", 0),
+        ("v[shuffled // 2] = 5", 0),
+    ],
+)
+def test_the_last_value_for_a_repeated_index_is_stored(dev, source, on_host):
+    assert_as_in_numpy(dev, source, on_host)

@@ -282,3 +282,12 @@ def test_the_functions_that_the_tables_know_do_not_wait():
     known = [np.convolve, np.cov, np.kron, np.linalg.eigvals, np.fft.fftfreq, np.emath.sqrt]
     assert {op_of(function).kind for function in known} == {Kind.OTHER}
     assert op_of(newer(lambda a: a)).kind is Kind.UNKNOWN
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_a_matrix_keeps_its_own_operators(dev):
+    array, matrix = np.arange(4.0).reshape(2, 2), np.matrix([[1, 2], [3, 4]])
+    for formula in (lambda x: x * matrix, lambda x: matrix * x, lambda x: (x + matrix) * x):
+        np.testing.assert_array_equal(formula(dev.replicate(array)), formula(array))
+    with pytest.raises(pdev.NotReplicatedError):
+        dev.pack([array, array]) * matrix

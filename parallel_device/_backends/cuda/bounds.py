@@ -1,4 +1,4 @@
-"""Finding indices that are out of range. CuPy wraps them around, where NumPy raises IndexError.
+"""Finding indices that CuPy treats unlike NumPy: it wraps those that are out of range, and races on repeated ones.
 
 Reading the extremes of an index array on the GPU waits for the stream.
 """
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._ops.arguments import by_name
 from ..._ops.call import set_flat
 from ..._program.types import Component, Function, Kwargs
 
@@ -99,3 +100,21 @@ def is_out_of_range(function: Function, args: Any, kwargs: Kwargs) -> bool:
     if (find := _subscript if method == "at" else _INDICES.get(function)) is None:
         return False
     return any(_is_outside(indices, -length, length) for indices, length in find(*args, **kwargs))
+
+
+def repeats_an_index(cupy: Any, function: Function, args: Any, kwargs: Kwargs) -> bool:
+    """Whether an assignment may give one element several values, of which NumPy keeps the last."""
+    if function not in (operator.setitem, set_flat, np.put, np.put_along_axis):
+        return False
+    named = by_name(function, args, kwargs)
+    if not np.ndim(args[2] if len(args) > 2 else named.get("v", named.get("values", 0))):
+        return False
+    found = [each for each in _INDICES[function](*args, **kwargs) if not isinstance(each[0], slice | int)]
+    if not any(np.ndim(indices) for indices, _ in found):
+        return bool(named.get("mode", "raise") != "raise")
+    places: Any = 0
+    for indices, length in found:
+        places = places * length + cupy.asarray(indices).astype(np.intp) % max(length, 1)
+    axis = named.get("axis")
+    places = np.sort(places.ravel()) if axis is None else np.moveaxis(np.sort(places, axis), axis, 0)
+    return bool((places[1:] == places[:-1]).any())

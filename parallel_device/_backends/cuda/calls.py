@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._ops.call import set_flat
 from ..._ops.record import Kind, functions_of, op_of
-from .bounds import is_out_of_range
+from .bounds import is_out_of_range, repeats_an_index
 from .checks import may_be_refused
 
 _ARRAYS_ONLY = {np.where: 1, np.dot: 2}
@@ -19,6 +19,8 @@ def call_on_cupy(cupy: Any, function: Any, args: tuple[Any, ...], kwargs: dict[s
     """Raises if CuPy cannot give NumPy's result."""
     if is_out_of_range(function, args, kwargs):
         raise IndexError("An index is out of range.")
+    if repeats_an_index(cupy, function, args, kwargs):
+        raise ValueError("An element is assigned more than once.")
     if may_be_refused(function, args, kwargs):
         raise ValueError("NumPy may refuse this data.")
     if function in _UNDISPATCHED:

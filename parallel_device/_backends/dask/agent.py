@@ -124,8 +124,9 @@ class _Station:
 
     def _bind(self, order: Order) -> tuple[list[Step], Binding]:
         steps, lines = [], []
-        for (step_id, name, errstate, is_described), (packed, operands, results) in zip(order.steps, order.lines):
-            steps.append(step := self._steps.setdefault(step_id, Step(step_id, name, ("", 0), _context(errstate))))
+        for (step_id, name, site, errstate, is_described), line in zip(order.steps, order.lines):
+            packed, operands, results = line
+            steps.append(step := self._steps.setdefault(step_id, Step(step_id, name, site, _context(errstate))))
             step.aborted, step.outlines = packed is None, {} if is_described else None
             step.outputs = [self._cell() for _ in results]
             self._cells.update({order.kept[r]: cell for r, cell in zip(results, step.outputs) if r in order.kept})

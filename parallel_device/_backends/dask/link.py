@@ -217,7 +217,7 @@ class Link:
                     is_described |= not cell.is_foretold
             modes: Any = step.context.copy().run(np.geterr)
             errstate = tuple(map(portable(modes).__getitem__, ERRSTATE_KEYS))
-            order.steps.append((step.id, step.name, errstate, is_described))
+            order.steps.append((step.id, step.name, step.site, errstate, is_described))
         return order
 
     def _pack(self, step: Step, instruction: Instruction, messages: list[Any]) -> Packed | None:

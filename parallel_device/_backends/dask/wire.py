@@ -16,6 +16,7 @@ from ..._program.layout import order_of
 from ..._program.program import Instruction, Path
 from ..._program.types import Array, Number
 from ..._runtime.exceptions import chain_of, restore_slots, slots_of
+from ..._runtime.step import Site
 
 
 class Parcel:
@@ -98,8 +99,8 @@ class Order(NamedTuple):
     """For an array: its key, its views, and whether anything needs it afterwards."""
     kept: dict[int, int]
     """The key for each register that is kept."""
-    steps: list[tuple[int, str, tuple[str, ...], bool]]
-    """The id, name and ``errstate`` of each, and whether the client must be told what its results look like."""
+    steps: list[tuple[int, str, Site, tuple[str, ...], bool]]
+    """The id, name, site and ``errstate`` of each, and whether the client must be told what its results look like."""
 
 
 class Remark(NamedTuple):

@@ -303,7 +303,18 @@ class ParallelTensor(Operators, Methods, Conversions):
             return getattr(self.device.numpy, func.__name__)(*args, **kwargs)
         return call_function(self._device, func, args, kwargs)
 
-    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+    @property
+    def __array_namespace__(self) -> Function:
+        """Gives ``dev.numpy``. It raises on lookup, since xarray indexes whatever merely has this attribute."""
+        if not self.is_replicated:
+            raise NotReplicatedError(
+                "A library took this tensor for one array, but it is not replicated, so each device would compute on "
+                "its own part. For the whole, pass all_gather(x) or dev.gather(x). To run a function on each part, "
+                "use op(function)(x)."
+            )
+        return self._namespace
+
+    def _namespace(self, *, api_version: str | None = None) -> Any:
         if api_version is not None and api_version not in ARRAY_API_VERSIONS:
             raise ValueError(f"api_version must be one of {', '.join(ARRAY_API_VERSIONS)}: got {api_version!r}.")
         return self.device.numpy

@@ -41,3 +41,15 @@ def test_with_the_switch_off_it_sees_an_array(dev, call):
     got, expected = (eval(call, scipy_calls.variables(xp)) for xp in (dev.numpy, np))
     assert type(got) is type(expected)
     assert_array_equal(got, expected, strict=True)
+
+
+def test_with_the_switch_on_shards_are_not_taken_for_the_whole():
+    script = """
+import numpy as np, parallel_device as pdev, pytest
+from scipy import fft, integrate, special, stats
+with pdev.ParallelDevice(2) as dev:
+    for function in (stats.zscore, special.logsumexp, special.softmax, fft.fft, integrate.trapezoid):
+        with pytest.raises(pdev.NotReplicatedError, match="all_gather"):
+            function(dev.shard(np.arange(8.0)))
+"""
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"SCIPY_ARRAY_API": "1"}, check=True, timeout=120)

@@ -74,3 +74,25 @@ def test_writes_reach_the_tensor(dev):
 def test_the_values_of_shards_are_refused(dev):
     with pytest.raises(pdev.NotReplicatedError, match="gather"):
         xr.DataArray(dev.shard(DATA)).to_numpy()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a: a.mean(),
+        lambda a: a.max("t"),
+        lambda a: a.cumsum("t"),
+        lambda a: a[0],
+        lambda a: a.isel(t=[0, 1]),
+        lambda a: a.shift(t=1),
+        lambda a: a.diff("t"),
+        lambda a: a.rolling(t=2).mean(),
+        lambda a: xr.concat([a, a], "t"),
+    ],
+)
+def test_shards_are_not_taken_for_the_whole(dev, call):
+    shards = dev.shard(DATA)
+    with pytest.raises(pdev.NotReplicatedError, match=r"all_gather.*op\("):
+        call(xr.DataArray(shards, dims=("t", "x")))
+    got, expected = (call(xr.DataArray(each, dims=("t", "x"))) for each in (pdev.all_gather(shards), DATA))
+    np.testing.assert_allclose(got.to_numpy(), expected.to_numpy())

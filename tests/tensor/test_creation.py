@@ -56,7 +56,10 @@ def test_uninitialised_memory_is_zero_filled(dev):
 
 def test_the_namespace(dev):
     xp, x = dev.numpy, dev.shard(np.ones(3))
-    assert x.__array_namespace__() is xp is x.__array_namespace__(api_version="2024.12")
+    whole = pdev.all_gather(x)
+    assert whole.__array_namespace__() is xp is whole.__array_namespace__(api_version="2024.12")
+    with pytest.raises(pdev.NotReplicatedError, match="all_gather"):
+        x.__array_namespace__()
     assert (xp.pi, xp.float32, xp.add, xp.__array_api_version__) == (np.pi, np.float32, np.add, "2024.12")
     assert xp.zeros(1, device=x.device).device is dev
     assert [xp.isscalar(each) for each in (x, x.sum(), 1)] == [False, True, True]
@@ -66,7 +69,7 @@ def test_the_namespace(dev):
     with pytest.raises(AttributeError, match="default_rng"):
         xp.random  # noqa: B018
     with pytest.raises(ValueError, match=r"2024\.12"):
-        x.__array_namespace__(api_version="1999.12")
+        whole.__array_namespace__(api_version="1999.12")
     with pytest.raises(ValueError, match="device"):
         xp.zeros(1, device="cuda")
     with pytest.raises(ValueError, match="zeros_like"):

@@ -345,7 +345,10 @@ def test_einops(dev):
         lambda x: einops.rearrange([x, x], "n a b c -> a (n b c)"),
         lambda x: einops.unpack(*einops.pack([x, x[:, 0]], "a * c"), "a * c")[1],
     ]:
-        assert_components(call(dev.pack(arrays)), *map(call, arrays))
+        assert_components(call(dev.replicate(arrays[0])), call(arrays[0]), call(arrays[0]))
+        assert_components(pdev.op(call)(dev.pack(arrays)), *map(call, arrays))
+        with pytest.raises(pdev.NotReplicatedError):
+            call(dev.pack(arrays))
 
 
 def test_dlpack_exports_a_copy_unless_told_not_to(dev):

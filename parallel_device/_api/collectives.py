@@ -27,6 +27,7 @@ from .._ops.inference import moves_in_order
 from .._program.program import Instruction
 from .._program.spec import Spec
 from .._program.trees import flatten
+from .._program.units import refuse_units
 from .._runtime.slot import current
 from .._tensor import costs
 from .._tensor.apply import SMALL, apply
@@ -63,7 +64,7 @@ def collect(collective: Collective, tree: Tree) -> Tree:
         )
     device = tensor._device
     tensors = [leaf if isinstance(leaf, Handle) else device.replicate(leaf) for leaf in leaves]
-    return cast(Tree, structure.unflatten(_dispatch(collective, tensors)))
+    return cast(Tree, structure.unflatten(dispatch_collective(collective, tensors)))
 
 
 def _is_host_data(leaf: object) -> bool:
@@ -75,7 +76,7 @@ def _outline(structure: optree.PyTreeSpec) -> str:
     return "one array" if structure.is_leaf() else str(structure.paths())
 
 
-def _dispatch(collective: Collective, tensors: list[Any]) -> list[Any]:
+def dispatch_collective(collective: Collective, tensors: list[Any]) -> list[Any]:
     device = tensors[0]._device
     dispatcher = device._dispatcher
     specs: list[Spec | None] = []
@@ -145,6 +146,7 @@ def halo(x: Tree, width: int, axis: int = 0, mode: str = "constant", constant_va
     `mode` is constant, edge, wrap, reflect or symmetric, which is what image filters call reflect.
     `constant_values` is one value, or a pair for the two ends.
     """
+    refuse_units(constant_values)
     ends = np.ravel(constant_values).tolist()
     if len(ends) not in (1, 2):
         raise ValueError(f"constant_values must be one value, or a pair for the two ends: got {constant_values!r}.")

@@ -8,19 +8,23 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from .._dispatch.results import on_host, read
-from .._dispatch.value import Value
+from .._dispatch import recording
+from .._dispatch.results import hold, on_host, read
+from .._dispatch.value import Request, Value
 from .._ops.call import pick
 from .._ops.collectives import AllGather, along, split_range
 from .._program.layout import overlaps_itself
+from .._program.program import Instruction
 from .._program.spec import common_dtype, describe, listing, spec_of
 from .._program.template import PerDevice
 from .._program.trees import flatten, is_number_list
+from .._program.types import Function
 from .._runtime.step import Cell, Unplaced
 from .._tensor.apply import apply, materialize
+from .._tensor.exits import is_watched
 from .._tensor.handle import DeviceCore, Handle
-from .._tensor.operands import array_to_place, host_value, snapshot
-from .._tensor.views import sliced
+from .._tensor.operands import host_array, host_value, snapshot
+from .._tensor.views import frozen_copy, sliced
 
 
 def _leaves(tree: object) -> tuple[list[Any], Any]:
@@ -51,13 +55,13 @@ def replicate(device: DeviceCore, leaf: Any, copy: bool) -> Any:
     dispatcher = device._dispatcher
     if isinstance(leaf, Handle):
         return _own_replicated(device, leaf, "replicate").copy("K")
-    array = snapshot(dispatcher, array_to_place(leaf), copy)
+    array = snapshot(dispatcher, host_array(leaf), copy)
     return _sent(device, host_value(dispatcher, [array] * dispatcher.count, replicated=True, copied=copy))
 
 
 def shard(device: DeviceCore, leaf: Any, axis: int, copy: bool) -> Any:
     dispatcher = device._dispatcher
-    whole = _own_replicated(device, leaf, "shard") if isinstance(leaf, Handle) else array_to_place(leaf)
+    whole = _own_replicated(device, leaf, "shard") if isinstance(leaf, Handle) else host_array(leaf)
     if whole.ndim == 0:
         raise ValueError(
             "shard needs an array with an axis to split: got a 0-d one. Use replicate() for scalars. A tuple, or a "
@@ -107,7 +111,7 @@ def _pack_leaf(device: DeviceCore, leaves: Sequence[Any], copy: bool) -> Any:
     dispatcher = device._dispatcher
     is_native = [slot.owns(leaf) for slot, leaf in zip(dispatcher.backend.slots, leaves)]
     arrays = [
-        leaf if native else _own_replicated(device, leaf, "pack") if isinstance(leaf, Handle) else array_to_place(leaf)
+        leaf if native else _own_replicated(device, leaf, "pack") if isinstance(leaf, Handle) else host_array(leaf)
         for leaf, native in zip(leaves, is_native)
     ]
     if len({array.dtype for array in arrays}) > 1:
@@ -126,7 +130,20 @@ def _pack_leaf(device: DeviceCore, leaves: Sequence[Any], copy: bool) -> Any:
         for slot, array, native in zip(dispatcher.backend.slots, arrays, is_native)
     ]
     parts = [array if native else Unplaced(array) for array, native in zip(arrays, is_native)]
-    return _sent(device, Value(Cell(parts), describe(arrays), False))
+    packed = _sent(device, Value(Cell(parts), describe(arrays), False))
+    if watched := {index: part for index, part in enumerate(parts) if isinstance(part, Handle) and is_watched(part)}:
+        _record_move(pack, list(watched.values()), packed, list(watched))
+    return packed
+
+
+def _record_move(function: Function, sources: Sequence[Handle], result: Handle, where: object) -> None:
+    """Tell the caller's recorders of a move between a nested device and its inner ones, which dispatches no op."""
+    for tensor in sources:
+        tensor._spec()  # The backward pass asks for it from the result's device, which could not wait for it.
+    *inputs, output = [hold(each._device._dispatcher, each._ref.get()) for each in (*sources, result)]
+    instruction = Instruction(function, (sources[0]._device, result._device, where), {})
+    for recorder in recording.interested(inputs):
+        recorder._record(Request(function.__name__, instruction, inputs, ()), [output])
 
 
 def _tensors_in(device: DeviceCore, tree: object, verb: str) -> tuple[list[Value], Any]:
@@ -144,10 +161,23 @@ def unpack(device: DeviceCore, tree: object) -> list[Any]:
         value if dispatcher.backend.can_lend(value.cell.parts) else materialize(device, "place", value, value.spec)
         for value in values
     ]
-    return [
-        structure.unflatten([slot.lend(part.host if type(part) is Unplaced else part) for part in parts])
-        for slot, parts in zip(dispatcher.backend.slots, read(dispatcher, values))
-    ]
+    trees = []
+    for index, (slot, parts) in enumerate(zip(dispatcher.backend.slots, read(dispatcher, values))):
+        lent = [slot.lend(part.host if type(part) is Unplaced else part) for part in parts]
+        if slot.holds_tensors:
+            lent = [_connected(part, device._wrap(value), index) for part, value in zip(lent, values)]
+        trees.append(structure.unflatten(lent))
+    return trees
+
+
+def _connected(part: Any, whole: Handle, index: int) -> Any:
+    """The inner tensor at `index` of a nested device's tensor, in a form through which gradients flow."""
+    if not isinstance(part, Handle) or not is_watched(whole):
+        return part
+    with recording.paused():  # A tape tells values by identity, and may have seen this one go into pack.
+        copy = frozen_copy(part.copy("K"))  # type: ignore[attr-defined]
+    _record_move(unpack, [whole], copy, index)
+    return copy
 
 
 def gather(device: DeviceCore, tree: object, axis: int) -> Any:

@@ -11,13 +11,20 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from .._dispatch.results import block_async
+from .._program.trees import flatten
 from .._runtime.loops import checkpoint, wait_in_turn
 from .._runtime.waiting import Waiters, wait_for, wake
+from .._tensor.exits import check_exit
+from .._tensor.handle import Handle
 
 if TYPE_CHECKING:
     from .device import ParallelDevice
 
-_Outcome = tuple[object, BaseException | None]
+_Outcome = tuple[Any, BaseException | None]
+
+
+def _tensors_in(batch: object) -> list[Handle]:
+    return [leaf for leaf in flatten(batch)[0] if isinstance(leaf, Handle)]
 
 
 class _Buffer:
@@ -39,7 +46,7 @@ class _Buffer:
             except BaseException as caught:  # StopIteration too.
                 self.outcomes.append((None, error := caught))
             wake(self.changed)
-        del error  # Its traceback leads back to this frame.
+        del error, source  # The traceback leads back to this frame, and may stay in a buffer that nobody reads.
 
     def take(self) -> _Outcome | None:
         """The next outcome, or `None` if it has yet to come."""
@@ -61,7 +68,7 @@ class Prefetcher(Iterator[Any], AsyncIterator[Any]):
         self._dispatcher = dispatcher = device._dispatcher
         self._buffer = _Buffer()
         self._has_ended = False
-        arguments = iter(batches), lambda batch: device.shard(batch, axis), depth
+        arguments = iter(batches), lambda batch: (_tensors_in(batch), device.shard(batch, axis)), depth
         weakref.finalize(self, self._buffer.stop)
         dispatcher.locked(dispatcher.queues.readers.add, self)
         threading.Thread(target=self._buffer.fill, args=arguments, name="parallel_device prefetch", daemon=True).start()
@@ -85,9 +92,12 @@ class Prefetcher(Iterator[Any], AsyncIterator[Any]):
     def _deliver(self, outcome: _Outcome | None) -> Any:
         assert outcome is not None
         self._dispatcher.check_open()
-        batch, error = outcome
+        placed, error = outcome
         if error is None:
             wake(self._buffer.changed)
+            sources, batch = placed
+            for tensor in sources:  # The caller's tapes did not see the reader shard them.
+                check_exit(tensor, "prefetch")
             return batch
         self._close()
         try:

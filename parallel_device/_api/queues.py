@@ -13,6 +13,7 @@ from .._program.trees import flatten, is_number_list
 from .._runtime.slot import Slot, current
 from .._runtime.step import Cell, Unplaced
 from .._status import QueueClosedError
+from .._tensor.exits import check_exit
 from .._tensor.handle import Handle
 from .._tensor.operands import host_array, replicated_snapshot
 
@@ -126,6 +127,9 @@ class Queue:
 def _row(device: "ParallelDevice", x: object) -> Row:
     dispatcher = device._dispatcher
     leaves, structure = flatten(x, is_number_list)
+    for leaf in leaves:
+        if isinstance(leaf, Handle):
+            check_exit(leaf, "A queue")
     values = [
         hold(dispatcher, leaf._value_on(device)) if isinstance(leaf, Handle) else replicated_snapshot(dispatcher, leaf)
         for leaf in leaves

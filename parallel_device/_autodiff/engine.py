@@ -13,6 +13,7 @@ from .._api.collectives import all_reduce
 from .._api.device import ParallelDevice
 from .._dispatch.value import Value
 from .._tensor.exits import CARRIERS
+from .nesting import with_inner_replication
 from .shaping import Gradient, Unsupported, summed_to, xp
 
 Gradients = Sequence[Gradient]
@@ -31,6 +32,8 @@ class Pullback(NamedTuple):
     """It is not one linear map on each device, so it cannot be given shares."""
     crosses_devices: bool = False
     """It treats a replicated input as one copy per device."""
+    moves_to: ParallelDevice | None = None
+    """The device of its outputs, if its inputs are on others."""
 
 
 class Cotangent(NamedTuple):
@@ -39,6 +42,10 @@ class Cotangent(NamedTuple):
     whole: Gradient = None
     shares: Gradient = None
     """For a replicated value: terms, one per device, that have yet to be summed."""
+
+    @property
+    def device(self) -> ParallelDevice:
+        return next(each.device for each in self if each is not None)
 
     def plus(self, other: "Cotangent | None") -> "Cotangent":
         return Cotangent(*map(_add, self, other)) if other else self
@@ -58,9 +65,13 @@ def _add(a: Gradient, b: Gradient) -> Gradient:
 
 
 def totals(cotangents: Cotangents) -> Gradients:
-    """Finish the sums over devices, all in one rendezvous."""
-    summed = all_reduce([each.shares if each else None for each in cotangents])
-    return [_add(each.whole, total) if each else None for each, total in zip(cotangents, summed)]
+    """Finish the sums over devices, in one rendezvous for each ParallelDevice."""
+    pending: dict[ParallelDevice, dict[int, Gradient]] = {}
+    for position, each in enumerate(cotangents):
+        if each and each.shares is not None:
+            pending.setdefault(each.device, {})[position] = each.shares
+    summed = {position: total for shares in pending.values() for position, total in all_reduce(shares).items()}
+    return [_add(each.whole, summed.get(position)) if each else None for position, each in enumerate(cotangents)]
 
 
 def kind_of(device: ParallelDevice, value: Value) -> str:
@@ -95,24 +106,24 @@ def pull_back(device: ParallelDevice, pullback: Pullback, cotangents: Cotangents
             "the target. Give it one with register_gradient or custom_gradient, or cut it off with stop_gradient."
         ) from None
     is_one_value = not (are_shares or pullback.crosses_devices) and all(value.replicated for value in pullback.outputs)
+    is_one_value |= pullback.moves_to is not None
 
     results: list[Cotangent | None] = []
     for value, want, grad in zip(pullback.inputs, wanted, grads):
         if grad is None or not want:
             results.append(None)
             continue
-        like = device._wrap(value)
+        like = grad.device._wrap(value)
         grad = summed_to(grad, like)
         if grad.dtype != like.dtype:
             grad = grad.astype(like.dtype)
+        grad = with_inner_replication(grad, like)
         is_share = value.replicated and not (is_one_value and grad.is_replicated)
         results.append(Cotangent(shares=grad) if is_share else Cotangent(grad))
     return results
 
 
-def backpropagate(
-    device: ParallelDevice, pullbacks: list[Pullback], cotangents: ByValue, sources: set[Value]
-) -> ByValue:
+def backpropagate(pullbacks: list[Pullback], cotangents: ByValue, sources: set[Value]) -> ByValue:
     """The cotangents of the sources. Empties `pullbacks` as it goes, which frees each activation once it is used."""
     reached = set(sources)
     for pullback in pullbacks:
@@ -123,10 +134,11 @@ def backpropagate(
         pullback = pullbacks.pop()
         upstream = [cotangents.pop(value, None) for value in pullback.outputs]
         found |= {value: each for value, each in zip(pullback.outputs, upstream) if each and value in sources}
+        device = next((each.device for each in upstream if each), None)
         wanted = [
-            any(upstream) and value in reached and kind_of(device, value) in CARRIERS for value in pullback.inputs
+            device is not None and value in reached and kind_of(device, value) in CARRIERS for value in pullback.inputs
         ]
-        if any(wanted):
+        if device is not None and any(wanted):
             for value, more in zip(pullback.inputs, pull_back(device, pullback, upstream, wanted)):
                 if more is not None:
                     cotangents[value] = more.plus(cotangents.get(value))

@@ -6,8 +6,9 @@ it, which gives the tangents.
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from .._api.device import ParallelDevice
 from .._dispatch import recording
 from .._dispatch.results import hold
 from .._dispatch.value import Value
@@ -18,6 +19,13 @@ from .shaping import Tensor, fresh, unreplicated, value_of, xp
 from .tape import PrivateTape, Tracker, matching, tensors_in
 
 
+class _Missing(NamedTuple):
+    """In place of a tangent: the error that keeps a value from having one."""
+
+    device: ParallelDevice
+    error: LookupError
+
+
 class ForwardAccumulator(Tracker):
     """Carries tangents along with the ops of a ``with`` block. `primals` and `tangents` are matching trees."""
 
@@ -25,15 +33,13 @@ class ForwardAccumulator(Tracker):
 
     def __init__(self, primals: object, tangents: object) -> None:
         super().__init__()
-        self._tracked: weakref.WeakKeyDictionary[Value, Tensor | LookupError] = weakref.WeakKeyDictionary()
-        """Each value's tangent, or the error that keeps it from having one."""
+        self._tracked: weakref.WeakKeyDictionary[Value, Tensor | _Missing] = weakref.WeakKeyDictionary()
         self._linked = weakref.WeakSet()
         leaves, structure = tensors_in(primals, "Primals", waits=True)
         if not leaves:
             raise ValueError("primals must hold at least one tensor.")
-        self._device = leaves[0].device
         for leaf, tangent in zip(leaves, matching(tangents, structure, leaves, "tangents")):
-            value = hold(self._device._dispatcher, leaf._value_on(self._device))
+            value = hold(leaf.device._dispatcher, value_of(leaf))
             if value in self._tracked:
                 raise ValueError("A tensor is among the primals twice. Give it once, with the sum of its tangents.")
             self._tracked[value] = tangent if value.replicated else unreplicated(tangent)
@@ -41,25 +47,32 @@ class ForwardAccumulator(Tracker):
 
     def _add(self, pullback: Pullback) -> None:
         tangents = [self._tracked.get(value) for value in pullback.inputs]
-        error = next((each for each in tangents if isinstance(each, LookupError)), None)
-        outputs = [value for value in pullback.outputs if kind_of(self._device, value) in CARRIERS]
+        device = pullback.moves_to or next(each.device for each in tangents if each is not None)
+        error = next((each.error for each in tangents if isinstance(each, _Missing)), None)
+        outputs = [value for value in pullback.outputs if kind_of(device, value) in CARRIERS]
+        if not outputs:
+            return
         # An accumulator opened later must not see these ops, or the two would differentiate each other for ever.
         listeners = recording.listening()
         inner = listeners[listeners.index(self) :] if self in listeners else []
-        results: Sequence[Tensor | LookupError | None]
-        try:
-            with recording.paused([each for each in inner if each._dispatches]):
-                results = [error] * len(outputs) if error or not outputs else self._push(pullback, tangents, outputs)
-        except LookupError as missing:  # It matters only if someone asks for a tangent that needs it.
-            results = [missing.with_traceback(None)] * len(outputs)
+        results: Sequence[Tensor | _Missing | None] = []
+        if error is None:
+            try:
+                with recording.paused([each for each in inner if each._dispatches]):
+                    results = self._push(device, pullback, tangents, outputs)
+            except LookupError as missing:  # It matters only if someone asks for a tangent that needs it.
+                error = missing.with_traceback(None)
+        if error is not None:
+            results = [_Missing(device, error)] * len(outputs)
         for value, result in zip(outputs, results):
             if result is not None:
                 before = self._tracked.get(value)
                 is_sum = isinstance(before, Tensor) and isinstance(result, Tensor)
                 self._tracked[value] = xp.add(result, before) if is_sum else result
 
-    def _push(self, pullback: Pullback, tangents: Sequence[object], outputs: list[Value]) -> Gradients:
-        device = self._device
+    def _push(
+        self, device: ParallelDevice, pullback: Pullback, tangents: Sequence[object], outputs: list[Value]
+    ) -> Gradients:
         require_real(device, pullback.name, outputs)
         probes = {value: xp.zeros_like(device._wrap(value)) for value in outputs}
         with PrivateTape() as tape:
@@ -84,7 +97,7 @@ class ForwardAccumulator(Tracker):
                 raise TypeError(f"jvp takes a tensor or a tree of tensors: got {type(leaf).__name__}.")
             self._follow(value := value_of(leaf))
             tangent = self._tracked.get(value)
-            if isinstance(tangent, LookupError):
-                raise LookupError(*tangent.args)
+            if isinstance(tangent, _Missing):
+                raise LookupError(*tangent.error.args)
             results.append(None if tangent is None else fresh(tangent))
         return structure.unflatten(results)

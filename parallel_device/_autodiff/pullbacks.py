@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .._api import placement
 from .._api.device import ParallelDevice
 from .._backends.transport import Exchange
 from .._dispatch.value import Request, Value
@@ -22,11 +23,14 @@ from .._runtime.slot import Routine
 from . import collectives, elementwise, joins, moves, products, reductions, special
 from .engine import Gradients, Pullback
 from .moves import seen_through
+from .nesting import match_replication
 from .products import RESTATED
 from .shaping import Gradient, Place, Tensor, Unsupported, numbered, reshaped, unreplicated, xp
 
 BUILT_IN = elementwise.DERIVATIVES | reductions.DERIVATIVES | moves.DERIVATIVES | products.DERIVATIVES
 BUILT_IN |= joins.DERIVATIVES
+# Its transpose is itself, which the engine applies to every gradient.
+BUILT_IN[match_replication] = lambda at, upstream, *args: upstream if at == 0 else None
 registered: dict[object, Function] = {}
 """What users gave to `register_gradient`, by function or op."""
 
@@ -204,6 +208,27 @@ def _collective_pullback(op: Request, collective: Collective, source: Value, out
     return Pullback(op.name, [source], [output], backward, needs_totals=True, crosses_devices=True)
 
 
+def _pack_pullback(op: Request, outputs: Sequence[Value]) -> Pullback:
+    _, outer, indices = op.instruction.args
+
+    def backward(device: ParallelDevice, upstream: Gradients, wanted: list[bool]) -> Gradients:
+        parts = outer.unpack(upstream[0])
+        return [parts[index] for index in indices]
+
+    return Pullback(op.name, op.inputs, outputs, backward, needs_totals=True, moves_to=outer)
+
+
+def _unpack_pullback(op: Request, outputs: Sequence[Value]) -> Pullback:
+    outer, inner, index = op.instruction.args
+
+    def backward(device: ParallelDevice, upstream: Gradients, wanted: list[bool]) -> Gradients:
+        parts = outer.unpack(xp.zeros_like(outer._wrap(op.inputs[0])))
+        parts[index] = upstream[0]
+        return [outer.pack(parts)]
+
+    return Pullback(op.name, op.inputs, outputs, backward, needs_totals=True, moves_to=inner)
+
+
 def view_pullback(value: Value, differentiate: Differentiate) -> Pullback:
     """The pullback of the last view in a value's path."""
     view: Any = value.path[-1]
@@ -238,6 +263,10 @@ def replacement_pullback(old: Value | None, region: Value, new: Value) -> Pullba
 def pullbacks_of(op: Request, outputs: Sequence[Value], differentiate: Differentiate) -> list[Pullback]:
     if isinstance(function := op.instruction.function, Exchange):
         return [_collective_pullback(op, function.collective, *pair) for pair in zip(op.inputs, outputs)]
+    if function is placement.pack:
+        return [_pack_pullback(op, outputs)]
+    if function is placement.unpack:
+        return [_unpack_pullback(op, outputs)]
     replacements = []
     if op.targets:
         # A write is the call itself, which gives new regions, and then putting each region into its base.

@@ -5,16 +5,16 @@ from collections.abc import Callable, Container, MutableSet, Sequence
 from types import TracebackType
 from typing import Any, Self, cast
 
-import numpy as np
 import optree
 
-from .._api.device import ParallelDevice
 from .._dispatch import recording
 from .._dispatch.value import Request, Value
 from .._program.trees import flatten
 from .._status import NotReplicatedError
 from .._tensor.exits import CARRIERS
+from .._tensor.operands import as_array
 from .engine import ByValue, Cotangent, Gradients, Pullback, backpropagate, totals
+from .nesting import with_inner_replication
 from .pullbacks import pullbacks_of, replacement_pullback, view_pullback
 from .shaping import Gradient, Tensor, fresh, held, spread, unreplicated, value_of, xp
 
@@ -34,13 +34,14 @@ def matching(tree: Any, structure: optree.PyTreeSpec, likes: Sequence[Tensor], r
     """One tensor from `tree` for each of `likes`, in its shape and dtype."""
     found = []
     for given, like in zip(structure.flatten_up_to(tree), likes):
-        tensor = given if isinstance(given, Tensor) else like.device.replicate(np.asarray(given))
+        given = as_array(given)
+        tensor = given if isinstance(given, Tensor) else like.device.replicate(given)
         tensor._value_on(like.device)
         if like.is_replicated and not tensor.is_replicated:
             raise NotReplicatedError(
                 f"A replicated tensor is one value, so its entry in {role} must be replicated too."
             )
-        found.append(spread(tensor.astype(like.dtype), like))
+        found.append(with_inner_replication(spread(tensor.astype(like.dtype), like), like))
     return found
 
 
@@ -90,6 +91,13 @@ class Tracker:
                     self._linked.add(view)
                     self._add(replacement_pullback(None, view, root))
         self._add_pullbacks(op.inputs, pullbacks_of(op, outputs, differentiate))
+
+    def _on_exit(self, value: Value, purpose: str) -> None:
+        raise TypeError(
+            f"{purpose} would lose the gradient of a tensor that an open tape or accumulator watches. To keep the "
+            "gradient, compute on tensors: np.exp(x) in place of math.exp(x), or np.stack in place of np.array. "
+            "If a constant is meant, use x.item(), x.tolist(), dev.gather(x) or stop_gradient(x)."
+        )
 
     def _add_pullbacks(self, inputs: Sequence[Value], pullbacks: Sequence[Pullback]) -> None:
         for value in inputs:
@@ -190,11 +198,14 @@ class GradientTape(Tracker):
         targets, target_structure = flatten(target)
         if not targets or not all(isinstance(each, Tensor) for each in targets):
             raise TypeError(f"The target must be a tensor or a tree of tensors: got {type(target).__name__}.")
-        device = targets[0].device
+        devices = {each.device for each in targets}
+        for leaf in leaves:
+            if leaf.device not in devices and all(each.moves_to is None for each in self._pullbacks):
+                leaf._value_on(targets[0].device)
         ends = [self._as_seen(each) for each in targets]
         if any(each.dtype.kind == "c" for each in targets):
             raise LookupError("There is no gradient for a target of complex values.")
-        starts = [self._values_of(leaf) for leaf in leaves if leaf._value_on(device)]
+        starts = [self._values_of(leaf) for leaf in leaves]
         has_replicated_source = any(versions[0].replicated for versions in starts)
         if output_gradients is None and has_replicated_source and not all(end.replicated for end in ends):
             raise NotReplicatedError(
@@ -203,7 +214,7 @@ class GradientTape(Tracker):
                 "For a gradient per device, use dev.pack([w] * len(dev))."
             )
         with recording.paused([self]):
-            likes = [device._wrap(end) for end in ends]
+            likes = [each.device._wrap(end) for each, end in zip(targets, ends)]
             if output_gradients is None:
                 seeds = [xp.ones_like(like) for like in likes]
             else:
@@ -212,8 +223,8 @@ class GradientTape(Tracker):
             for end, seed in zip(ends, seeds):
                 cotangents[end] = Cotangent(seed).plus(cotangents.get(end))
             del ends, likes, targets, target
-            found = backpropagate(device, self._take_pullbacks(), cotangents, set().union(*starts))
-            return structure.unflatten(_finished(device, starts, found, unconnected == "zero"))
+            found = backpropagate(self._take_pullbacks(), cotangents, set().union(*starts))
+            return structure.unflatten(_finished(leaves, starts, found, unconnected == "zero"))
 
     def _take_pullbacks(self) -> list[Pullback]:
         if self._persistent:
@@ -224,13 +235,13 @@ class GradientTape(Tracker):
         return pullbacks
 
 
-def _finished(device: ParallelDevice, starts: list[list[Value]], found: ByValue, zeros: bool) -> Gradients:
+def _finished(sources: list[Tensor], starts: list[list[Value]], found: ByValue, zeros: bool) -> Gradients:
     """Each source's gradient, summed over the values that it had and over the devices."""
     cotangents = [functools.reduce(Cotangent.plus, map(found.get, versions), Cotangent()) for versions in starts]
     grads = []
-    for versions, cotangent, grad in zip(starts, cotangents, totals(cotangents)):
+    for source, versions, cotangent, grad in zip(sources, starts, cotangents, totals(cotangents)):
         if grad is None:
-            grad = xp.zeros_like(device._wrap(versions[0])) if zeros else None
+            grad = xp.zeros_like(source.device._wrap(versions[0])) if zeros else None
         elif not versions[0].replicated and grad.is_replicated:
             grad = unreplicated(grad)
         elif cotangent.shares is None:  # It may be a view, or another source's gradient too.

@@ -11,7 +11,6 @@ from .._ops.call import name_of
 from .._program.template import Operand
 from .._program.trees import flatten, is_number_list
 from .._program.types import Args, Function, Kwargs
-from .._tensor.exits import Exits
 from .engine import Gradients, Pullback
 from .pullbacks import filled_in, from_user, registered
 from .shaping import Tensor, Unsupported, fresh, held, value_of
@@ -81,6 +80,10 @@ class _Outsiders:
         self.note(op.inputs)
         self._inside.update(outputs)
 
+    def _on_exit(self, value: Value, purpose: str) -> None:
+        """The function may compute on the host, since its backward function gives the gradient."""
+        self.note([value])
+
 
 def custom_gradient(fn: Callable[..., tuple[object, Function]]) -> Function:
     """Decorate a function that returns ``(result, backward)``.
@@ -108,11 +111,9 @@ def custom_gradient(fn: Callable[..., tuple[object, Function]]) -> Function:
         # The ops inside stay on record: `backward` may use their results, and be differentiated in turn.
         recording.start(outsiders := _Outsiders(given))
         try:
-            with Exits() as exits:  # It may compute on the host, since `backward` gives the gradient.
-                result, backward = call(args, kwargs)
+            result, backward = call(args, kwargs)
         finally:
             recording.stop(outsiders)
-        outsiders.note(value for value, matters in exits.values.items() if matters)
         outsiders.note(value_of(each) for each in flatten(result)[0] if isinstance(each, Tensor))
         results, result_structure = flatten(result := stop_gradient(result))
         outputs = [held(each) for each in results if isinstance(each, Tensor)]

@@ -5,12 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from .._dispatch import recording
 from .._program.types import Component
 from .._runtime.device import Device
 from .slot import LocalSlot
 
 
 class NestedSlot(LocalSlot):
+    holds_tensors = True
+
     def __init__(self, inner: Any) -> None:
         self.inner = inner
         self.name = f"parallel({', '.join(inner.devices)})"
@@ -19,7 +22,8 @@ class NestedSlot(LocalSlot):
         return self.inner.replicate(array, copy=False)
 
     def to_host(self, array: Component) -> Component:
-        return np.asarray(array)
+        with recording.paused():  # Whether the read loses a gradient was settled for the outer tensor.
+            return np.asarray(array)
 
     def from_peer(self, array: Component, peer: Device) -> Component:
         if not isinstance(peer, NestedSlot) or array.is_replicated:

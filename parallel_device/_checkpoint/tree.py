@@ -17,7 +17,7 @@ from .._dispatch.value import Value
 from .._program.types import Array, DType, Function, Shape
 from .._runtime.waiting import locked
 from .._status import CheckpointError
-from .._tensor.operands import array_to_place, is_array_like
+from .._tensor.operands import host_array, is_array_like
 from .._tensor.tensor import ParallelTensor
 from .file import JsonObject, PathLike, damage_in, read_array, read_header, write_file
 from .places import open_file
@@ -94,7 +94,7 @@ class _Saver:
             self._tensors.append((node, name, {}))
             return self._tensors[-1][2]
         if isinstance(node, np.generic) or is_array_like(node):
-            return {"scalar" if isinstance(node, np.generic) else "array": self._add(name, array_to_place(node))}
+            return {"scalar" if isinstance(node, np.generic) else "array": self._add(name, host_array(node))}
         if isinstance(node, _JSON_SCALARS):
             return {"value": node}
         if isinstance(node, dict):

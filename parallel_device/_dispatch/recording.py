@@ -21,6 +21,9 @@ class Recorder(Protocol):
     def _record(self, op: Request, outputs: Sequence[Value]) -> None:
         """Told of an op that it wanted, once dispatched. The inputs and outputs are held."""
 
+    def _on_exit(self, value: Value, purpose: str) -> None:
+        """Told that `purpose` is about to take a value that it wants out of its sight. It may raise to refuse."""
+
 
 open_recorders: dict[Recorder, object] = {}
 """Each with its owner, outermost first. While this is empty, dispatch does nothing for tapes."""

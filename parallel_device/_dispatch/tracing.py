@@ -139,6 +139,9 @@ class Trace:
     def _record(self, op: Request, outputs: Sequence[Value]) -> None:
         raise NotImplementedError
 
+    def _on_exit(self, value: Value, purpose: str) -> None:
+        raise NotImplementedError
+
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         """Tapes that are open already hear nothing meanwhile."""

@@ -1,12 +1,13 @@
 """Telling quantities with units, such as pint's and astropy's, without importing their libraries."""
 
+from collections import deque
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from .warning import warn_user
-
-_BARE = frozenset({np.ndarray, list, tuple, int, float, complex, bool, str})
+_SEQUENCES = frozenset({list, tuple, deque})
+_BARE = _SEQUENCES | {np.ndarray, int, float, complex, bool, str, *np.sctypeDict.values()}
 
 
 def comes_from(thing: object, *packages: str) -> bool:
@@ -19,10 +20,12 @@ def held_by(thing: Any) -> Any:
     return thing.data if hasattr(type(thing), "dims") and hasattr(type(thing), "data") else thing
 
 
-def unit_of(thing: object) -> str:
+def unit_of(thing: Any) -> str:
     """The name of the unit that an array of its values would lack. It is empty if there is none."""
     if type(thing) in _BARE:
         return ""
+    if hasattr(type(thing), "itercols"):  # One of astropy's tables.
+        return ", ".join(filter(None, map(unit_of, thing.itercols())))
     thing = held_by(thing)
     for name in ("units", "unit"):
         # A table answers for its columns' names too, so the attribute must be a real one.
@@ -42,11 +45,13 @@ def refuse_unit(thing: object) -> None:
         )
 
 
-def warn_of_unit(thing: object) -> None:
-    """Warn, at the user's line, if placing it drops a unit."""
-    if not (unit := unit_of(thing)):
-        return
-    warn_user(
-        f"Placing this {type(thing).__name__} drops its unit ({unit}), since a tensor holds only numbers. "
-        "Place q.m_as(unit) in pint, or q.to_value(unit) in astropy."
-    )
+def refuse_units(data: Any) -> None:
+    """`refuse_unit` for `data`, or for everything in it if it is nested sequences. Long ones are scanned quickly."""
+    if type(data) not in _SEQUENCES:
+        return refuse_unit(data)
+    kinds = set(map(type, data))
+    if not kinds <= _BARE:
+        for item in data:
+            refuse_unit(item)
+    if not kinds.isdisjoint(_SEQUENCES):
+        refuse_units(list(chain.from_iterable(item for item in data if type(item) in _SEQUENCES)))

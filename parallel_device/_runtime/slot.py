@@ -27,6 +27,8 @@ class Slot(Device):
     """The step being run."""
     meet: Callable[["Slot"], "Group"]
     """Gives its end of the running step's collectives."""
+    holds_tensors = False
+    """Its components are tensors of another ParallelDevice."""
 
     @abstractmethod
     def allocate(self, shape: Shape, dtype: DType) -> Array:

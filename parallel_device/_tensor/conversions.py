@@ -17,7 +17,7 @@ from .._runtime.slot import label
 from .._runtime.step import Unplaced
 from .._status import NotReplicatedError
 from .contents import SCALARS, operand
-from .exits import note_exit
+from .exits import check_exit
 from .handle import Handle
 from .quick import attempt, caught_up
 
@@ -38,7 +38,7 @@ class _StreamRefused(BufferError, RuntimeError):
 
 def _of_host_value(name: str) -> Function:
     def method(self: "Conversions", *args: object, **kwargs: object) -> Any:
-        return getattr(read_only(self._on_host(f"{name}()", warns=False)), name)(*args, **kwargs)
+        return getattr(read_only(self._constant(f"{name}()")), name)(*args, **kwargs)
 
     method.__name__, method.__doc__ = name, f"As ``ndarray.{name}``, for a replicated tensor. Waits."
     return method
@@ -86,9 +86,15 @@ class Conversions(Handle, metaclass=_Unlisted):
     dumps = _of_host_value("dumps")
     __bool__ = _conversion(bool, "A truth value")
     __int__ = _conversion(int, "int()")
-    __float__ = _conversion(float, "float()")
-    __complex__ = _conversion(complex, "complex()")
     __trunc__ = _conversion(lambda number: math.trunc(number.item()), "math.trunc()")
+
+    def __float__(self) -> float:
+        self._check_conversion("float()")
+        return float(self._number("float()"))
+
+    def __complex__(self) -> complex:
+        self._check_conversion("complex()")
+        return complex(self._number("complex()"))
 
     @property
     def data(self) -> memoryview:
@@ -98,11 +104,19 @@ class Conversions(Handle, metaclass=_Unlisted):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(read_only(self._on_host("Conversion to a NumPy array")), dtype, copy=copy)
 
-    def _on_host(self, purpose: str, *, warns: bool = True) -> Component:
-        """It `warns` of a lost gradient, except where the caller plainly asks for a constant, as to log it."""
+    def _on_host(self, purpose: str) -> Component:
+        """The value for an implicit conversion, which is refused if it would lose a gradient."""
+        self._check_conversion(purpose)
+        return self._constant(purpose)
+
+    def _check_conversion(self, purpose: str) -> None:
+        if open_recorders:
+            self._replicated_value(purpose)
+            check_exit(self, purpose)
+
+    def _constant(self, purpose: str) -> Component:
+        """The value for a caller that asks for a constant, or whose result has no gradient to lose."""
         device = self._device
-        if open_recorders and self._ref.get().replicated:
-            note_exit(self, purpose, warns=warns)
         found = attempt(device, operand, self)
         if found is None and caught_up(device, (self,)):
             found = attempt(device, operand, self)
@@ -112,7 +126,7 @@ class Conversions(Handle, metaclass=_Unlisted):
         is_quick = self._device._dispatcher.allows_quick and not (open_traces or open_recorders)
         if is_quick and type(value := self._ref.loose) in SCALARS:
             return value
-        value = self._on_host(purpose, warns=False)
+        value = self._constant(purpose)
         return value[()] if isinstance(value, np.ndarray) and not value.ndim else value
 
     def _text(self) -> str | bytes | None:
@@ -168,7 +182,7 @@ class Conversions(Handle, metaclass=_Unlisted):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         if self._ref.get().replicated:
-            value = self._on_host("Pickling", warns=False)
+            value = self._constant("Pickling")
             # From protocol 5 on, NumPy lends its buffer, which would come back read-only or still be the tensor's.
             return (np.asarray(value) if not self._spec().scalar else value[()]).__reduce__()
         raise TypeError(

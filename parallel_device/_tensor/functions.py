@@ -4,7 +4,6 @@ A call goes to the handler for the kind in its record. A second table has the fu
 their arguments, or which are made of other ops.
 """
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -14,7 +13,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from .._dispatch import tracing
+from .._dispatch import recording, tracing
 from .._ops.arguments import by_name, first_by_position, parameters, rest_by_name
 from .._ops.call import Cast, Method
 from .._ops.inference import call_on, flat_stand_in
@@ -24,7 +23,6 @@ from .._program.template import per_device, substitute
 from .._program.types import Args, Function, Kwargs, Shape
 from . import masked, quick, views
 from .apply import apply, elementwise
-from .exits import accounted
 from .foreign import deferred_function, on_the_host
 from .handle import DeviceCore, Handle, Tensor
 from .operands import as_array, concrete, target
@@ -63,8 +61,8 @@ def call_function(device: DeviceCore, function: Function, args: Args, kwargs: Kw
     if (result := deferred_function(op, function, args, kwargs)) is not NotImplemented:
         return result
     if op.kind is Kind.HOST:
-        purpose = f"np.{function.__name__}"
-        return accounted(purpose, functools.partial(on_the_host, function, args, kwargs, purpose))
+        with recording.paused():  # Printing and saving lose no gradient.
+            return on_the_host(function, args, kwargs, f"np.{function.__name__}")
     check_placement(device, kwargs.get("device"))
     args, kwargs = _tidied(op, function, *first_by_position(function, args, kwargs, op.arrays or 1))
     if by_name(function, args, kwargs).get("out") is not None:
@@ -291,7 +289,8 @@ def _shares(device: DeviceCore, function: Function, a: object, b: object, *args:
         # Libraries ask this of np.asarray(x) and x, to learn whether they must copy before they write.
         tensor, host = (a, b) if isinstance(a, Handle) else (b, a)
         if isinstance(tensor, Handle) and isinstance(host, np.ndarray) and not host.flags.writeable:
-            return tensor._ref.get().replicated and bool(function(np.asarray(tensor), host, *args, **kwargs))
+            with recording.paused():
+                return tensor._ref.get().replicated and bool(function(np.asarray(tensor), host, *args, **kwargs))
         return False
     if (trace := tracing.current()) is not None:
         trace.sees_sharing = True

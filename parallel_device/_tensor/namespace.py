@@ -9,18 +9,17 @@ import numpy as np
 import optree
 from numpy.typing import DTypeLike
 
-from .._ops.call import name_of
 from .._ops.inference import as_shape
 from .._ops.joins import concatenated
 from .._ops.record import functions_of
 from .._ops.views import contiguous
 from .._program.template import PerDevice, leaves_of
 from .._program.types import Function
+from .._program.units import refuse_units
 from .apply import apply
-from .exits import accounted
 from .functions import astype, call_function, check_placement, has_dtype
 from .handle import DeviceCore, Handle
-from .operands import array_to_place, as_array, concrete, has_tensor, is_left_to_numpy
+from .operands import as_array, concrete, has_tensor, host_array
 from .standard import ARRAY_API_VERSIONS, EXTENDED, Info, signature_of
 from .views import take_view
 
@@ -57,7 +56,8 @@ def _array(
     **options: Any,
 ) -> Any:
     if not isinstance(object, Handle) and not has_tensor(object):
-        data = object if is_left_to_numpy(object) else array_to_place(object)
+        refuse_units(object)
+        data = host_array(object) if hasattr(object, "__dlpack__") and type(object) is not np.ndarray else object
         array = np.array(data, dtype, copy=None, order=order, ndmin=ndmin, **options)
         if copy is False:
             raise ValueError("Host data cannot become a tensor without a copy. Use dev.replicate(x, copy=False).")
@@ -160,7 +160,6 @@ OWN: dict[Function, Function] = {
 
 def _bound(device: DeviceCore, function: Function) -> Function:
     dispatches = isinstance(function, _DISPATCHER) and function not in OWN
-    name = name_of(function)
 
     def call(*args: object, **kwargs: object) -> object:
         if dispatches and args and isinstance(args[0], Handle) and not kwargs:
@@ -173,8 +172,8 @@ def _bound(device: DeviceCore, function: Function) -> Function:
             if isinstance(function, _DISPATCHER):  # NumPy itself would not look inside lists.
                 return call_function(device, function, args, kwargs)
             if function in _PER_DEVICE:
-                return accounted(name, lambda: apply(device, function, *concrete((args, kwargs))), (args, kwargs))
-        return accounted(name, lambda: _placed(device, function(*args, **kwargs)))
+                return apply(device, function, *concrete((args, kwargs)))
+        return _placed(device, function(*args, **kwargs))
 
     bound: Any = functools.partial(EXTENDED[function], call) if function in EXTENDED else call
     functools.update_wrapper(bound, function)
@@ -192,7 +191,7 @@ class _IndexTrick:
     def __getitem__(self, key: object) -> Any:
         if self._name in ("r_", "c_") and has_tensor(key):
             return apply(self._device, concatenated, (self._name, key), name=self._name)
-        return accounted(self._name, lambda: _placed(self._device, getattr(np, self._name)[key]))
+        return _placed(self._device, getattr(np, self._name)[key])
 
 
 class Namespace:

@@ -15,8 +15,9 @@ from .._program.layout import read_only
 from .._program.spec import form_of, spec_of
 from .._program.template import Operand, PerDevice, leaves_of, substitute
 from .._program.types import Array
-from .._program.units import held_by, refuse_unit, unit_of, warn_of_unit
+from .._program.units import refuse_unit
 from .._runtime.step import Cell
+from .exits import check_exit
 from .handle import DeviceCore, Flat, Handle
 from .reference import Reference
 
@@ -36,25 +37,6 @@ def is_array_like(thing: object) -> bool:
 def host_array(data: Any) -> Array:
     """Host data as a plain array, which may share its memory. A quantity with a unit is refused."""
     refuse_unit(data)
-    return _values_of(data)
-
-
-def array_to_place(data: Any) -> Array:
-    """`host_array` for placement, which drops a unit with a warning."""
-    if not unit_of(data):
-        return _values_of(data)
-    warn_of_unit(data)
-    data = held_by(data)
-    numbers = data if isinstance(data, np.ndarray) else getattr(data, "magnitude", data)  # Or pint would warn too.
-    return plain(numbers if isinstance(numbers, np.ma.MaskedArray) else np.asarray(numbers))
-
-
-def is_left_to_numpy(data: object) -> bool:
-    """Whether ``np.array(data, dtype)`` reads it as placement would, with no unit to drop and no export to try."""
-    return not unit_of(data) and (not hasattr(data, "__dlpack__") or type(data) is np.ndarray)
-
-
-def _values_of(data: Any) -> Array:
     if isinstance(data, np.ndarray):
         return plain(data)
     array = _exported(data) if hasattr(data, "__dlpack__") else np.asanyarray(data)
@@ -137,6 +119,7 @@ def concrete(template: Any) -> Any:
     def convert(leaf: Any) -> Any:
         if not isinstance(leaf, Handle):
             return leaf.tolist() if isinstance(leaf, np.ndarray) else leaf
+        check_exit(leaf, "An argument that is read on the host")
         dispatcher, value = leaf._device._dispatcher, leaf._ref.get()
         parts = read(dispatcher, [value], [0] if value.replicated else None)
         numbers = [on_host(dispatcher, part, index).tolist() for index, (part,) in enumerate(parts)]

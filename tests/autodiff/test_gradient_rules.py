@@ -10,6 +10,7 @@ from differences import N, check
 import parallel_device as pdev
 from parallel_device._autodiff import collectives, shaping
 from parallel_device._autodiff.products import RESTATED
+from parallel_device._autodiff.nesting import match_replication
 from parallel_device._autodiff.pullbacks import BUILT_IN
 from parallel_device._ops import adjoints, call, views
 from parallel_device._ops import collectives as kinds
@@ -305,6 +306,7 @@ def reached(key, monkeypatch):
 def test_every_rule_has_a_case():
     tested = {row[0] for row in CASES + UNEVEN_CASES + COLLECTIVE_CASES + GLOBAL_CASES}
     tested.add(read_through)  # Only recordings have it, so its case is in the back ends' conformance suite.
+    tested.add(match_replication)  # Only nested devices have it, so its case is among their second-order tests.
     assert tested == {*BUILT_IN, *RESTATED, *collectives.DERIVATIVES}
 
 

@@ -94,17 +94,41 @@ def test_a_sharded_tensor_keeps_a_unit_or_names_the_quantity(dev):
 
 
 @pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")  # NumPy says so of pint.
-def test_placing_a_quantity_warns_once_at_the_callers_line(dev, units):
-    q = HOST * units.deg
-    labelled = need("xarray").DataArray(q)
-    places = [dev.shard, dev.replicate, dev.numpy.asarray, lambda q: dev.pack([q[:1], HOST[1:]])]
-    for place, data in [*[(place, q) for place in places], (dev.shard, labelled)]:
-        with pytest.warns(UserWarning, match=r"drops its unit \(deg") as caught:
-            assert_array_equal(dev.gather(place(data)), HOST)
-        assert [each.filename for each in caught] == [__file__]
-    with pytest.warns(UserWarning) as caught:
-        assert_array_equal(pnp.array(q), HOST)
-    assert "drops its unit" in str(caught[-1].message)
+@pytest.mark.filterwarnings("ignore:The unit of the quantity is stripped")
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "dev.shard(q)",
+        "dev.shard(need('xarray').DataArray(q))",
+        "dev.replicate({'a': [q[0], q[1]]})",
+        "dev.pack([q[:1], HOST[1:]])",
+        "dev.numpy.asarray(q)",
+        "dev.numpy.array([[q], [q]])",
+        "pnp.array(q)",
+        "pnp.array(object=(q, q))",
+        "pnp.array([x, q])",
+        "pnp.full(2, q[0])",
+        "dev.queue('q').put([q])",
+        "next(dev.prefetch([{'a': q}]))",
+        "pdev.halo(x, 1, constant_values=q[0])",
+        "pdev.ForwardAccumulator(x, q)",
+        "pdev.value_and_grad(np.dot)(q, x)",
+        "pdev.save(path, {'a': [q]})",
+        "pdev.save(path, q[0])",
+    ],
+)
+def test_placing_or_saving_a_quantity_is_refused(dev, units, statement, tmp_path):
+    names = {"dev": dev, "x": dev.replicate(HOST), "q": HOST * units.deg, "path": tmp_path / "state"}
+    with pytest.raises(TypeError, match=r"would lose its own \(deg.*m_as.*to_value"):
+        exec(statement, globals() | names)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_table_of_quantities_is_refused(dev):
+    table = need("astropy.table").QTable({"count": HOST, "length": HOST * need("astropy.units").km})
+    with pytest.raises(TypeError, match=r"QTable would lose its own \(km\)"):
+        dev.shard(table)
+    assert_array_equal(dev.gather(dev.shard(table[["count"]]))["count"], HOST)
 
 
 def test_a_function_gets_a_quantity_and_cannot_return_one(dev):

@@ -198,7 +198,6 @@ def test_threads_get_different_numbers(source):
         assert sorted(pool.map(lambda _: float(step()), range(40))) == sorted(expected)
 
 
-@pytest.mark.filterwarnings("ignore:normal takes a watched value")
 def test_a_draw_is_a_constant_to_a_tape_and_mixes_with_parts(dev):
     def train(wrap):
         rng, weights = pnp.random.default_rng(0), pdev.Variable(pnp.ones(4))
@@ -206,7 +205,8 @@ def test_a_draw_is_a_constant_to_a_tape_and_mixes_with_parts(dev):
         @wrap
         def step(x):
             with pdev.GradientTape() as tape:
-                loss = pdev.all_reduce(((x @ (weights * rng.normal(weights))) ** 2).sum())
+                noise = rng.normal(pdev.stop_gradient(weights))
+                loss = pdev.all_reduce(((x @ (weights * noise)) ** 2).sum())
             weights.assign_sub(0.001 * tape.gradient(loss, weights))
 
         for _ in range(3):

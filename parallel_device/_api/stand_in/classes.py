@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._dispatch import tracing
+from ..._dispatch import recording, tracing
 from ..._tensor.exits import is_watched
 from ..._tensor.functions import astype
 from ..._tensor.handle import Handle
@@ -36,7 +36,8 @@ class _Classifier(abc.ABCMeta):
             if tracing.current() is not None or (issubclass(own, np.inexact) and is_watched(tensor)):
                 converted: Any = astype(tensor, own)
                 return converted[()]
-            return own(tensor._on_host(f"np.{own.__name__}()"))
+            with recording.paused():  # It is not watched, or it becomes a whole number or text.
+                return own(tensor._on_host(f"np.{own.__name__}()"))
         return own(*args, **kwargs)
 
     def __instancecheck__(cls, instance: object) -> bool:

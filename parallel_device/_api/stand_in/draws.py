@@ -9,7 +9,6 @@ import numpy as np
 
 from ..._dispatch import tracing
 from ..._program.types import Args, Function, Kwargs
-from ..._tensor.exits import accounted
 from ..._tensor.handle import Handle
 from ..._tensor.writes import assign
 from .crossing import is_plain, placed, plainly, to_host
@@ -40,7 +39,7 @@ def draw(function: Function, args: Args, kwargs: Kwargs, first: int) -> Any:
     if function.__name__ == "shuffle":
         written = args[first] if len(args) > first else kwargs.get("x")
     if not isinstance(written, Handle):
-        return accounted(function.__name__, lambda: _from_host_values(function, args, kwargs))
+        return _from_host_values(function, args, kwargs)
     buffer = np.array(written)
 
     def convert(arg: object) -> object:

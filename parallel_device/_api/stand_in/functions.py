@@ -8,15 +8,14 @@ import numpy as np
 from numpy.lib.npyio import NpzFile
 
 from ..._dispatch import tracing
-from ..._dispatch.recording import open_recorders
-from ..._ops.call import name_of
+from ..._dispatch.recording import open_recorders, paused
 from ..._ops.joins import concatenated
 from ..._ops.record import functions_of
 from ..._program.template import leaves_of
 from ..._program.types import Args, Function, Kwargs
-from ..._program.units import unit_of, warn_of_unit
+from ..._program.units import refuse_units, unit_of
 from ..._tensor.apply import apply
-from ..._tensor.exits import accounted, accounting, is_watched
+from ..._tensor.exits import is_watched
 from ..._tensor.functions import call_function
 from ..._tensor.handle import DeviceCore, Handle
 from ..._tensor.namespace import OWN
@@ -88,7 +87,7 @@ def _making(function: Function) -> Function:
             kwargs = {name: value if name == "like" else to_host(value) for name, value in kwargs.items()}
         return placed([function(*map(to_host, args), **kwargs)])
 
-    return accounting(call, name_of(function))
+    return call
 
 
 def _converting(function: Function) -> Function:
@@ -99,11 +98,14 @@ def _converting(function: Function) -> Function:
             return _on_device(device, function, args, kwargs)
         if (tensor := find_tensor(args or list(kwargs.values()))) is None:
             result = placed([function(*args, **kwargs) if device is None else function(*args, **kwargs, device=device)])
-            if args and isinstance(result, Handle):
-                warn_of_unit(args[0])
+            if isinstance(result, Handle):
+                refuse_units(args[0] if args else list(kwargs.values()))
             return result
         dtype = args[1] if len(args) > 1 else kwargs.get("dtype")
-        if _wants_objects(dtype) or (args and not _is_numeric(args[0])):
+        if _wants_objects(dtype):
+            return on_host(function, args, kwargs)
+        if args and not _is_numeric(args[0]):
+            refuse_units(args[0])
             return placed([on_host(function, args, kwargs)])
         kwargs.pop("like", None)
         return OWN[function](tensor._device, *args, **kwargs)
@@ -124,6 +126,8 @@ def _filling(function: Function) -> Function:
     dtype_at = 1 if function is np.full else 0
 
     def call(shape: Any, *args: Any, **kwargs: Any) -> Any:
+        if function is np.full and not is_plain():
+            refuse_units(args[0] if args else kwargs.get("fill_value"))
         if tracing.open_traces and tracing.current() is not None and not is_plain():
             if (fill := find_tensor([*args, kwargs.get("fill_value")])) is not None:  # It has no value to read yet.
                 return _on_device(fill._device, function, (shape, *args), kwargs)
@@ -212,12 +216,26 @@ def _isscalar(element: object) -> bool:
     return element._spec().scalar if isinstance(element, Handle) else np.isscalar(element)
 
 
+def taking_tensors(function: Function) -> Function:
+    """For modules whose results stay NumPy's own, such as ``ma`` and ``testing``."""
+    only_reports = function.__name__.startswith(("assert_", "format_float_"))  # So no gradient is lost.
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        with paused(None if only_reports else ()):
+            return on_host(function, args, kwargs)
+
+    return call
+
+
 _WRAPPERS: dict[Function, Function] = {
     **dict.fromkeys(_CONVERSIONS, _converting),
     **dict.fromkeys(_TAKE_CALLBACKS, _with_callbacks),
     **dict.fromkeys(functions_of("zeros empty ones full"), _filling),
     **dict.fromkeys(functions_of("allclose array_equal array_equiv"), _answering),
     **dict.fromkeys(functions_of("linspace logspace geomspace"), _foretold),
+    **dict.fromkeys(functions_of("format_float_positional format_float_scientific"), taking_tensors),
     np.load: lambda _: _load,
     np.isscalar: lambda _: _isscalar,
 }
@@ -230,17 +248,6 @@ def giving_tensors(function: Function) -> Function:
     return functools.wraps(function)(wrapper(function))
 
 
-def taking_tensors(function: Function) -> Function:
-    """For modules whose results stay NumPy's own, such as ``ma`` and ``testing``."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        return accounted(name_of(function), lambda: on_host(function, args, kwargs))
-
-    return call
-
-
 class IndexTrick:
     """``mgrid``, ``ogrid``, ``r_`` and ``c_``."""
 
@@ -251,9 +258,6 @@ class IndexTrick:
         trick = getattr(np, self._name)
         if is_plain():
             return trick[key]
-        return accounted(self._name, lambda: self._made(trick, key))
-
-    def _made(self, trick: Any, key: Any) -> Any:
         items = [_with_host_bounds(item) for item in (key if type(key) is tuple else [key])]
         key = tuple(items) if type(key) is tuple else items[0]
         if (tensor := find_tensor(items)) is None:
@@ -273,4 +277,4 @@ class vectorize(np.vectorize):
         if is_plain():
             return super().__call__(*args, **kwargs)
         call = super().__call__
-        return accounted("vectorize", lambda: placed([plainly(on_host, call, args, kwargs)]))
+        return placed([plainly(on_host, call, args, kwargs)])

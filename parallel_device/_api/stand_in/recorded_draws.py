@@ -13,6 +13,7 @@ from ..._program.program import Instruction
 from ..._program.spec import form_of, spec_of, without_layout
 from ..._program.template import substitute
 from ..._program.types import Args, Kwargs
+from ..._tensor.exits import check_exit
 from ..._tensor.handle import Handle
 from ..._tensor.operands import Capture, as_array, target
 from ..._tensor.writes import assign
@@ -108,6 +109,7 @@ def record_draw(trace: tracing.Trace, generator: Any, method: str, args: Args, k
         given[key] = value = as_array(value) if _is_parameter(method, key, value) else tree_to_host(value)
         if isinstance(value, Handle):
             value._replicated_value(f"A parameter of {method}")
+            check_exit(value, f"A parameter of {method}")
 
     is_legacy = isinstance(generator, np.random.RandomState)
     trial = np.random.RandomState(0) if is_legacy else np.random.default_rng(0)

@@ -130,7 +130,7 @@ def read_header(file: io.BufferedIOBase, path: str) -> tuple[dict[str, StoredArr
         header = json.loads(file.read(size).decode())
         metadata = header.pop("__metadata__", None) or {}
         # By two signs, so that one damaged byte cannot switch the checksums off.
-        is_ours = metadata.get("format") == FORMAT or {"manifest", "crc32"} <= metadata.keys()
+        is_ours = metadata.get("format") == FORMAT or _is_manifest(metadata.get("manifest", ""))
         manifest = _own_manifest(metadata, path) if is_ours else _foreign_manifest(header, path)
         entries = {name: _stored_array(each, header.pop(name), 8 + size) for name, each in manifest["entries"].items()}
         if is_ours and not all(isinstance(entry.checksum, str) for entry in entries.values()):
@@ -141,6 +141,15 @@ def read_header(file: io.BufferedIOBase, path: str) -> tuple[dict[str, StoredArr
         if header or end != length:
             raise ValueError("its arrays do not add up to its length")
         return entries, manifest["tree"]
+
+
+def _is_manifest(text: str) -> bool:
+    """Whether it has the form that `write_file` gives it. Other programs use the same key for their own."""
+    try:
+        found = json.loads(text)
+    except (ValueError, TypeError, RecursionError):
+        return False
+    return isinstance(found, dict) and found.keys() == {"tree", "entries"}
 
 
 def _own_manifest(metadata: JsonObject, path: str) -> JsonObject:

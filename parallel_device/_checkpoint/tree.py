@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ from .file import JsonObject, PathLike, damage_in, read_array, read_header, writ
 from .places import open_file
 
 DEEPEST = 100
+
+Axes = int | Mapping[str, int] | None
 
 _JSON_SCALARS = (str, int, float, bool, type(None))
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
@@ -181,10 +184,12 @@ class CheckpointReader:
 class _Loader:
     """First reads and checks everything, and only then places it, so that the two kinds of error stay apart."""
 
-    def __init__(self, array: Callable[[str], Array], device: ParallelDevice, reshard_axis: int | None) -> None:
+    def __init__(self, array: Callable[[str], Array], device: ParallelDevice, reshard_axis: Axes) -> None:
         self._array = array
         self._device = device
-        self._axis = reshard_axis
+        self._axes = reshard_axis
+        self._entries: dict[str, str] = {}
+        """Each tensor's entry name, with the name of its first array. Tied variables share the latter."""
         self._tensors: dict[str, Callable[[], object]] = {}
         """By the name of the first array."""
 
@@ -195,6 +200,8 @@ class _Loader:
             names, arrays = node["tensor"], [self._array(name) for name in node["tensor"]]
             if len({array.dtype for array in arrays}) != 1 or (node["replicated"] and len(arrays) > 1):
                 raise ValueError(f"the arrays {names} are not the components of one tensor")
+            entry = names[0] if node["replicated"] else names[0].removesuffix("/0")
+            self._entries[entry] = node.get("same_as", names[0])
             if "same_as" in node:
                 return self._tensors[node["same_as"]]
             traits = bool(node["replicated"]), bool(node["variable"]), bool(node.get("scalar"))
@@ -224,47 +231,78 @@ class _Loader:
         arrays.clear()
         return Variable(tensor) if is_variable else tensor[()] if is_scalar else tensor
 
-    def _check_count(self, what: str, count: int) -> None:
-        if count != len(self._device) and self._axis is None:
+    def check_names(self) -> None:
+        """After `parse`: refuse an axis that is given for no tensor of the file."""
+        if isinstance(self._axes, Mapping) and (unknown := [name for name in self._axes if name not in self._entries]):
             raise ValueError(
-                f"{what} was saved from {count} devices, and is being loaded on {len(self._device)}. "
-                "Pass reshard_axis to join its components along that axis and split them again."
+                f"reshard_axis names {unknown}, but the checkpoint's tensors are {list(self._entries)}. "
+                "A name is the keys of the tree joined with '/', with no device number."
             )
 
-    def _spread(self, name: str, arrays: list[Array]) -> ParallelTensor:
-        self._check_count(repr(name.removesuffix("/0")), len(arrays))
-        if len(arrays) == len(self._device) or self._axis is None:
+    def _count_error(self, what: str, count: int, remedy: str) -> ValueError:
+        return ValueError(
+            f"{what} was saved from {count} devices, and is being loaded on {len(self._device)}. {remedy}"
+        )
+
+    def _spread(self, first: str, arrays: list[Array]) -> ParallelTensor:
+        if len(arrays) == len(self._device):
             return self._device.pack(arrays, copy=False)
+        name = first.removesuffix("/0")
+        if isinstance(self._axes, Mapping):
+            axes = {axis for entry, axis in self._axes.items() if self._entries[entry] == first}
+        else:
+            axes = set() if self._axes is None else {self._axes}
+        if not axes:
+            remedy = f"Give the axis along which it was split, as in reshard_axis={{{name!r}: 0}}."
+            raise self._count_error(repr(name), len(arrays), remedy)
+        if len(axes) > 1:
+            raise ValueError(f"{name!r} is one variable with several names, so it needs one axis: got {sorted(axes)}.")
+        (axis,) = axes
         try:
-            whole = np.concatenate([np.atleast_1d(array) for array in arrays], self._axis, dtype=arrays[0].dtype)
+            whole = np.concatenate([np.atleast_1d(array) for array in arrays], axis, dtype=arrays[0].dtype)
         except ValueError as error:
             raise ValueError(
-                f"The components of {name.removesuffix('/0')!r} cannot be joined along reshard_axis={self._axis}: "
-                f"their shapes are {[array.shape for array in arrays]}. Load it on {len(arrays)} devices."
+                f"The components of {name!r} cannot be joined along axis {axis}: their shapes are "
+                f"{[array.shape for array in arrays]}. Give each entry its own axis, with a dict as reshard_axis, "
+                f"or load it on {len(arrays)} devices."
             ) from error
-        return self._device.shard(whole, self._axis)
+        return self._device.shard(whole, axis)
 
     def _generators(self, saved: list[np.random.Generator]) -> Generator:
         """Devices that the checkpoint did not have get streams far ahead of those that it did."""
-        self._check_count("A generator", len(saved))
+        if len(saved) != len(self._device) and self._axes is None:
+            raise self._count_error("A generator", len(saved), "To allow that, pass reshard_axis, if only as {}.")
         sources: list[Any] = [each.bit_generator for each in saved]
         count = len(saved)
         extra = [sources[index % count].jumped(index // count) for index in range(count, len(self._device))]
         return Generator(self._device, [*saved, *map(np.random.Generator, extra)][: len(self._device)])
 
 
-def load(path: PathLike, dev: ParallelDevice, *, reshard_axis: int | None = None) -> Any:
+def _checked_axes(axes: Axes) -> Axes:
+    try:
+        if isinstance(axes, Mapping):
+            return {name: operator.index(axis) for name, axis in axes.items()}
+        return None if axes is None else operator.index(axes)
+    except TypeError:
+        raise TypeError(
+            f"reshard_axis must be an integer, or a flat dict of them such as {{'layer/w': 1}}: got {axes!r}."
+        ) from None
+
+
+def load(path: PathLike, dev: ParallelDevice, *, reshard_axis: Axes = None) -> Any:
     """The tree that `save` wrote, with its tensors on `dev`. Another program's safetensors file is a flat dict.
 
-    Entries that are not replicated need as many devices as they were saved from, or `reshard_axis`.
+    Entries that are not replicated need as many devices as they were saved from, or `reshard_axis`: the axis
+    along which they were split, as one for all or as a dict by entry name. The file does not record that axis.
     """
     if not isinstance(dev, ParallelDevice):
         raise TypeError(f"load needs a ParallelDevice: got {type(dev).__name__}. Without one, use CheckpointReader.")
-    path = os.fspath(path)
+    path, axes = os.fspath(path), _checked_axes(reshard_axis)
     with open_file(path) as file:
         entries, description = read_header(file, path)
         # Each entry is used once, so a file cannot ask for more memory than its length.
-        loader = _Loader(lambda name: read_array(file, path, name, entries.pop(name)), dev, reshard_axis)
+        loader = _Loader(lambda name: read_array(file, path, name, entries.pop(name)), dev, axes)
         with damage_in(path):
             build = loader.parse(description)
+    loader.check_names()
     return build()

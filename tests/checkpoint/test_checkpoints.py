@@ -143,6 +143,29 @@ def test_resharding(dev, path, count):
         assert_components(tree["x"], *np.array_split(block, count, 1))
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_each_entry_is_resharded_along_its_own_axis(dev, path, count):
+    table = np.arange(16.0).reshape(4, 4)
+    tied = pdev.Variable(dev.shard(table, 1))
+    pdev.save(path, {"rows": [dev.shard(table)], "layer": {"w": tied}, "again": tied, "rng": dev.default_rng(0)})
+    with pdev.ParallelDevice(count) as other:
+        for name in ("layer/w", "again"):
+            tree = pdev.load(path, other, reshard_axis={"rows/0": 0, name: 1})
+            assert_components(tree["rows"][0], *np.array_split(table, count))
+            assert_components(tree["layer"]["w"], *np.array_split(table, count, 1))
+            assert tree["again"] is tree["layer"]["w"]
+        for axes, error, message in [
+            ({"rows/0": 0}, ValueError, "'layer/w' was saved from 2 devices.*reshard_axis={'layer/w'"),
+            ({"rows/0": 0, "w": 1}, ValueError, r"names \['w'\].*'layer/w'"),
+            ({"rows/0": 0, "layer/w": 1, "again": 0}, ValueError, "needs one axis"),
+            ({"rows/0": 2, "layer/w": 1}, ValueError, "'rows/0' cannot be joined along axis 2"),
+            ({"rows/0": 0, "layer": {"w": 1}}, TypeError, "flat dict"),
+            ([0, 1], TypeError, "flat dict"),
+        ]:
+            with pytest.raises(error, match=message):
+                pdev.load(path, other, reshard_axis=axes)
+
+
 def test_paths_and_urls(dev, tmp_path, url):
     local = tmp_path / "new" / "folder" / "state"
     for step, where in enumerate([local, str(local), f"file://{local}", f"file:{local}", f"local://{local}", url, url]):
@@ -202,7 +225,17 @@ def test_a_newer_version_says_to_upgrade(dev, path):
         pdev.load(path, dev)
 
 
-@pytest.mark.parametrize("metadata", [None, {"format": "pt"}, {"version": "7"}])
+@pytest.mark.parametrize(
+    "metadata",
+    [
+        None,
+        {"format": "pt"},
+        {"version": "7"},
+        {"manifest": "weights.txt", "crc32": "0"},
+        {"format": "pt", "version": "1", "manifest": "{}", "crc32": f"{zlib.crc32(b'{}'):08x}"},
+        {"manifest": '{"entries": ["a/w"]}', "crc32": "0"},
+    ],
+)
 def test_another_programs_file_is_a_flat_dict(dev, path, metadata, library):
     arrays = {"a/w": np.arange(6, dtype=np.float16).reshape(2, 3), "b.0": np.array(True), "none": np.ones((0, 2))}
     arrays["half"] = np.arange(3).astype(ml_dtypes.bfloat16)

@@ -9,8 +9,8 @@ from differences import N, check
 
 import parallel_device as pdev
 from parallel_device._autodiff import collectives, shaping
-from parallel_device._autodiff.products import RESTATED
 from parallel_device._autodiff.nesting import match_replication
+from parallel_device._autodiff.products import RESTATED
 from parallel_device._autodiff.pullbacks import BUILT_IN
 from parallel_device._ops import adjoints, call, views
 from parallel_device._ops import collectives as kinds

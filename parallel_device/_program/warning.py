@@ -71,7 +71,3 @@ def _show_at_users_line(warning: warnings.WarningMessage) -> None:
 
 
 warnings._showwarnmsg = _show_at_users_line  # type: ignore[attr-defined]
-
-
-def warn_user(message: str) -> None:
-    warnings.warn(message, stacklevel=1)

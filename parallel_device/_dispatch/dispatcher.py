@@ -167,7 +167,8 @@ class Dispatcher:
                 # A slot on which the write succeeded has delivered its component.
                 parts = [salvage[at][position] if at in salvage else part for at, part in enumerate(value.cell.parts)]
                 parts = parts[:1] * self.count if step.is_led and value.replicated else parts
-                if all(part is not None for part in parts):
+                is_variable = value.lineage is not None and value.lineage.is_variable  # It keeps its last good value.
+                if not is_variable and all(part is not None for part in parts):
                     value.cell.parts, value.cell.failure = parts, None
 
     def try_dispatch(self, op: Request, site: Site, can_wait: bool = False) -> list[Value] | None:

@@ -9,8 +9,12 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from .template import fill, frozen
-from .types import Args, Component, Function, Kwargs, Number
+from .types import Args, Component, Function, Kwargs
+
+_ARITHMETIC = int | float | complex | np.number | np.bool | np.datetime64
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +68,7 @@ class Instruction:
 
     def function_for(self, args: Args) -> Function:
         """What to call with these arguments."""
-        if self.on_scalars is not None and all(isinstance(arg, Number) for arg in args):
+        if self.on_scalars is not None and all(isinstance(arg, _ARITHMETIC) for arg in args):
             return self.on_scalars
         return self.function
 

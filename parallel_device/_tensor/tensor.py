@@ -152,7 +152,7 @@ class ParallelTensor(Operators, Methods, Conversions):
     def ndim(self) -> int:
         # xarray asks this of whatever it wraps, and afterwards calls NumPy as a user would, on each component.
         if "xarray" in sys.modules and sys._getframe(1).f_globals.get("__name__", "").startswith("xarray."):
-            self._replicated_value("xarray")
+            self._check_is_one_array()
         return len(self.shape)
 
     @property
@@ -317,13 +317,16 @@ class ParallelTensor(Operators, Methods, Conversions):
     @property
     def __array_namespace__(self) -> Function:
         """Gives ``dev.numpy``. It raises on lookup, since xarray indexes whatever merely has this attribute."""
+        self._check_is_one_array()
+        return self._namespace
+
+    def _check_is_one_array(self) -> None:
         if not self.is_replicated:
             raise NotReplicatedError(
                 "A library took this tensor for one array, but it is not replicated, so each device would compute on "
                 "its own part. For the whole, pass all_gather(x) or dev.gather(x). To run a function on each part, "
                 "use op(function)(x)."
             )
-        return self._namespace
 
     def _namespace(self, *, api_version: str | None = None) -> Any:
         if api_version is not None and api_version not in ARRAY_API_VERSIONS:

@@ -90,16 +90,11 @@ def test_the_values_of_shards_are_refused(dev):
         lambda a: xr.concat([a, a], "t"),
     ],
 )
-def test_shards_are_not_taken_for_the_whole(dev, call):
+@pytest.mark.parametrize(
+    "wrap", [lambda x: xr.DataArray(x, dims=("t", "x")), lambda x: xr.Dataset({"a": (("t", "x"), x)})["a"]]
+)
+def test_shards_are_not_taken_for_the_whole(dev, call, wrap):
     shards = dev.shard(DATA)
     with pytest.raises(pdev.NotReplicatedError, match=r"all_gather.*op\("):
-        call(xr.DataArray(shards, dims=("t", "x")))
-    got, expected = (call(xr.DataArray(each, dims=("t", "x"))) for each in (pdev.all_gather(shards), DATA))
-    np.testing.assert_allclose(got.to_numpy(), expected.to_numpy())
-
-
-def test_shards_cannot_be_wrapped_at_all(dev):
-    with pytest.raises(pdev.NotReplicatedError, match="xarray"):
-        xr.DataArray(dev.shard(DATA))
-    with pytest.raises(pdev.NotReplicatedError):
-        xr.Dataset({"a": (("t", "x"), dev.shard(DATA))})
+        call(wrap(shards))
+    np.testing.assert_allclose(call(wrap(pdev.all_gather(shards))).to_numpy(), call(wrap(DATA)).to_numpy())

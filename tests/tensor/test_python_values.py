@@ -27,9 +27,9 @@ def test_a_cast_to_python_objects_is_numpys_own(dev, host, pick):
     assert repr(got) == repr(expected)
 
 
-def test_a_cast_to_python_objects_warns_of_the_lost_gradient(dev):
+def test_a_cast_to_python_objects_refuses_to_lose_the_gradient(dev):
     weights = pdev.Variable(dev.replicate([1.0]))
-    with pdev.GradientTape(), pytest.warns(UserWarning, match="no gradient"):
+    with pdev.GradientTape(), pytest.raises(TypeError, match="lose the gradient"):
         weights.astype(object)
 
 

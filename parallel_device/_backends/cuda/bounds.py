@@ -107,7 +107,8 @@ def repeats_an_index(cupy: Any, function: Function, args: Any, kwargs: Kwargs) -
     if function not in (operator.setitem, set_flat, np.put, np.put_along_axis):
         return False
     named = by_name(function, args, kwargs)
-    if not np.ndim(args[2] if len(args) > 2 else named.get("v", named.get("values", 0))):
+    values: Any = args[2] if len(args) > 2 else named.get("v", named.get("values"))
+    if not np.ndim(values):
         return False
     found = [each for each in _INDICES[function](*args, **kwargs) if not isinstance(each[0], slice | int)]
     if not any(np.ndim(indices) for indices, _ in found):

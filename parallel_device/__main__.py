@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from ._api.device import ParallelDevice
-from ._compiler.engine import is_installed
+from ._compiler.launch.engine import is_installed
 
 _LENGTH = 2**23
-_PATIENCE = 30.0
+_COMPILE_TIMEOUT = 30.0
 """The most seconds to wait for the compiler."""
 
 
@@ -32,13 +32,13 @@ def _milliseconds(run: Callable[[], object]) -> float:
 
 
 def _warm_up(dev: ParallelDevice, run: Callable[[], object]) -> str:
-    """Run until the kernel is compiled, since a timing would share the cores with LLVM. Says how it then runs."""
+    """Run until the kernel is compiled, so that no timing shares the cores with LLVM. Returns how fusion runs."""
     if not is_installed():
         return "blocked (the extra jit adds compiled kernels)"
     began = time.perf_counter()
     while not dev.stats()["kernels_compiled"]:
-        if time.perf_counter() - began > _PATIENCE:
-            return f"blocked (llvmlite is installed, but compiled nothing in {_PATIENCE:.0f} s)"
+        if time.perf_counter() - began > _COMPILE_TIMEOUT:
+            return f"blocked (llvmlite is installed, but compiled nothing in {_COMPILE_TIMEOUT:.0f} s)"
         run()
     return f"compiled (llvmlite), after a warm-up of {time.perf_counter() - began:.1f} s"
 

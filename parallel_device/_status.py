@@ -118,7 +118,7 @@ def status_of(error: BaseException, **where: Any) -> Status:
 
 
 def rank(status: Status) -> tuple[bool, int, int]:
-    """Orders failures: real errors before cancellations, then by op, then by device."""
+    """The sort key of a failure: real errors before cancellations, then by op, then by device."""
     return status.code is StatusCode.CANCELLED, status.step_id or 0, status.device_index or 0
 
 

@@ -2,6 +2,7 @@ import gc
 import signal
 
 import pytest
+from fallbacks import watching_fallbacks
 
 import parallel_device as pdev
 
@@ -21,3 +22,11 @@ def pytest_collection_finish():
 def dev():
     with pdev.ParallelDevice(2) as device:
         yield device
+
+
+@pytest.fixture(autouse=True)
+def no_hidden_fallback():
+    with watching_fallbacks() as fallbacks:
+        yield fallbacks
+    if hidden := fallbacks.hidden():
+        pytest.fail(f"{len(hidden)} errors of a fast path were not met by the slow path. The first:\n{hidden[0]}")

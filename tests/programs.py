@@ -5,9 +5,9 @@ import operator
 import numpy as np
 
 from parallel_device._compiler.kernel import Kernel
-from parallel_device._ops.call import Cast
-from parallel_device._program.program import Line, Program, follow, instruction_of, view_of
-from parallel_device._program.template import Operand, fill
+from parallel_device._ir.program import Node, Program, follow, instruction_of, view_of
+from parallel_device._ir.template import Operand, fill
+from parallel_device._ops.callables import Cast
 
 
 class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
@@ -40,7 +40,7 @@ class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
 
 class Recorder:
     def __init__(self, inputs):
-        self.inputs, self.lines = list(inputs), []
+        self.inputs, self.nodes = list(inputs), []
 
     def _operand(self, value):
         if isinstance(value, Symbol):
@@ -50,12 +50,12 @@ class Recorder:
 
     def call(self, function, args, kwargs, out=None):
         operands = tuple(map(self._operand, args if out is None else (*args, out)))
-        template, result = tuple(map(Operand, range(len(args)))), len(self.lines)
+        template, result = tuple(map(Operand, range(len(args)))), len(self.nodes)
         if out is None:
-            self.lines.append(Line(instruction_of(function, template, kwargs), operands, (result,)))
+            self.nodes.append(Node(instruction_of(function, template, kwargs), operands, (result,)))
             return Symbol(self, [result])
         instruction = instruction_of(function, template, {"out": Operand(len(args))}, 0, (len(args),))
-        self.lines.append(Line(instruction, operands, (result,)))
+        self.nodes.append(Node(instruction, operands, (result,)))
         out.home[0] = result
         return out
 
@@ -64,7 +64,7 @@ def record(function, *inputs):
     """The program of a function that returns a list of whole arrays, its inputs, and the registers of that list."""
     recorder = Recorder(inputs)
     results = [symbol.home[0] for symbol in function(*[Symbol(recorder, [~k]) for k in range(len(inputs))])]
-    return Program(tuple(recorder.lines), len(recorder.inputs), frozenset(results)), recorder.inputs, results
+    return Program(tuple(recorder.nodes), len(recorder.inputs), frozenset(results)), recorder.inputs, results
 
 
 def kernels_of(schedule):

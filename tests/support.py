@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from parallel_device._compiler import background
+from parallel_device._compiler.launch import background
 
 ROOT = Path(__file__).parents[1]
 IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))

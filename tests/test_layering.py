@@ -1,14 +1,16 @@
 """Imports point down only, and the optional ones happen on use."""
 
 import ast
+from collections import Counter
 
 import pytest
 from support import ROOT, run_script
 
 PACKAGE = ROOT / "parallel_device"
-LAYERS = (
-    "_status _program _runtime _ops _compiler _dispatch _backends _tensor _api _autodiff _checkpoint _tracing".split()
-)
+LAYERS = """_status _thresholds _ir _runtime _ops _parallel _compiler _executor _collectives _dispatch _backends
+    _tensor _numpy _api _autodiff _checkpoint _tracing""".split()
+ALSO_ALLOWED = {"_numpy": {"_api"}}
+"""A device has a namespace, and the one import has a default device."""
 
 
 def imports_of(path):
@@ -29,7 +31,7 @@ def test_a_layer_imports_only_itself_and_those_below(layer):
     files = [*(PACKAGE / layer).rglob("*.py"), *PACKAGE.glob(f"{layer}.py")]
     used = {name.split(".")[1] for path in files for name in imports_of(path) if name.startswith("parallel_device.")}
     assert files
-    assert used <= set(LAYERS[: LAYERS.index(layer) + 1])
+    assert used <= {*LAYERS[: LAYERS.index(layer) + 1], *ALSO_ALLOWED.get(layer, ())}
 
 
 def test_every_private_module_is_in_a_layer():
@@ -43,8 +45,15 @@ def test_only_the_back_ends_know_their_kinds():
     assert not [(path, name) for path in files for name in imports_of(path) if name.startswith(prefixes)]
 
 
-def test_the_runtime_knows_nothing_of_numpy():
-    assert not [name for path in (PACKAGE / "_runtime").glob("*.py") for name in imports_of(path) if "numpy" in name]
+def test_no_folder_is_crowded():
+    counts = Counter(path.parent for path in PACKAGE.rglob("*.py"))
+    assert max(counts.values()) <= 20, counts.most_common(1)
+
+
+def test_no_two_classes_share_a_name():
+    nodes = [node for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    counts = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in counts.items() if count > 1] == []
 
 
 def test_importing_and_computing_load_no_extra():

@@ -1,1 +1,1 @@
-"""ParallelDevice and what hangs on it: placement, functions, collectives, queues, draws and variables."""
+"""ParallelDevice and the public calls around it: placement, functions, collectives, queues and variables."""

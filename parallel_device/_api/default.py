@@ -14,7 +14,7 @@ _opening = threading.RLock()
 
 
 def default_device() -> ParallelDevice:
-    """The device that ``parallel_device.numpy`` uses. It is opened on first use, and closed at exit.
+    """The device that ``parallel_device.numpy`` uses. It is opened on first use and closed at exit. Does not wait.
 
     Its devices come from the variable ``PARALLEL_DEVICE`` (a count, or names with commas), or else are every
     usable core. A forked child, or a call after it was closed, gets a new one.
@@ -32,7 +32,7 @@ def default_device() -> ParallelDevice:
 def set_default_device(dev: ParallelDevice | None) -> None:
     """Make `dev` the default for the process, until it is closed. `None` goes back to the automatic one.
 
-    Earlier tensors stay where they are.
+    Earlier tensors stay where they are. Does not wait.
     """
     global _chosen
     if dev is not None:

@@ -1,4 +1,4 @@
-"""ParallelDevice: the public face of a dispatcher and its workers."""
+"""ParallelDevice: the public interface to a dispatcher and its workers."""
 
 import contextlib
 import json
@@ -15,23 +15,24 @@ from typing import Any, Self, overload
 import numpy as np
 
 from .._backends.registry import backend_for
-from .._dispatch import results, tracing
-from .._dispatch.admission import Admission
+from .._collectives.arithmetic import check_choice
+from .._dispatch import results, trace_hook
+from .._dispatch.back_pressure import BackPressure
 from .._dispatch.backend import Options
 from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.lifecycle import Anchor, Lifecycle
-from .._dispatch.monitor import Trace
+from .._dispatch.monitor import Profile
 from .._dispatch.queues import Queues
 from .._dispatch.value import Value
-from .._ops.collectives import choose
-from .._runtime import loops
+from .._numpy.namespace import Namespace
+from .._numpy.random.per_device import Generator, spawn
+from .._runtime import event_loops
 from .._runtime.device import Device
 from .._runtime.exceptions import add_note
 from .._runtime.slot import label
 from .._status import Status
 from .._tensor import pending
 from .._tensor.handle import DeviceCore
-from .._tensor.namespace import Namespace
 from .._tensor.operands import host_value
 from .._tensor.pending import PendingOp
 from .._tensor.reference import Reference
@@ -39,20 +40,20 @@ from .._tensor.tensor import ParallelTensor
 from . import functions, placement
 from .prefetch import Prefetcher
 from .queues import Queue
-from .random import Generator, spawn
 
 Tree = dict[Any, Any] | tuple[Any, ...] | list[Any]
-"""For type hints: what may give a tree of results. Anything else is one array, and gives one tensor."""
+"""For type hints: the arguments that may give a tree of results. Any other is one array, and gives one tensor."""
 
 FUSION_MODES = ("auto", "blocked", "off")
 
 opened: "weakref.WeakValueDictionary[int, ParallelDevice]" = weakref.WeakValueDictionary()
-"""In order, by the id of the dispatcher."""
+"""The live devices in the order of opening, keyed by the id of their dispatcher."""
 
 _new_tensor = partial(object.__new__, ParallelTensor)
 
 
 def _limit(name: str, value: object, kind: type = numbers.Integral) -> float:
+    """The argument `value`, checked to be a positive number of this kind. `None` gives infinity."""
     if value is None:
         return math.inf
     if not isinstance(value, kind) or isinstance(value, bool):
@@ -92,13 +93,13 @@ class ParallelDevice(DeviceCore):
         collective_timeout: float | None = None,
         prompt_errors: bool = False,
     ) -> None:
-        choose("fusion", fusion, FUSION_MODES)
+        check_choice("fusion", fusion, FUSION_MODES)
         op_limit = _limit("in_flight_limit", in_flight_limit)
         byte_limit = _limit("in_flight_bytes", in_flight_bytes, numbers.Real)
         _limit("collective_timeout", collective_timeout, numbers.Real)
         backend = backend_for(devices, ParallelDevice, Options(fusion, collective_timeout))
         self._dispatcher = dispatcher = Dispatcher(
-            backend, Admission(op_limit, byte_limit), is_async=bool(is_async), is_prompt=bool(prompt_errors)
+            backend, BackPressure(op_limit, byte_limit), is_async=bool(is_async), is_prompt=bool(prompt_errors)
         )
         dispatcher.queues = Queues(dispatcher)
         self._names = tuple(slot.name for slot in backend.slots)
@@ -116,7 +117,7 @@ class ParallelDevice(DeviceCore):
             raise
 
     _tensor_type = ParallelTensor
-    _entered_in: loops.Loop | None = None
+    _entered_in: event_loops.Loop | None = None
     """The event loop of the last ``async with``."""
 
     def _wrap(self, value: Value) -> ParallelTensor:
@@ -127,7 +128,7 @@ class ParallelDevice(DeviceCore):
 
     @property
     def devices(self) -> tuple[str, ...]:
-        """The name of each device."""
+        """The name of each device. Does not wait."""
         return self._names
 
     def __len__(self) -> int:
@@ -141,13 +142,13 @@ class ParallelDevice(DeviceCore):
 
     @property
     def device_ids(self) -> ParallelTensor:
-        """A 0-d tensor that holds `i` on device `i`."""
+        """A 0-d tensor that holds `i` on device `i`. Does not wait."""
         self._dispatcher.check_open()
         return self._wrap(host_value(self._dispatcher, list(np.arange(len(self))), replicated=False))
 
     @property
     def numpy(self) -> Any:
-        """NumPy's namespace, with creation functions that make replicated tensors on this device."""
+        """NumPy's namespace, with creation functions that make replicated tensors on this device. Does not wait."""
 
         def cached() -> Namespace:
             if (namespace := self._namespace()) is None:
@@ -157,8 +158,8 @@ class ParallelDevice(DeviceCore):
         return self._dispatcher.locked(cached)
 
     def default_rng(self, seed: Any = None) -> Generator:
-        """A generator whose device `i` draws from ``default_rng(SeedSequence(seed).spawn(len(self))[i])``."""
-        tracing.refuse("A generator cannot be made")
+        """A generator whose device `i` draws from ``default_rng(SeedSequence(seed).spawn(n)[i])``. Does not wait."""
+        trace_hook.refuse("A generator cannot be made")
         return Generator(self, spawn(seed, len(self)))
 
     @overload
@@ -189,7 +190,7 @@ class ParallelDevice(DeviceCore):
         return placement.map_leaves(self, x, lambda leaf: placement.replicate(self, leaf, copy))
 
     def unpack(self, x: Any) -> list[Any]:
-        """Wait for `x`, and list its components, or one tree per device. They are read-only and never change."""
+        """Wait for `x`, and return its components, or one tree per device. They are read-only and never change."""
         return placement.unpack(self, x)
 
     @overload
@@ -201,7 +202,7 @@ class ParallelDevice(DeviceCore):
         return placement.gather(self, x, axis)
 
     def start(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PendingOp:
-        """Call `fn` on each device's worker, with that device's components for tensors. Does not wait."""
+        """Call `fn` on each device's worker, with components in place of tensors. Returns a handle without waiting."""
         return pending.start(self, fn, args, kwargs, is_joined=False)
 
     @overload
@@ -211,11 +212,11 @@ class ParallelDevice(DeviceCore):
     @overload
     def run(self, fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> ParallelTensor: ...
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """`start`, and then wait for the result."""
+        """Call `fn` on each device as `start` does, wait, and return its results as tensors."""
         return pending.start(self, fn, args, kwargs).join()
 
     async def run_async(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """`run` as a checkpoint, which awaits its turn at the in-flight limits. Cancelling cancels the op."""
+        """The async version of `run`. It awaits its turn at the in-flight limits. Cancelling cancels the op."""
         return await functions.run_async(self, fn, args, kwargs)
 
     def wait_status(self, timeout: float | None = None) -> Status:
@@ -227,8 +228,8 @@ class ParallelDevice(DeviceCore):
         _raise(self.wait_status(timeout))
 
     async def wait_async(self) -> None:
-        """`wait` as a checkpoint. Cancelling ends the wait and leaves the ops running."""
-        results.shed_sketch(self._dispatcher)
+        """The async version of `wait`. Cancelling ends the wait and leaves the ops running."""
+        results.shed_lazy_graph(self._dispatcher)
         step, through = results.last_step(self._dispatcher)
         await results.wait_step_async(self._dispatcher, step)
         _raise(results.status_after_waiting(self._dispatcher, through))
@@ -238,7 +239,7 @@ class ParallelDevice(DeviceCore):
         _raise(self._lifecycle.close())
 
     async def aclose(self) -> None:
-        """`close` as a checkpoint. Cancelling cancels the unfinished ops, and the device still closes."""
+        """The async version of `close`. Cancelling cancels the unfinished ops, and the device still closes."""
         _raise(await self._lifecycle.aclose())
 
     def __enter__(self) -> Self:
@@ -248,44 +249,46 @@ class ParallelDevice(DeviceCore):
         _leave(error, self._lifecycle.close(cancel=error is not None))
 
     async def __aenter__(self) -> Self:
-        self._entered_in = loops.running_loop()
+        self._entered_in = event_loops.running_loop()
         return self
 
     async def __aexit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         if error is None:
             await self.aclose()
-        elif loops.is_cancellation(error):
+        elif event_loops.is_cancellation(error):
             self._lifecycle.close_soon(cancel=True)
-        elif kind is GeneratorExit and loops.running_loop() != self._entered_in:
+        elif kind is GeneratorExit and event_loops.running_loop() != self._entered_in:
             self._lifecycle.abandon()  # The task's loop has gone, and this is its finaliser.
         else:
-            with loops.lasting_cancellation():  # The body's exception propagates.
+            with event_loops.lasting_cancellation():  # The body's exception propagates.
                 _leave(error, await self._lifecycle.aclose(cancel=True))
 
     def queue(self, name: str, capacity: int = 16) -> Queue:
-        """The FIFO queue of this name, with one lane per device. The first call sets its capacity."""
+        """The FIFO queue of this name, with one lane per device. The first call sets its capacity. Does not wait."""
         if not isinstance(name, str):
             raise TypeError(f"A queue's name must be a string: got {name!r}.")
-        _limit("capacity", capacity)
+        limit = _limit("capacity", capacity)
 
         def named() -> Queue:
             if name not in self._dispatcher.queues:
                 self._dispatcher.check_open()
-            return self._queues.setdefault(
-                name, Queue(self, name, self._dispatcher.queues.named(name, capacity or math.inf))
-            )
+            lanes = self._dispatcher.queues.named(name, limit)
+            return self._queues.setdefault(name, Queue(self, name, lanes))
 
         return self._dispatcher.locked(named)
 
     def prefetch(self, batches: Iterable[Any], depth: int = 2, axis: int = 0) -> Prefetcher:
-        """Iterate over host batches, sharded, reading up to `depth` ahead in the background. Also for ``async for``."""
+        """An iterator over `batches`, sharded, that reads up to `depth` ahead in the background.
+
+        This call does not wait. Iterating, with ``for`` or ``async for``, waits for each batch.
+        """
         self._dispatcher.check_open()
         if _limit("depth", depth) == math.inf:
             raise TypeError("depth must be an integer: got None.")
         return Prefetcher(self, batches, depth, axis)
 
     def stats(self) -> dict[str, Any]:
-        """Counters since the device was opened. Does not wait."""
+        """A dict of counters since the device was opened. Does not wait."""
         dispatcher = self._dispatcher
         return dispatcher.locked(
             lambda: {
@@ -307,20 +310,20 @@ class ParallelDevice(DeviceCore):
         """Write the ops of the block to `path` as a Chrome trace, which Perfetto opens. Waits on exit."""
         dispatcher = self._dispatcher
         with open(path, "w", encoding="utf-8") as file:  # A bad path should fail before the work, not after it.
-            trace = Trace(dispatcher.last_id)
+            spans = Profile(dispatcher.last_id)
             try:
-                dispatcher.locked(dispatcher.monitor.traces.append, trace)
-                dispatcher.locked(dispatcher.review_quick)
+                dispatcher.locked(dispatcher.monitor.profiles.append, spans)
+                dispatcher.locked(dispatcher.review_eager)
                 yield
                 results.wait_step(dispatcher, results.last_step(dispatcher)[0])
             finally:
-                dispatcher.locked(dispatcher.monitor.traces.remove, trace)
-                dispatcher.locked(dispatcher.review_quick)
-                json.dump(trace.as_json([label(dispatcher.backend.slots, index) for index in range(len(self))]), file)
+                dispatcher.locked(dispatcher.monitor.profiles.remove, spans)
+                dispatcher.locked(dispatcher.review_eager)
+                json.dump(spans.as_json([label(dispatcher.backend.slots, index) for index in range(len(self))]), file)
 
 
 def _leave(body_error: BaseException | None, status: Status) -> None:
-    """End a ``with`` block. An error that the body's would hide is mentioned on it."""
+    """End a ``with`` block: raise the device's error, or add it as a note to the exception that the body raised."""
     if body_error is None:
         _raise(status)
     elif status.error is not None and status.error is not body_error:

@@ -1,26 +1,27 @@
-"""Users' functions on every device: run_async, op, and the calls for use inside them."""
+"""User functions on every device: `run_async`, `op`, and the calls for use inside such functions."""
 
 import functools
 import operator
 from collections.abc import Callable
 from typing import Any, overload
 
-from .._dispatch.results import shed_sketch, wait_step_async
-from .._dispatch.sites import call_site
+from .._dispatch.results import shed_lazy_graph, wait_step_async
 from .._dispatch.value import Request, Value
-from .._program.trees import flatten
-from .._program.types import Args, Function, Kwargs
-from .._runtime.loops import wait_in_turn
+from .._ir.trees import flatten
+from .._ir.types import Args, Function, Kwargs
+from .._runtime.call_sites import call_site
+from .._runtime.event_loops import wait_in_turn
 from .._runtime.slot import Slot, current
 from .._tensor.handle import DeviceCore, Handle
 from .._tensor.pending import PendingOp, function_op
 
 
 async def _start_in_turn(device: DeviceCore, op: Request) -> PendingOp:
+    """Dispatch `op` once the in-flight limits allow, and return its handle. If cancelled, nothing is dispatched."""
     dispatcher, site = device._dispatcher, call_site()
 
     def attempt() -> list[Value] | None:
-        shed_sketch(dispatcher)  # Other tasks may have sketched ops meanwhile.
+        shed_lazy_graph(dispatcher)  # Other tasks may have added lazy ops meanwhile.
         return dispatcher.try_dispatch(op, site)
 
     (value,) = await wait_in_turn(id(dispatcher), attempt, (dispatcher.changed,))
@@ -28,8 +29,9 @@ async def _start_in_turn(device: DeviceCore, op: Request) -> PendingOp:
 
 
 async def run_async(device: DeviceCore, fn: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Run `fn` on each device and await its result. Cancelling cancels the op."""
     dispatcher = device._dispatcher
-    shed_sketch(dispatcher)
+    shed_lazy_graph(dispatcher)
     pending = await _start_in_turn(device, function_op(device, fn, args, kwargs, None, is_joined=True))
     try:
         await wait_step_async(dispatcher, pending._step)
@@ -84,15 +86,15 @@ def running_slot(caller: str) -> Slot:
 
 
 def device_index() -> int:
-    """Inside a function: the position of the device that it is running on."""
+    """Inside a function: the position of the device that it is running on. Does not wait."""
     return running_slot("device_index()").index
 
 
 def device_count() -> int:
-    """Inside a function: the number of devices."""
+    """Inside a function: the number of devices. Does not wait."""
     return len(running_slot("device_count()").slots)
 
 
 def check_cancelled() -> None:
-    """Inside a function: raise `CancelledError` if its op has been cancelled, or has failed on another device."""
+    """Inside a function: raise `CancelledError` if its op was cancelled or failed on another device. Does not wait."""
     running_slot("check_cancelled()").step.check_cancelled()

@@ -8,45 +8,42 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from .._dispatch import recording
+from .._collectives.arithmetic import AllGather, split_range
+from .._dispatch import tape_hook
 from .._dispatch.results import hold, on_host, read
 from .._dispatch.value import Request, Value
-from .._ops.call import pick
-from .._ops.collectives import AllGather, along, split_range
+from .._ir.layout import along, overlaps_itself
+from .._ir.metadata import common_dtype, describe, listing, spec_of
+from .._ir.program import Instruction
+from .._ir.template import PerDevice
+from .._ir.trees import flatten, is_number_list
+from .._ir.types import Function
+from .._ops.callables import pick
 from .._ops.retry import retrying
-from .._program.layout import overlaps_itself
-from .._program.program import Instruction
-from .._program.spec import common_dtype, describe, listing, spec_of
-from .._program.template import PerDevice
-from .._program.trees import flatten, is_number_list
-from .._program.types import Function
-from .._runtime.step import Cell, Unplaced
+from .._runtime.step import Storage, Unplaced
 from .._tensor.apply import apply, materialize
-from .._tensor.exits import is_watched
 from .._tensor.handle import DeviceCore, Handle
+from .._tensor.host_escapes import is_watched
 from .._tensor.operands import host_array, host_value, snapshot
 from .._tensor.views import frozen_copy, sliced
 
 
-def _leaves(tree: object) -> tuple[list[Any], Any]:
-    return flatten(tree, is_number_list)
-
-
 def map_leaves(device: DeviceCore, tree: object, place: Callable[[Any], Any]) -> Any:
     device._dispatcher.check_open()
-    leaves, structure = _leaves(tree)
+    leaves, structure = flatten(tree, is_number_list)
     return structure.unflatten([place(leaf) for leaf in leaves])
 
 
-def _sent(device: DeviceCore, value: Value) -> Any:
-    """A tensor for host data. Idle devices that are not CPUs fetch it now; busy ones when they first need it."""
+def _place(device: DeviceCore, value: Value) -> Any:
+    """A tensor for host data. Devices other than CPUs copy the data now if idle, and otherwise when they need it."""
     dispatcher = device._dispatcher
-    if Unplaced in map(type, value.cell.parts) and not dispatcher.in_flight:
+    if Unplaced in map(type, value.storage.parts) and not dispatcher.in_flight:
         value = materialize(device, "place", value, value.spec)
     return device._wrap(value)
 
 
 def _own_replicated(device: DeviceCore, tensor: Handle, verb: str) -> Any:
+    """`tensor`, checked to be replicated and on `device`, and as a 0-d array if it acts as a scalar."""
     tensor._value_on(device)
     tensor._replicated_value(f"{verb}()")
     return tensor[...] if tensor._spec().scalar else tensor  # type: ignore[index]
@@ -57,7 +54,7 @@ def replicate(device: DeviceCore, leaf: Any, copy: bool) -> Any:
     if isinstance(leaf, Handle):
         return _own_replicated(device, leaf, "replicate").copy("K")
     array = snapshot(dispatcher, host_array(leaf), copy)
-    return _sent(device, host_value(dispatcher, [array] * dispatcher.count, replicated=True, copied=copy))
+    return _place(device, host_value(dispatcher, [array] * dispatcher.count, replicated=True, copied=copy))
 
 
 def shard(device: DeviceCore, leaf: Any, axis: int, copy: bool) -> Any:
@@ -77,14 +74,14 @@ def shard(device: DeviceCore, leaf: Any, axis: int, copy: bool) -> Any:
     if isinstance(whole, Handle):
         return _snapshot_of(sliced(whole, axis, PerDevice(tuple(parts))))
     arrays = [snapshot(dispatcher, along(whole, axis, part), copy) for part in parts]
-    return _sent(device, host_value(dispatcher, arrays, replicated=False, copied=copy))
+    return _place(device, host_value(dispatcher, arrays, replicated=False, copied=copy))
 
 
 def _snapshot_of(view: Any) -> Any:
-    """A tensor with a view's present values. On CPUs it shares the memory, and whichever is written first copies."""
+    """A tensor with a view's present values. On CPUs it shares the memory, with copy on write."""
     device, spec = view._device, view._known_spec()
     can_share = device._dispatcher.backend.runs_inline and spec is not None and spec.laid_out
-    if not can_share or any(overlaps_itself(form.shape, form.strides, form.dtype.itemsize) for form in spec.forms):
+    if not can_share or any(overlaps_itself(meta.shape, meta.strides, meta.dtype.itemsize) for meta in spec.metas):
         return view.copy("K")
     return device._wrap(materialize(device, "shard", view._ref.get(), spec))
 
@@ -102,7 +99,7 @@ def pack(device: DeviceCore, components: Any, copy: bool) -> Any:
             f"pack needs one component per device: got {got} for {dispatcher.count} devices. "
             "To split one array over the devices, use shard()."
         )
-    columns, structures = zip(*map(_leaves, components))
+    columns, structures = zip(*(flatten(tree, is_number_list) for tree in components))
     if any(structure != structures[0] for structure in structures):
         raise ValueError(f"pack needs the same tree for every device: got {listing(device.devices, structures)}.")
     return structures[0].unflatten([_pack_leaf(device, leaves, copy) for leaves in zip(*columns)])
@@ -120,18 +117,18 @@ def _pack_leaf(device: DeviceCore, leaves: Sequence[Any], copy: bool) -> Any:
         arrays = [array.astype(array.dtype.newbyteorder("="), copy=False) for array in arrays]
     if any(isinstance(array, Handle) and not native for array, native in zip(arrays, is_native)):
         tensors = [array if isinstance(array, Handle) else replicate(device, array, copy) for array in arrays]
-        forms = [tensor._spec().forms[index]._replace(strides=None) for index, tensor in enumerate(tensors)]
+        metas = [tensor._spec().metas[index]._replace(strides=None) for index, tensor in enumerate(tensors)]
         position = PerDevice(tuple(range(len(tensors))))
-        return apply(device, pick, (position, tensors), name="pack", spec=spec_of(forms)).copy("K")
+        return apply(device, pick, (position, tensors), name="pack", spec=spec_of(metas)).copy("K")
     if not any(is_native):
         arrays = [snapshot(dispatcher, array, copy) for array in arrays]
-        return _sent(device, host_value(dispatcher, arrays, replicated=False, copied=copy))
+        return _place(device, host_value(dispatcher, arrays, replicated=False, copied=copy))
     arrays = [
         slot.private_copy(array) if native else snapshot(dispatcher, array, copy)
         for slot, array, native in zip(dispatcher.backend.slots, arrays, is_native)
     ]
     parts = [array if native else Unplaced(array) for array, native in zip(arrays, is_native)]
-    packed = _sent(device, Value(Cell(parts), describe(arrays), False))
+    packed = _place(device, Value(Storage(parts), describe(arrays), False))
     if watched := {index: part for index, part in enumerate(parts) if isinstance(part, Handle) and is_watched(part)}:
         _record_move(pack, list(watched.values()), packed, list(watched))
     return packed
@@ -143,7 +140,7 @@ def _record_move(function: Function, sources: Sequence[Handle], result: Handle, 
         tensor._spec()  # The backward pass asks for it from the result's device, which could not wait for it.
     *inputs, output = [hold(each._device._dispatcher, each._ref.get()) for each in (*sources, result)]
     instruction = Instruction(function, (sources[0]._device, result._device, where), {})
-    for recorder in recording.interested(inputs):
+    for recorder in tape_hook.interested(inputs):
         recorder._record(Request(function.__name__, instruction, inputs, ()), [output])
 
 
@@ -159,23 +156,23 @@ def unpack(device: DeviceCore, tree: object) -> list[Any]:
     dispatcher = device._dispatcher
     values, structure = _tensors_in(device, tree, "unpack")
     values = [
-        value if dispatcher.backend.can_lend(value.cell.parts) else materialize(device, "place", value, value.spec)
+        value if dispatcher.backend.can_lend(value.storage.parts) else materialize(device, "place", value, value.spec)
         for value in values
     ]
     trees = []
     for index, (slot, parts) in enumerate(zip(dispatcher.backend.slots, read(dispatcher, values))):
         lent = [slot.lend(part.host if type(part) is Unplaced else part) for part in parts]
         if slot.holds_tensors:
-            lent = [_connected(part, device._wrap(value), index) for part, value in zip(lent, values)]
+            lent = [_link_to_outer(part, device._wrap(value), index) for part, value in zip(lent, values)]
         trees.append(structure.unflatten(lent))
     return trees
 
 
-def _connected(part: Any, whole: Handle, index: int) -> Any:
-    """The inner tensor at `index` of a nested device's tensor, in a form through which gradients flow."""
+def _link_to_outer(part: Any, whole: Handle, index: int) -> Any:
+    """The inner tensor `part`, at `index` of the nested tensor `whole`, linked to it so that gradients flow."""
     if not isinstance(part, Handle) or not is_watched(whole):
         return part
-    with recording.paused():  # A tape tells values by identity, and may have seen this one go into pack.
+    with tape_hook.paused():  # A tape compares values by identity, and may have seen this one go into pack.
         copy = frozen_copy(part.copy("K"))  # type: ignore[attr-defined]
     _record_move(unpack, [whole], copy, index)
     return copy
@@ -201,4 +198,6 @@ def gather(device: DeviceCore, tree: object, axis: int) -> Any:
 
 
 class _Gather(AllGather):
+    """`AllGather` under the name that the errors of `gather` should give."""
+
     name = "gather"

@@ -11,11 +11,11 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from .._dispatch.results import block_async
-from .._program.trees import flatten
-from .._runtime.loops import checkpoint, wait_in_turn
+from .._ir.trees import flatten
+from .._runtime.event_loops import checkpoint, wait_in_turn
 from .._runtime.waiting import Waiters, wait_for, wake
-from .._tensor.exits import check_exit
 from .._tensor.handle import Handle
+from .._tensor.host_escapes import check_escape
 
 if TYPE_CHECKING:
     from .device import ParallelDevice
@@ -28,7 +28,7 @@ def _tensors_in(batch: object) -> list[Handle]:
 
 
 class _Buffer:
-    """What the reader shares with the iterator. It does not keep the iterator alive."""
+    """The state that the reader thread shares with the iterator. It does not keep the iterator alive."""
 
     def __init__(self) -> None:
         self.outcomes: deque[_Outcome] = deque()
@@ -49,7 +49,7 @@ class _Buffer:
         del error, source  # The traceback leads back to this frame, and may stay in a buffer that nobody reads.
 
     def take(self) -> _Outcome | None:
-        """The next outcome, or `None` if it has yet to come."""
+        """The next ``(batch, error)``, or `None` if the reader has not produced it yet."""
         if self.is_stopped:
             return None, StopIteration()
         try:
@@ -64,6 +64,8 @@ class _Buffer:
 
 
 class Prefetcher(Iterator[Any], AsyncIterator[Any]):
+    """The iterator that `ParallelDevice.prefetch` returns. Each step waits for the next sharded batch."""
+
     def __init__(self, device: "ParallelDevice", batches: Iterable[object], depth: int, axis: int) -> None:
         self._dispatcher = dispatcher = device._dispatcher
         self._buffer = _Buffer()
@@ -79,7 +81,7 @@ class Prefetcher(Iterator[Any], AsyncIterator[Any]):
         return self._deliver(self._dispatcher.block(self._buffer.take, self._buffer.changed))
 
     async def __anext__(self) -> Any:
-        """`__next__` as a checkpoint. If it is cancelled, no batch was taken."""
+        """The async version of `__next__`. If it is cancelled, no batch was taken."""
         if self._has_ended:
             await checkpoint()
             raise StopAsyncIteration
@@ -97,7 +99,7 @@ class Prefetcher(Iterator[Any], AsyncIterator[Any]):
             wake(self._buffer.changed)
             sources, batch = placed
             for tensor in sources:  # The caller's tapes did not see the reader shard them.
-                check_exit(tensor, "prefetch")
+                check_escape(tensor, "prefetch")
             return batch
         self._close()
         try:

@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
-from .._dispatch import tracing
+from .._dispatch import trace_hook
 from .._dispatch.queues import Entry, Lanes, Row
-from .._dispatch.results import hold, on_host, read, shed_sketch
+from .._dispatch.results import hold, on_host, read, shed_lazy_graph
 from .._dispatch.value import Value
-from .._ops.functions import keep, lend
-from .._program.spec import common_dtype, describe, listing
-from .._program.trees import flatten, is_number_list
+from .._ir.metadata import common_dtype, describe, listing
+from .._ir.trees import flatten, is_number_list
+from .._ops.user_functions import keep, lend
 from .._runtime.slot import Slot, current
-from .._runtime.step import Cell, Unplaced
+from .._runtime.step import Storage, Unplaced
 from .._status import QueueClosedError
-from .._tensor.exits import check_exit
 from .._tensor.handle import Handle
+from .._tensor.host_escapes import check_escape
 from .._tensor.operands import host_array, replicated_snapshot
 
 if TYPE_CHECKING:
@@ -36,10 +36,11 @@ class Queue:
         self._name = name
 
     def __reduce__(self) -> tuple[type["Queue"], tuple[None, str, None]]:
-        """On a remote worker, a queue is only its name."""
+        """Pickle only the name, by which a remote worker finds the queue."""
         return Queue, (None, self._name, None)
 
     def _own_slot(self) -> Slot | None:
+        """The running slot if the caller is inside a function on the queue's device, and otherwise `None`."""
         slot = current.slot
         is_inside = slot is not None and (self._device is None or slot.home is self._device._dispatcher)
         if self._device is None and not is_inside:
@@ -50,7 +51,7 @@ class Queue:
         if self._own_slot() is not None:
             raise RuntimeError(f"The queue {self._name!r} cannot be awaited inside a function. Use put and get there.")
         assert self._device is not None and self._lanes is not None
-        tracing.refuse(*_NOT_RECORDED)
+        trace_hook.refuse(*_NOT_RECORDED)
         return self._device, self._lanes
 
     def put(self, x: object, timeout: float | None = None) -> None:
@@ -65,22 +66,24 @@ class Queue:
         return lanes.put_row(_row(device, x), timeout)
 
     async def put_async(self, x: object) -> None:
-        """`put` as a checkpoint, on the host. If it is cancelled, the item was not added."""
+        """The async version of `put`, for the host. If it is cancelled, the item was not added."""
         device, lanes = self._on_host()
-        shed_sketch(device._dispatcher)
+        shed_lazy_graph(device._dispatcher)
         await lanes.put_row_async(_row(device, x))
 
     def get(self, timeout: float | None = None) -> Any:
         """Take the oldest item, waiting while there is none. Raises `QueueClosedError` once closed and drained."""
         if (slot := self._own_slot()) is not None:
             item = slot.home.queues.lanes(self._name).get_entry(slot.step, slot.index, timeout)
-            parts = [slot.fetch(value.cell, value.path) for value in item.values] if type(item) is Row else item.parts
+            parts = (
+                [slot.fetch(value.storage, value.path) for value in item.values] if type(item) is Row else item.parts
+            )
             return item.structure.unflatten([lend(part, slot) for part in parts])
         device, lanes = self._on_host()
         return _tensors(device, lanes.get_row(timeout), self._name)
 
     async def get_async(self) -> Any:
-        """`get` as a checkpoint, on the host. If it is cancelled, no item was taken."""
+        """The async version of `get`, for the host. If it is cancelled, no item was taken."""
         device, lanes = self._on_host()
         return _tensors(device, await lanes.get_row_async(), self._name)
 
@@ -96,7 +99,7 @@ class Queue:
             self._lanes.close()
 
     def _is_another_closed(self) -> bool:
-        """Whether a `QueueClosedError` is the failure of a function that used another queue."""
+        """Whether this queue is still open, so a `QueueClosedError` came from a function that used another queue."""
         return self._lanes is not None and not self._lanes.is_closing()
 
     def __iter__(self) -> Iterator[Any]:
@@ -113,6 +116,7 @@ class Queue:
         return self
 
     async def __anext__(self) -> Any:
+        """Await the next item, until the queue is closed and drained. If it is cancelled, no item was taken."""
         try:
             return await self.get_async()
         except QueueClosedError:
@@ -129,7 +133,7 @@ def _row(device: "ParallelDevice", x: object) -> Row:
     leaves, structure = flatten(x, is_number_list)
     for leaf in leaves:
         if isinstance(leaf, Handle):
-            check_exit(leaf, "A queue")
+            check_escape(leaf, "A queue")
     values = [
         hold(dispatcher, leaf._value_on(device)) if isinstance(leaf, Handle) else replicated_snapshot(dispatcher, leaf)
         for leaf in leaves
@@ -137,18 +141,12 @@ def _row(device: "ParallelDevice", x: object) -> Row:
     return Row(structure, values)
 
 
-def _tensors(device: "ParallelDevice", items: list[Row | Entry], name: str) -> object:
-    if type(row := items[0]) is Row and all(item is row for item in items):
-        return row.structure.unflatten([_reissued(device, value) for value in row.values])
-    return _packed(device, items, name)
-
-
-def _reissued(device: "ParallelDevice", value: Value) -> "ParallelTensor":
-    """A tensor for a value that was put. It is held, so the first write to it makes a copy."""
+def _tensor_for(device: "ParallelDevice", value: Value) -> "ParallelTensor":
+    """A tensor for a value that the host put in a queue. The value is held, so the first write makes a copy."""
     tensor = device._wrap(value)
     if not value.path:
         return tensor
-    if not value.is_ready() or value.cell.failure is not None:
+    if not value.is_ready() or value.storage.failure is not None:
         return tensor.copy("K")
     # A function may be occupying the workers, so the view is copied without them.
     dispatcher = device._dispatcher
@@ -157,11 +155,13 @@ def _reissued(device: "ParallelDevice", value: Value) -> "ParallelTensor":
         is_native = slot.owns(part)
         arrays.append(slot.private_copy(part) if is_native else on_host(dispatcher, part, index).copy("K"))
         parts.append(arrays[-1] if is_native else dispatcher.backend.placed(arrays[-1]))
-    return device._wrap(Value(Cell(parts), describe(arrays), value.replicated))
+    return device._wrap(Value(Storage(parts), describe(arrays), value.replicated))
 
 
-def _packed(device: "ParallelDevice", items: list[Row | Entry], name: str) -> object:
-    """One item from the head of each lane, as tensors."""
+def _tensors(device: "ParallelDevice", items: list[Row | Entry], name: str) -> object:
+    """The tree of tensors made of `items`, which holds one item from the head of each lane."""
+    if type(row := items[0]) is Row and all(item is row for item in items):
+        return row.structure.unflatten([_tensor_for(device, value) for value in row.values])
     structures = [item.structure for item in items]
     if any(structure != structures[0] for structure in structures):
         raise ValueError(
@@ -178,5 +178,5 @@ def _packed(device: "ParallelDevice", items: list[Row | Entry], name: str) -> ob
     for leaves in zip(*columns):
         arrays = [part.host if type(part) is Unplaced else part for part in leaves]
         common_dtype([array.dtype for array in arrays], device.devices, f"An item of the queue {name!r}")
-        tensors.append(device._wrap(Value(Cell(list(leaves)), describe(arrays), False)))
+        tensors.append(device._wrap(Value(Storage(list(leaves)), describe(arrays), False)))
     return structures[0].unflatten(tensors)

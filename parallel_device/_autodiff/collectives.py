@@ -1,4 +1,4 @@
-"""Derivatives of collectives. Each takes the whole upstream gradient, and gives every device's own share."""
+"""Derivatives of collectives. Each takes the fully summed upstream gradient, and returns each device's gradient."""
 
 import dataclasses
 import itertools
@@ -7,16 +7,17 @@ from collections.abc import Callable
 import numpy as np
 
 from .._api.collectives import all_gather, all_reduce, collect, global_reduce
-from .._ops import collectives as kinds
-from .._ops.adjoints import ADJOINTS, Adjoint
-from .._ops.global_reduce import GlobalReduce
-from .._program.template import PerDevice
+from .._collectives import arithmetic as kinds
+from .._collectives.adjoints import ADJOINTS, Adjoint
+from .._collectives.global_reduce import GlobalReduce
+from .._ir.template import PerDevice
 from .._tensor.views import sliced
-from .reductions import PARTIALS, product_of_others, with_axes
-from .shaping import Tensor, only_where, reshaped, spread, widened, xp
+from .reductions import PARTIALS, keep_dims, product_of_others
+from .shaping import Tensor, only_where, reshaped, spread, widen, xp
 
 
 def _product_of_peers(x: Tensor) -> Tensor:
+    """On each device, the product of the other devices' components of `x`."""
     everyone = all_gather(x[None])
     is_own = xp.reshape(np.arange(len(x.device)) == x.device.device_ids, (-1,) + (1,) * x.ndim)
     return xp.prod(xp.where(is_own, 1, everyone), axis=0)
@@ -48,6 +49,7 @@ def _broadcast(collective: kinds.Broadcast, g: Tensor, y: Tensor, x: Tensor) -> 
 
 
 def _transposed(collective: kinds.Collective, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    """The gradient of a collective that only moves data: its adjoint applied to `g`."""
     if not isinstance(collective, Adjoint):
         transpose: kinds.Collective = ADJOINTS[type(collective)](collective, x.shapes)
     elif isinstance(transpose := collective.forward, kinds.Halo):
@@ -64,7 +66,7 @@ def _global_reduce(collective: GlobalReduce, g: Tensor, y: Tensor, given: Tensor
     def overall(tensor: Tensor, op: str) -> Tensor:
         return global_reduce(tensor, op, axes, keepdims=True, shard_axis=collective.shard_axis)
 
-    g, y = with_axes(widened(g), x, axes), with_axes(widened(y), x, axes)
+    g, y = keep_dims(widen(g), x, axes), keep_dims(widen(y), x, axes)
     count = sum(map(collective.count, x.shapes)) or 1
     if op in ("sum", "mean"):
         grad = spread(g if op == "sum" else g / count, x)

@@ -1,4 +1,4 @@
-"""Derivatives of elementwise functions: one function per argument, of the upstream, the result and the arguments."""
+"""Derivatives of elementwise ops: one function per argument, called as ``partial(upstream, result, *args)``."""
 
 import math
 import operator
@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._ops.call import scalar_power
+from .._ops.callables import scalar_power
 from .shaping import Derivative, Partial, Place, Tensor, by_position, unchanged, xp
 
 _LOG_2, _LOG_10 = math.log(2), math.log(10)
@@ -16,12 +16,12 @@ def _zero(g: Tensor, *rest: object) -> Tensor:
     return xp.zeros_like(g)
 
 
-def _share(g: Tensor, wins: Tensor, loses: Tensor) -> Tensor:
-    """All of `g` where an argument alone gave the result, and half of it in a tie."""
+def _split_ties(g: Tensor, wins: Tensor, loses: Tensor) -> Tensor:
+    """The gradient for one argument of a maximum or minimum: `g` where it alone wins, and half of `g` in a tie."""
     return xp.where(wins, xp.where(loses, 0.5 * g, g), 0)
 
 
-_EXTREMUM = (lambda g, r, a, b: _share(g, r == a, r == b), lambda g, r, a, b: _share(g, r == b, r == a))
+_EXTREMUM = (lambda g, r, a, b: _split_ties(g, r == a, r == b), lambda g, r, a, b: _split_ties(g, r == b, r == a))
 
 
 def _power_base(g: Tensor, r: Tensor, a: Tensor, b: Tensor | float) -> Tensor:
@@ -38,7 +38,7 @@ def _power_exponent(g: Tensor, r: Tensor, a: Tensor | float, b: Tensor) -> Tenso
 
 
 def _log_sum(add: Callable[..., Tensor], exp: Callable[..., Tensor]) -> tuple[Partial, Partial]:
-    """The weights come from the difference of the arguments. The result has rounded that away if they are large."""
+    """The partials of ``logaddexp``. They use the arguments' difference, which a large result has rounded away."""
 
     def weighted(g: Tensor, r: Tensor, own: Tensor, other: Tensor) -> Tensor:
         is_tie, zero = (own == other) & xp.isinf(r), xp.zeros_like(r)
@@ -49,12 +49,14 @@ def _log_sum(add: Callable[..., Tensor], exp: Callable[..., Tensor]) -> tuple[Pa
     return weighted, lambda g, r, a, b: weighted(g, r, b, a)
 
 
-def _leg(g: Tensor, r: Tensor, side: Tensor) -> Tensor:
+def _hypot_partial(g: Tensor, r: Tensor, side: Tensor) -> Tensor:
+    """The gradient of ``r = hypot(side, other)`` for `side`, finite at zero and at infinity."""
     is_endless = xp.isinf(side)
     return g * (xp.where(is_endless, xp.sign(side), side) / xp.where((r == 0) | is_endless, 1, r))
 
 
-def _turn(g: Tensor, side: Tensor | float, other: Tensor | float) -> Tensor:
+def _arctan_partial(g: Tensor, side: Tensor | float, other: Tensor | float) -> Tensor:
+    """``g * side / (side**2 + other**2)`` without overflow, and 0 where the denominator is zero or infinite."""
     with np.errstate(over="ignore"):
         radius = xp.hypot(side, other)  # The squares overflow much sooner.
     is_flat = (radius == 0) | xp.isinf(radius)
@@ -63,6 +65,7 @@ def _turn(g: Tensor, side: Tensor | float, other: Tensor | float) -> Tensor:
 
 
 def maskable(partials: tuple[Partial, ...]) -> Derivative:
+    """The derivative of a ufunc from its partials. It honours ``where=``."""
     plain = by_position(*partials)
 
     def derivative(at: Place, g: Tensor, r: Tensor, *args: object, where: object = True, **options: object) -> object:
@@ -74,14 +77,12 @@ def maskable(partials: tuple[Partial, ...]) -> Derivative:
     return derivative
 
 
-_POWER = _power_base, _power_exponent
-
 _PARTIALS: dict[object, tuple[Partial, ...]] = {
     np.add: (unchanged, unchanged),
     np.subtract: (unchanged, lambda g, r, a, b: -g),
     np.multiply: (lambda g, r, a, b: g * b, lambda g, r, a, b: g * a),
     np.divide: (lambda g, r, a, b: g / b, lambda g, r, a, b: -g * r / b),
-    **dict.fromkeys([np.power, np.float_power, scalar_power, operator.pow], _POWER),
+    **dict.fromkeys([np.power, np.float_power, scalar_power, operator.pow], (_power_base, _power_exponent)),
     np.negative: (lambda g, r, x: -g,),
     **dict.fromkeys([np.positive, np.conjugate], (unchanged,)),
     **dict.fromkeys([np.absolute, np.fabs], (lambda g, r, x: g * xp.sign(x),)),
@@ -103,9 +104,9 @@ _PARTIALS: dict[object, tuple[Partial, ...]] = {
     np.tan: (lambda g, r, x: g * (1 + r * r),),
     np.arcsin: (lambda g, r, x: g / xp.sqrt((1 - x) * (1 + x)),),
     np.arccos: (lambda g, r, x: -g / xp.sqrt((1 - x) * (1 + x)),),
-    np.arctan: (lambda g, r, x: _turn(g, 1, x),),
-    np.arctan2: (lambda g, r, a, b: _turn(g, b, a), lambda g, r, a, b: -_turn(g, a, b)),
-    np.hypot: (lambda g, r, a, b: _leg(g, r, a), lambda g, r, a, b: _leg(g, r, b)),
+    np.arctan: (lambda g, r, x: _arctan_partial(g, 1, x),),
+    np.arctan2: (lambda g, r, a, b: _arctan_partial(g, b, a), lambda g, r, a, b: -_arctan_partial(g, a, b)),
+    np.hypot: (lambda g, r, a, b: _hypot_partial(g, r, a), lambda g, r, a, b: _hypot_partial(g, r, b)),
     np.sinh: (lambda g, r, x: g * xp.cosh(x),),
     np.cosh: (lambda g, r, x: g * xp.sinh(x),),
     np.tanh: (lambda g, r, x: g * (1 - r * r),),

@@ -1,8 +1,8 @@
-"""Reverse mode: pullbacks, and the backward pass over them. It knows no derivatives.
+"""Reverse mode: pullbacks, and the backward pass over them. The derivatives themselves are in other modules.
 
-A replicated value is one value, so the gradient for it is a sum over the devices. That sum is put off:
-a `Cotangent` carries the devices' shares through linear derivatives as they are, and the shares that reach
-the sources are added in one rendezvous.
+A replicated value is one value, so its gradient is a sum over the devices. That sum is deferred: a `Cotangent` carries
+each device's partial sum (its share) through linear derivatives, and the shares that reach the sources are added in one
+``all_reduce``.
 """
 
 import itertools
@@ -12,36 +12,36 @@ from typing import NamedTuple
 from .._api.collectives import all_reduce
 from .._api.device import ParallelDevice
 from .._dispatch.value import Value
-from .._tensor.exits import CARRIERS
+from .._tensor.host_escapes import CARRIERS
 from .nesting import with_inner_replication
-from .shaping import Gradient, Unsupported, summed_to, xp
+from .shaping import Gradient, Unsupported, unbroadcast, xp
 
 Gradients = Sequence[Gradient]
 Backward = Callable[[ParallelDevice, Gradients, list[bool]], Gradients]
-"""From the device, the gradient of each output or `None`, and which inputs are wanted, to a gradient per input."""
+"""``backward(device, output_gradients, wanted)`` returns one gradient per input. `wanted` flags the needed ones."""
 
 
 class Pullback(NamedTuple):
-    """How the gradients for the outputs of one op give those for its inputs."""
+    """The backward function of one op, with the op's inputs and outputs."""
 
     name: str
     inputs: Sequence[Value]
     outputs: Sequence[Value]
     backward: Backward
     needs_totals: bool = False
-    """It is not one linear map on each device, so it cannot be given shares."""
+    """True if `backward` is not the same linear function on each device, so partial sums must be added up first."""
     crosses_devices: bool = False
-    """It treats a replicated input as one copy per device."""
+    """True if the op treats a replicated input as one copy per device."""
     moves_to: ParallelDevice | None = None
-    """The device of its outputs, if its inputs are on others."""
+    """The device of the outputs, if the inputs are on other devices."""
 
 
 class Cotangent(NamedTuple):
-    """A gradient on its way back."""
+    """A gradient during the backward pass: `whole` plus the sum of `shares` over the devices."""
 
     whole: Gradient = None
     shares: Gradient = None
-    """For a replicated value: terms, one per device, that have yet to be summed."""
+    """For a replicated value: partial sums, one per device, that have yet to be added up."""
 
     @property
     def device(self) -> ParallelDevice:
@@ -51,6 +51,7 @@ class Cotangent(NamedTuple):
         return Cotangent(*map(_add, self, other)) if other else self
 
     def as_shares(self) -> Gradient:
+        """The gradient as one partial sum per device, with `whole` counted on device 0."""
         if self.whole is None:
             return self.shares
         return _add(self.shares, xp.where(self.whole.device.device_ids == 0, self.whole, 0))
@@ -64,8 +65,8 @@ def _add(a: Gradient, b: Gradient) -> Gradient:
     return a if b is None else b if a is None else a + b
 
 
-def totals(cotangents: Cotangents) -> Gradients:
-    """Finish the sums over devices, in one rendezvous for each ParallelDevice."""
+def sum_shares(cotangents: Cotangents) -> Gradients:
+    """The gradient that each cotangent stands for. Shares are added in one ``all_reduce`` per ParallelDevice."""
     pending: dict[ParallelDevice, dict[int, Gradient]] = {}
     for position, each in enumerate(cotangents):
         if each and each.shares is not None:
@@ -75,6 +76,7 @@ def totals(cotangents: Cotangents) -> Gradients:
 
 
 def kind_of(device: ParallelDevice, value: Value) -> str:
+    """The ``dtype.kind`` of `value`. Waits if the dtype is not known yet."""
     return str((value.spec or device._wrap(value)).dtype.kind)
 
 
@@ -95,7 +97,7 @@ def pull_back(device: ParallelDevice, pullback: Pullback, cotangents: Cotangents
     require_real(device, pullback.name, [*pullback.outputs, *itertools.compress(pullback.inputs, wanted)])
     are_shares = not pullback.needs_totals and any(each and each.shares is not None for each in cotangents)
     if pullback.needs_totals:
-        upstream = totals(cotangents)
+        upstream = sum_shares(cotangents)
     else:
         upstream = [(each.as_shares() if are_shares else each.whole) if each else None for each in cotangents]
     try:
@@ -114,7 +116,7 @@ def pull_back(device: ParallelDevice, pullback: Pullback, cotangents: Cotangents
             results.append(None)
             continue
         like = grad.device._wrap(value)
-        grad = summed_to(grad, like)
+        grad = unbroadcast(grad, like)
         if grad.dtype != like.dtype:
             grad = grad.astype(like.dtype)
         grad = with_inner_replication(grad, like)

@@ -9,25 +9,28 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .._api.device import ParallelDevice
-from .._dispatch import recording
+from .._dispatch import tape_hook
 from .._dispatch.results import hold
 from .._dispatch.value import Value
-from .._program.trees import flatten
-from .._tensor.exits import CARRIERS
+from .._ir.trees import flatten
+from .._tensor.host_escapes import CARRIERS
 from .engine import Cotangent, Gradients, Pullback, kind_of, pull_back, require_real
-from .shaping import Tensor, fresh, unreplicated, value_of, xp
-from .tape import PrivateTape, Tracker, matching, tensors_in
+from .shaping import Tensor, copy_of, unreplicated, value_of, xp
+from .tape import PrivateTape, Tracker, conform_tree, tensors_in
 
 
 class _Missing(NamedTuple):
-    """In place of a tangent: the error that keeps a value from having one."""
+    """A placeholder for a tangent that could not be computed, with the error to raise if it is asked for."""
 
     device: ParallelDevice
     error: LookupError
 
 
 class ForwardAccumulator(Tracker):
-    """Carries tangents along with the ops of a ``with`` block. `primals` and `tangents` are matching trees."""
+    """Computes tangents (forward mode) for the ops of a ``with`` block. `primals` and `tangents` are matching trees.
+
+    Making one waits only for shapes and dtypes that are not known yet.
+    """
 
     _dispatches = True
 
@@ -38,7 +41,7 @@ class ForwardAccumulator(Tracker):
         leaves, structure = tensors_in(primals, "Primals", waits=True)
         if not leaves:
             raise ValueError("primals must hold at least one tensor.")
-        for leaf, tangent in zip(leaves, matching(tangents, structure, leaves, "tangents")):
+        for leaf, tangent in zip(leaves, conform_tree(tangents, structure, leaves, "tangents")):
             value = hold(leaf.device._dispatcher, value_of(leaf))
             if value in self._tracked:
                 raise ValueError("A tensor is among the primals twice. Give it once, with the sum of its tangents.")
@@ -53,12 +56,12 @@ class ForwardAccumulator(Tracker):
         if not outputs:
             return
         # An accumulator opened later must not see these ops, or the two would differentiate each other for ever.
-        listeners = recording.listening()
+        listeners = tape_hook.listening()
         inner = listeners[listeners.index(self) :] if self in listeners else []
         results: Sequence[Tensor | _Missing | None] = []
         if error is None:
             try:
-                with recording.paused([each for each in inner if each._dispatches]):
+                with tape_hook.paused([each for each in inner if each._dispatches]):
                     results = self._push(device, pullback, tangents, outputs)
             except LookupError as missing:  # It matters only if someone asks for a tangent that needs it.
                 error = missing.with_traceback(None)
@@ -73,6 +76,7 @@ class ForwardAccumulator(Tracker):
     def _push(
         self, device: ParallelDevice, pullback: Pullback, tangents: Sequence[object], outputs: list[Value]
     ) -> Gradients:
+        """The tangents of `outputs`, found by differentiating `pullback` with respect to its upstream gradient."""
         require_real(device, pullback.name, outputs)
         probes = {value: xp.zeros_like(device._wrap(value)) for value in outputs}
         with PrivateTape() as tape:
@@ -89,7 +93,7 @@ class ForwardAccumulator(Tracker):
         return list(tape.gradient(targets, list(probes.values()), seeds, unconnected="zero"))
 
     def jvp(self, y: object) -> Any:
-        """The derivative of a tensor, or of each in a tree, along the tangents. `None` if unconnected."""
+        """The tangent of a tensor, or of each in a tree, or `None` if it is unconnected. Does not wait."""
         leaves, structure = flatten(y)
         results = []
         for leaf in leaves:
@@ -99,5 +103,5 @@ class ForwardAccumulator(Tracker):
             tangent = self._tracked.get(value)
             if isinstance(tangent, _Missing):
                 raise LookupError(*tangent.error.args)
-            results.append(None if tangent is None else fresh(tangent))
+            results.append(None if tangent is None else copy_of(tangent))
         return structure.unflatten(results)

@@ -1,17 +1,17 @@
-"""Derivatives of joins. Each serves all of its parts at once, so the cost is linear in their number."""
+"""Derivatives of ``concatenate``, ``stack`` and the like. One call serves all parts, so the cost is linear."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .._program.types import Function
+from .._ir.types import Function
 from .moves import rearrangement
 from .shaping import Derivative, Place, Tensor, split_like
 
 
 def _join(function: Function, axis_of: Callable[..., int | None]) -> Derivative:
-    """`axis_of` is from the rank of the result and the call's other arguments to the axis that is joined along."""
+    """The derivative of a join. ``axis_of(result_ndim, *args, **options)`` returns the axis that is joined along."""
 
     def derivative(at: Place, g: Tensor, y: Tensor, arrays: Any, *args: Any, **options: Any) -> Any:
         if isinstance(at, int) or not all(isinstance(array, Tensor) for array in arrays):

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
-from .._ops.call import Cast, Method, identity, name_of, pick, set_flat
+from .._ir.metadata import dense_meta, spec_of
+from .._ir.program import View
+from .._ir.template import PerDevice, leaves_of, substitute
+from .._ir.types import Function
+from .._ops.callables import Cast, Method, identity, name_of, pick, set_flat
 from .._ops.views import contiguous, einsum_view, is_view, read_through, write_through
-from .._program.program import View
-from .._program.spec import dense_form, spec_of
-from .._program.template import PerDevice, leaves_of, substitute
-from .._program.types import Function
 from .._tensor.apply import apply
 from .._tensor.views import derive, take_view
 from . import shaping
@@ -26,7 +26,7 @@ def _getitem(g: Tensor, y: Tensor, x: Tensor, key: tuple[object, ...] | PerDevic
 
 
 def _order(*args: object, order: str | None = None, **options: object) -> str:
-    """The order of a reshape. A and K depend on the layout, which a gradient does not share."""
+    """The order, C or F, of a reshape. A and K are refused: they depend on a layout that the gradient may not have."""
     order = next((arg for arg in args if isinstance(arg, str)), order or "C").upper()
     if order not in ("C", "F"):
         raise Unsupported(f"with order={order!r}")
@@ -42,16 +42,19 @@ def _constant(*args: object, **kwargs: object) -> None:
 
 
 def _tagged(template: object, tag: Callable[[Tensor], Tensor]) -> object:
-    """An argument with integer stand-ins for its arrays."""
+    """The argument `template`, with ``tag(tensor)`` in place of each tensor and 0 in place of any other leaf."""
     return substitute(template, lambda leaf: tag(leaf) if isinstance(leaf, Tensor) else 0)
 
 
-def _blank(like: Tensor) -> Tensor:
+def _zero_indices(like: Tensor) -> Tensor:
     return xp.zeros_like(like, np.intp)
 
 
 def rearrangement(function: Function, data: tuple[int, ...] = (0,), *, writes: bool = False) -> Derivative:
-    """The derivative of a function that only moves the entries of the arguments at `data`: follow where they go."""
+    """The derivative of a function that only moves the entries of the arguments at the positions `data`.
+
+    It calls the function on the entries' numbers, to see where each goes.
+    """
 
     def derivative(at: Place, g: Tensor, y: Tensor, *args: object, **kwargs: object) -> Tensor | list[Gradient]:
         position = at if isinstance(at, int) else at[0]
@@ -60,17 +63,17 @@ def rearrangement(function: Function, data: tuple[int, ...] = (0,), *, writes: b
         leaves = leaves_of(args[position])
         parts = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         # The arrays of a list are numbered as one, so that one call follows them all.
-        whole = parts[0] if isinstance(at, int) else xp.concatenate([_blank(part) for part in parts], None)
+        whole = parts[0] if isinstance(at, int) else xp.concatenate([_zero_indices(part) for part in parts], None)
 
         def split(tensor: Tensor) -> Iterator[Tensor]:
             return iter([tensor] if isinstance(at, int) else shaping.split_like(tensor, parts, [None] * len(g.device)))
 
         numbers = split(shaping.numbered(whole))
-        tags = {**dict.fromkeys(data, _blank), position: lambda part: next(numbers)}
+        tags = {**dict.fromkeys(data, _zero_indices), position: lambda part: next(numbers)}
         tagged: list[Any] = [_tagged(arg, tags[place]) if place in data else arg for place, arg in enumerate(args)]
         options = {name: value for name, value in kwargs.items() if name not in ("dtype", "casting", "constant_values")}
         origins = function(*tagged, **options)
-        grads = split(shaping.traced_back(g, tagged[0] if writes else origins, whole))
+        grads = split(shaping.scatter_back(g, tagged[0] if writes else origins, whole))
         return next(grads) if isinstance(at, int) else [next(grads) if isinstance(x, Tensor) else None for x in leaves]
 
     return derivative
@@ -95,25 +98,26 @@ def _pick(at: tuple[int, int], g: Tensor, y: Tensor, positions: PerDevice, candi
 
 
 def _is_view(index: object, view: View, base: Tensor) -> Tensor:
-    spec = spec_of([dense_form((), np.dtype(bool))] * len(base.device))
+    spec = spec_of([dense_meta((), np.dtype(bool))] * len(base.device))
     flag: Tensor = apply(base.device, is_view, (index, view, base), spec=spec)
     return flag
 
 
 def _read_through(at: Place, g: Tensor, y: Tensor, index: object, view: View, base: Tensor, own: Tensor) -> Tensor:
+    """The derivative of a read that comes from `base` where `own` is a view of it, and from `own` elsewhere."""
     if at == 3:
         return xp.where(_is_view(index, view, base), 0, g)
-    origins = seen_through(shaping.numbered(base), [view])
-    return shaping.traced_back(xp.where(_is_view(index, view, base), g, 0), origins, base)
+    origins = apply_views(shaping.numbered(base), [view])
+    return shaping.scatter_back(xp.where(_is_view(index, view, base), g, 0), origins, base)
 
 
-def _written_through(
+def _write_through(
     at: Place, g: Tensor, y: Tensor, flags: PerDevice | None, index: object, view: View, base: Tensor, own: Tensor
 ) -> Tensor:
-    """A write that reaches `base` only on the devices where `own` is a view of it."""
+    """The derivative of a write that reaches `base` only on the devices where `own` is a view of it."""
 
     def reached(whole: Tensor) -> Tensor:
-        part = seen_through(whole, [view])
+        part = apply_views(whole, [view])
         return xp.where(_is_view(index, view, base), part, 0) if flags is None else shaping.only_where(flags, part, own)
 
     if at == 4:
@@ -123,8 +127,8 @@ def _written_through(
     return reshaped(rest[1:], g)
 
 
-def seen_through(tensor: Tensor, path: Sequence[View]) -> Tensor:
-    """The entries of `tensor` that these views select from an array of its shape, whatever the two layouts."""
+def apply_views(tensor: Tensor, path: Sequence[View]) -> Tensor:
+    """The entries of `tensor` that the views in `path` select, whatever the layout of `tensor`."""
     for view in path:
         # Windows overlap, so which of several writes to one entry survives cannot be told.
         if view.function not in DERIVATIVES or view.function is sliding_window_view:
@@ -173,7 +177,7 @@ DERIVATIVES: dict[object, Derivative] = {
     shaping.scattered: by_position(lambda g, y, x, shape, key, accumulate: _indexed(g, key)),
     shaping.kept_if: by_position(None, lambda g, y, flags, x, like: shaping.only_where(flags, g, x), _constant),
     # For a write, the result is its target afterwards.
-    write_through: _written_through,
+    write_through: _write_through,
     np.add.at: by_position(unchanged, None, lambda g, y, x, key, value: _indexed(g, key)),
     np.subtract.at: by_position(unchanged, None, lambda g, y, x, key, value: -_indexed(g, key)),
     **{function: rearrangement(function, (0, 2), writes=True) for function in _PUTS},

@@ -1,9 +1,9 @@
-"""Replication inside the components of a nested device, which the outer device's ops know nothing of."""
+"""Replication of gradients on nested devices, where the outer device's ops do not track inner replication."""
 
 from .._api.collectives import dispatch_collective
-from .._ops.collectives import AllReduce
+from .._collectives.arithmetic import AllReduce
+from .._ir.types import Component
 from .._ops.record import Op, define
-from .._program.types import Component
 from .._tensor.apply import apply
 from .shaping import Tensor, unreplicated
 
@@ -17,7 +17,7 @@ def with_inner_replication(grad: Tensor, like: Tensor) -> Tensor:
 
 
 def match_replication(grad: Component, like: Component) -> Component:
-    """On one component. A replicated inner tensor is one value, so the inner devices' shares for it are summed."""
+    """One component of `grad`, replicated as `like` is. For a replicated `like`, inner partial sums are added up."""
     if not isinstance(like, Tensor):
         return grad
     if not like.is_replicated:

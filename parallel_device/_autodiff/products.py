@@ -1,4 +1,4 @@
-"""Derivatives of products and of ``linalg``, and of functions that are easier restated than differentiated."""
+"""Derivatives of products and of ``linalg``, and decompositions of functions that have no derivative of their own."""
 
 import functools
 import string
@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from .._ir.template import per_device
+from .._ir.types import Function
 from .._ops.views import einsum_view
-from .._program.template import per_device
-from .._program.types import Function
 from .._tensor.views import take_view
 from .moves import rearrangement
-from .reductions import reduced_axes, with_axes
-from .shaping import Axis, Derivative, Tensor, Unsupported, by_position, spread, summed_to, xp
+from .reductions import keep_dims, reduced_axes
+from .shaping import Axis, Derivative, Tensor, Unsupported, by_position, spread, unbroadcast, xp
 
 
 def _matmul(at: int, g: Tensor, y: Tensor, a: Tensor, b: Tensor, **options: object) -> Tensor:
@@ -33,7 +33,7 @@ def _matmul(at: int, g: Tensor, y: Tensor, a: Tensor, b: Tensor, **options: obje
 
 
 def _explicit(subscripts: str, operands: Sequence[Tensor]) -> tuple[list[str], str]:
-    """The labels of each operand and of the result, with no ellipsis."""
+    """The einsum labels of each operand and of the result, with any ellipsis spelled out."""
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     terms = inputs.split(",")
     spare = "".join(letter for letter in string.ascii_letters if letter not in subscripts)
@@ -54,9 +54,9 @@ def _einsum(at: int, g: Tensor, y: Tensor, subscripts: str, *operands: Tensor, *
     grad = xp.einsum(f"{','.join([output, *terms])}->{reached}", g, *others, optimize=len(others) > 0)
     grad = grad[tuple(slice(None) if letter in reached else None for letter in distinct)]
     if distinct == own:
-        return summed_to(grad, x)
+        return unbroadcast(grad, x)
     diagonal = einsum_view(x, f"{own}->{distinct}")
-    return rearrangement(einsum_view)(0, spread(summed_to(grad, diagonal), diagonal), None, x, f"{own}->{distinct}")
+    return rearrangement(einsum_view)(0, spread(unbroadcast(grad, diagonal), diagonal), None, x, f"{own}->{distinct}")
 
 
 def _norm(g: Tensor, y: Tensor, x: Tensor, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Tensor:
@@ -67,7 +67,7 @@ def _norm(g: Tensor, y: Tensor, x: Tensor, ord: Any = None, axis: Axis = None, k
 
 
 def _vector_norm(g: Tensor, y: Tensor, x: Tensor, *, axis: Axis = None, ord: float = 2, **options: object) -> Tensor:
-    g, y = with_axes(g, x, axis), with_axes(y, x, axis)
+    g, y = keep_dims(g, x, axis), keep_dims(y, x, axis)
     if ord in (np.inf, -np.inf):
         hits = (xp.abs(x) == y).astype(x.dtype)
         return g * xp.sign(x) * hits / xp.sum(hits, axis, keepdims=True)
@@ -89,7 +89,7 @@ def _solve(at: int, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _cholesky(g: Tensor, y: Tensor, a: Tensor, *, upper: bool = False) -> Tensor:
-    """NumPy reads one triangle, so all of the gradient goes there."""
+    """The gradient of ``cholesky``. NumPy reads one triangle of `a`, so all of the gradient goes there."""
 
     def halved(matrix: Tensor) -> Tensor:
         return 0.5 * (xp.tril(matrix) + xp.tril(matrix, -1))
@@ -168,7 +168,7 @@ def _without_nan(reduction: Function) -> Callable[..., Tensor]:
     return lambda a, axis=None, *, keepdims=False: reduction(a, axis, keepdims=keepdims, where=~xp.isnan(a))
 
 
-RESTATED: dict[object, Callable[..., Tensor]] = {
+DECOMPOSED: dict[object, Callable[..., Tensor]] = {
     np.dot: _dot,
     **dict.fromkeys([np.tensordot, np.linalg.tensordot], _tensordot),
     np.inner: lambda a, b: _tensordot(a, b, (-1, -1)) if np.ndim(a) and np.ndim(b) else a * b,
@@ -192,4 +192,4 @@ RESTATED: dict[object, Callable[..., Tensor]] = {
     np.nansum: _without_nan(np.sum),
     np.nanmean: _without_nan(np.mean),
 }
-"""Functions in terms of others that have derivatives. The engine differentiates these in their place."""
+"""Decompositions into functions that have derivatives. The engine differentiates these in place of the keys."""

@@ -8,34 +8,33 @@ import numpy as np
 
 from .._api import placement
 from .._api.device import ParallelDevice
-from .._backends.transport import Exchange
+from .._collectives.arithmetic import Collective
+from .._collectives.transport import Exchange
 from .._dispatch.value import Request, Value
+from .._ir.program import Instruction
+from .._ir.template import Operand, fill, leaves_of, substitute
+from .._ir.trees import flatten, is_number_list
+from .._ir.types import Args, Function, Kwargs, Shape
 from .._ops.arguments import parameters, rest_by_name
-from .._ops.call import Cast, name_of
-from .._ops.collectives import Collective
-from .._ops.functions import HostOperand, Invoke
+from .._ops.callables import Cast, name_of
 from .._ops.record import Kind, op_of
-from .._program.program import Instruction
-from .._program.template import Operand, fill, leaves_of, substitute
-from .._program.trees import flatten, is_number_list
-from .._program.types import Args, Function, Kwargs, Shape
+from .._ops.user_functions import HostOperand, Invoke
 from .._runtime.slot import Routine
 from . import collectives, elementwise, joins, moves, products, reductions, special
 from .engine import Gradients, Pullback
-from .moves import seen_through
 from .nesting import match_replication
-from .products import RESTATED
+from .products import DECOMPOSED
 from .shaping import Gradient, Place, Tensor, Unsupported, numbered, reshaped, unreplicated, xp
 
 BUILT_IN = elementwise.DERIVATIVES | reductions.DERIVATIVES | moves.DERIVATIVES | products.DERIVATIVES
 BUILT_IN |= joins.DERIVATIVES
-# Its transpose is itself, which the engine applies to every gradient.
+# match_replication is its own transpose, and the engine already applies it to every gradient.
 BUILT_IN[match_replication] = lambda at, upstream, *args: upstream if at == 0 else None
 registered: dict[object, Function] = {}
 """What users gave to `register_gradient`, by function or op."""
 
 Differentiate = Callable[[Callable[[Tensor], Tensor], Tensor, Tensor], Gradient]
-"""From a function, its argument and an upstream gradient, to the gradient for the argument."""
+"""``differentiate(function, x, upstream)`` returns the gradient for `x`."""
 
 
 def filled_in(device: ParallelDevice, outputs: Sequence[Value], upstream: Gradients) -> list[Tensor]:
@@ -47,8 +46,8 @@ def _broadcasts_to(shape: Shape, whole: Shape) -> bool:
     return len(shape) <= len(whole) and all(have in (1, want) for have, want in zip(shape[::-1], whole[::-1]))
 
 
-def _fitting(device: ParallelDevice, name: str, given: object, argument: Value) -> Tensor:
-    """A user's gradient as a tensor. It may differ from its argument by broadcasting, either way."""
+def _check_gradient(device: ParallelDevice, name: str, given: object, argument: Value) -> Tensor:
+    """A user's gradient as a tensor. Raises unless it broadcasts to its argument, or the argument to it."""
     grad = given if isinstance(given, Tensor) else device.replicate(given)
     grad._value_on(device)
     shapes = device._wrap(argument).shapes
@@ -61,7 +60,7 @@ def _fitting(device: ParallelDevice, name: str, given: object, argument: Value) 
 
 
 def from_user(device: ParallelDevice, name: str, returned: Any, args: Args, inputs: Sequence[Value]) -> Gradients:
-    """A user's gradient per argument, as one per input. In `args`, each input is an `Operand`."""
+    """One gradient per input, from a user's gradient per argument. In `args`, each input is an `Operand`."""
     is_wrapped = isinstance(returned, tuple) and len(returned) == 1
     if not isinstance(returned, tuple | list) or (len(args) == 1 and (not is_wrapped or isinstance(args[0], tuple))):
         returned = (returned,)
@@ -77,12 +76,12 @@ def from_user(device: ParallelDevice, name: str, returned: Any, args: Args, inpu
             leaves, structure = flatten(arg)
             for leaf, grad in zip(leaves, structure.flatten_up_to(given)):
                 if isinstance(leaf, Operand) and grad is not None:
-                    grads[leaf.position] = _fitting(device, name, grad, inputs[leaf.position])
+                    grads[leaf.position] = _check_gradient(device, name, grad, inputs[leaf.position])
     return grads
 
 
 def _by_position(function: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-    """The same call with the keywords that come next given by position, which is where derivatives look for arrays."""
+    """The call's arguments with leading keywords made positional, since derivatives find arrays by position."""
     if not kwargs or op_of(function).kind is Kind.UNKNOWN:
         return args, kwargs
     kwargs = dict(kwargs)
@@ -103,16 +102,15 @@ class _CallBackward:
         self._function, self._args, self._kwargs = function, op.instruction.args, op.instruction.kwargs
         self._takes_trees = isinstance(function, Invoke)
         if isinstance(function, Invoke):
-            self._function, (self._args, self._kwargs) = (
-                function.function,
-                function.arguments(),
-            )
+            self._function = function.function
+            self._args, self._kwargs = function.arguments()
         elif op.scalars:
             self._args = fill(self._args, [*map(Operand, range(len(op.inputs))), *op.scalars], 0)
         self._keys = [op.wrapper, self._function]
         self._is_built_in = not isinstance(function, Routine) or op.is_builtin
 
-    def users_own(self) -> Function | None:
+    def user_backward(self) -> Function | None:
+        """The backward function that `register_gradient` gave this op, or `None`."""
         return next((backward for key, backward in registered.items() if key in self._keys), None)
 
     def _tensor(self, device: ParallelDevice, leaf: object) -> object:
@@ -121,8 +119,8 @@ class _CallBackward:
         if not isinstance(leaf, Operand):
             return leaf
         value = self._inputs[leaf.position]
-        is_on_host = type(leaf) is HostOperand and isinstance(value.cell.parts[0], np.ndarray)
-        return value.cell.parts[0].copy() if is_on_host else device._wrap(value)
+        is_on_host = type(leaf) is HostOperand and isinstance(value.storage.parts[0], np.ndarray)
+        return value.storage.parts[0].copy() if is_on_host else device._wrap(value)
 
     def _with_tensors(self, device: ParallelDevice, arguments: tuple[Args, Kwargs]) -> Any:
         if not self._takes_trees:
@@ -135,7 +133,7 @@ class _CallBackward:
         g, y = (gs[0], ys[0]) if len(ys) == 1 else (tuple(gs), tuple(ys))
         options = {name: each for name, each in self._kwargs.items() if name != "out" or not self._is_built_in}
         args, kwargs = self._with_tensors(device, (self._args, options))
-        if registered and (backward := self.users_own()) is not None:
+        if registered and (backward := self.user_backward()) is not None:
             places = self._places(self._args, self._kwargs)
             if any(want and isinstance(places.get(position), str) for position, want in enumerate(wanted)):
                 raise Unsupported("with respect to a keyword argument")
@@ -153,7 +151,7 @@ class _CallBackward:
         return [gradient(places.get(position)) if want else None for position, want in enumerate(wanted)]
 
     def _places(self, args: Args, kwargs: Kwargs) -> dict[int, Place | str]:
-        """For each input: its place, or its keyword."""
+        """The `Place` or the keyword of each input in the call, keyed by the input's position."""
         places: dict[int, Place | str] = {}
         at: Any
         for at, arg in (*enumerate(args), *kwargs.items()):
@@ -170,8 +168,8 @@ class _CallBackward:
         if at == "out":  # What it held before survives only where nothing was written.
             is_masked = isinstance(function, np.ufunc) and "where" in kwargs
             return xp.where(kwargs["where"], 0, g) if is_masked else None
-        if function in RESTATED:
-            return self._by_restating(RESTATED[function], at, g, args, kwargs)
+        if function in DECOMPOSED:
+            return self._by_decomposition(DECOMPOSED[function], at, g, args, kwargs)
         if derivative is None:
             raise Unsupported
         if isinstance(at, str):
@@ -180,10 +178,11 @@ class _CallBackward:
             args, kwargs = rest_by_name(function, args, kwargs, 1)
         return derivative(at, g, y, *args, **kwargs)
 
-    def _by_restating(self, restated: Function, at: Any, g: Tensor, args: Args, kwargs: Kwargs) -> Gradient:
+    def _by_decomposition(self, decomposed: Function, at: Any, g: Tensor, args: Args, kwargs: Kwargs) -> Gradient:
+        """The gradient for the argument at `at`, found by differentiating the op's decomposition."""
         kwargs = {name: each for name, each in kwargs.items() if each is not None}
         try:
-            inspect.signature(restated).bind(*args, **kwargs)
+            inspect.signature(decomposed).bind(*args, **kwargs)
             x = kwargs[at] if isinstance(at, str) else args[at]
         except TypeError:
             raise Unsupported("with these arguments") from None
@@ -191,10 +190,10 @@ class _CallBackward:
 
         def of_one(x: Tensor) -> Any:
             if isinstance(at, str):
-                return restated(*args, **kwargs | {at: x})
-            return restated(*args[:at], x, *args[at + 1 :], **kwargs)
+                return decomposed(*args, **kwargs | {at: x})
+            return decomposed(*args[:at], x, *args[at + 1 :], **kwargs)
 
-        # Each device must keep its own share, where a tape would sum them.
+        # Each device must keep its own partial sum, where a tape would sum them.
         is_shared = g.is_replicated and all(value.replicated for value in self._inputs)
         return self._differentiate(of_one, x if is_shared else unreplicated(x), g)
 
@@ -233,21 +232,20 @@ def view_pullback(value: Value, differentiate: Differentiate) -> Pullback:
     """The pullback of the last view in a value's path."""
     view: Any = value.path[-1]
     assert value.parent is not None
-    op = Request(
-        name_of(view.function), Instruction(view.function, (Operand(0), *view.args), view.kwargs), [value.parent], ()
-    )
+    instruction = Instruction(view.function, (Operand(0), *view.args), view.kwargs)
+    op = Request(name_of(view.function), instruction, [value.parent], ())
     return Pullback(op.name, op.inputs, [value], _CallBackward(op, [value], differentiate))
 
 
 def _seen_as(tensor: Tensor, region: Value) -> Tensor:
     try:
-        return seen_through(tensor, region.path)
+        return moves.apply_views(tensor, region.path)
     except Unsupported as detail:
         raise Unsupported(f"into a view {detail}") from None
 
 
 def replacement_pullback(old: Value | None, region: Value, new: Value) -> Pullback:
-    """`new` is `old` with `region`, a view of it, replaced."""
+    """The pullback of a write through a view: `new` is `old` with its view `region` replaced."""
 
     def backward(device: ParallelDevice, upstream: Gradients, wanted: list[bool]) -> Gradients:
         (g,), rest = filled_in(device, [new], upstream), None
@@ -261,6 +259,7 @@ def replacement_pullback(old: Value | None, region: Value, new: Value) -> Pullba
 
 
 def pullbacks_of(op: Request, outputs: Sequence[Value], differentiate: Differentiate) -> list[Pullback]:
+    """The pullbacks of a dispatched op, in forward order."""
     if isinstance(function := op.instruction.function, Exchange):
         return [_collective_pullback(op, function.collective, *pair) for pair in zip(op.inputs, outputs)]
     if function is placement.pack:
@@ -280,7 +279,7 @@ def pullbacks_of(op: Request, outputs: Sequence[Value], differentiate: Different
                 replacements.append(replacement_pullback(latest[holder], region, finals[holder]))
         outputs = regions
     backward = _CallBackward(op, outputs, differentiate)
-    is_users = isinstance(function, Invoke) or bool(registered and backward.users_own())
+    is_users = isinstance(function, Invoke) or bool(registered and backward.user_backward())
     return [Pullback(op.name, op.inputs, outputs, backward, needs_totals=is_users), *replacements]
 
 

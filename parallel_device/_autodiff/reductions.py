@@ -7,17 +7,17 @@ from typing import Any, cast
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from .._program.template import PerDevice
-from .._program.types import Shape
-from .shaping import Axis, Derivative, Tensor, Unsupported, by_position, each_device, reshaped, spread, widened, xp
+from .._ir.template import PerDevice
+from .._ir.types import Shape
+from .shaping import Axis, Derivative, Tensor, Unsupported, by_position, each_device, reshaped, spread, widen, xp
 
 
 def reduced_axes(shape: Shape, axis: Axis) -> tuple[int, ...]:
     return tuple(range(len(shape))) if axis is None else normalize_axis_tuple(axis, len(shape))
 
 
-def with_axes(y: Tensor, x: Tensor, axis: Axis) -> Tensor:
-    """A reduction's result, or its gradient, as it would be with ``keepdims``."""
+def keep_dims(y: Tensor, x: Tensor, axis: Axis) -> Tensor:
+    """`y`, a reduction of `x` or its gradient, reshaped as ``keepdims=True`` would leave it."""
 
     def kept(shape: Shape, axis: Axis) -> Shape:
         axes = reduced_axes(shape, axis)
@@ -27,9 +27,9 @@ def with_axes(y: Tensor, x: Tensor, axis: Axis) -> Tensor:
 
 
 def _count(x: Tensor, axis: Axis, where: object = True) -> Tensor | int:
-    """How many entries go into each result."""
+    """The number of entries of `x` that go into each entry of the result."""
     if where is not True:
-        return xp.sum(widened(xp.ones_like(x)), axis, keepdims=True, where=where)
+        return xp.sum(widen(xp.ones_like(x)), axis, keepdims=True, where=where)
     counts = each_device(lambda shape, axis: math.prod(shape[each] for each in reduced_axes(shape, axis)), x, axis)
     if type(counts) is not PerDevice:
         return cast(int, counts) or 1
@@ -41,16 +41,16 @@ def _masked(g: Tensor, where: object) -> Tensor:
 
 
 def _sum(g: Tensor, y: Tensor, x: Tensor, axis: Axis = None, *, where: object = True, **options: object) -> Tensor:
-    return _masked(spread(with_axes(g, x, axis), x), where)
+    return _masked(spread(keep_dims(g, x, axis), x), where)
 
 
 def _mean(g: Tensor, y: Tensor, x: Tensor, axis: Axis = None, *, where: object = True, **options: object) -> Tensor:
-    return _masked(spread(with_axes(widened(g), x, axis) / _count(x, axis, where), x), where)
+    return _masked(spread(keep_dims(widen(g), x, axis) / _count(x, axis, where), x), where)
 
 
 def _extremum(g: Tensor, y: Tensor, x: Tensor, axis: Axis = None, *, where: object = True, **options: object) -> Tensor:
-    hits = _masked(widened((x == with_axes(y, x, axis)).astype(x.dtype)), where)
-    return hits * (with_axes(g, x, axis) / xp.maximum(xp.sum(hits, axis, keepdims=True), 1))
+    hits = _masked(widen((x == keep_dims(y, x, axis)).astype(x.dtype)), where)
+    return hits * (keep_dims(g, x, axis) / xp.maximum(xp.sum(hits, axis, keepdims=True), 1))
 
 
 def product_of_others(x: Tensor, axis: Axis) -> Tensor:
@@ -68,7 +68,7 @@ def product_of_others(x: Tensor, axis: Axis) -> Tensor:
 
 def _prod(g: Tensor, y: Tensor, x: Tensor, axis: Axis = None, *, where: object = True, **options: object) -> Tensor:
     others = product_of_others(x if where is True else xp.where(where, x, 1), axis)
-    return _masked(with_axes(g, x, axis) * options.get("initial", 1) * others, where)
+    return _masked(keep_dims(g, x, axis) * options.get("initial", 1) * others, where)
 
 
 def _var(g: Tensor, y: Tensor, x: Tensor, axis: Axis = None, *, where: object = True, **options: Any) -> Tensor:
@@ -76,7 +76,7 @@ def _var(g: Tensor, y: Tensor, x: Tensor, axis: Axis = None, *, where: object = 
         raise Unsupported("with mean=")
     centre = xp.mean(x, axis, keepdims=True, **({} if where is True else {"where": where}))
     ddof = options.get("correction", options.get("ddof", 0))
-    scale = 2 * with_axes(widened(g), x, axis) / (_count(x, axis, where) - ddof)
+    scale = 2 * keep_dims(widen(g), x, axis) / (_count(x, axis, where) - ddof)
     return _masked(scale * (x - centre), where)
 
 
@@ -89,7 +89,7 @@ def _cumsum(g: Tensor, y: Tensor, x: Tensor, axis: int | None = None, *rest: obj
 
 
 def _cumprod(g: Tensor, y: Tensor, x: Tensor, axis: int | None = None, *rest: object, **options: object) -> Tensor:
-    """Entry `i` gets the product before it times ``s[i] = g[i] + x[i+1] * s[i+1]``, found by doubling."""
+    """Entry `i` gets the product before it times ``s[i] = g[i] + x[i+1] * s[i+1]``, from a parallel scan."""
     rows, total, products = (xp.moveaxis(each, axis or 0, -1) for each in (reshaped(x, y), g, y))
 
     def shifted(array: Tensor, by: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""What derivatives are written with. They are NumPy calls, so they dispatch, fuse and nest like a user's code."""
+"""Types and shape helpers for derivatives. They use NumPy calls, so they dispatch, fuse and nest like user code."""
 
 import math
 import operator
@@ -9,24 +9,25 @@ import numpy as np
 
 from .._dispatch.results import hold
 from .._dispatch.value import Request, Value
-from .._program.spec import dense_form, spec_of
-from .._program.template import PerDevice, fill, per_device
-from .._program.types import Component, Function, Shape
-from .._tensor.apply import IDENTITY, SMALL, apply, materialize
+from .._ir.metadata import dense_meta, spec_of
+from .._ir.template import PerDevice, fill, per_device
+from .._ir.types import Component, Function, Shape
+from .._tensor.apply import IDENTITY, apply, materialize
 from .._tensor.tensor import ParallelTensor
 from .._tensor.views import take_view
+from .._thresholds import thresholds
 
 Tensor: TypeAlias = ParallelTensor
 Gradient = Tensor | None
-"""`None` where there is no dependence."""
+"""A gradient, or `None` where the target does not depend on the value."""
 Axis = int | tuple[int, ...] | None
 Place = int | tuple[int, int]
-"""The position of an argument. For an array in a list, that and its number there."""
+"""The position of an argument. For an array inside a list argument, ``(position, index in the list)``."""
 Derivative = Callable[..., Any]
 """``derivative(place, upstream, result, *args, **kwargs)`` gives the gradient for the argument at `place`.
 For an array in a list, it may list the gradients for all of them. The engine undoes broadcasting and casts."""
 Partial = Callable[..., Gradient] | None
-"""The derivative for one argument, which therefore takes no place. `None` if there is none."""
+"""A `Derivative` for one fixed argument, so without the `place` parameter. `None` if the argument has none."""
 
 
 class _OnTensors(Protocol):
@@ -40,10 +41,12 @@ xp = cast(_OnTensors, np)
 
 
 class Unsupported(Exception):
-    """There is no derivative for these arguments. Its text completes "no gradient for the op ..."."""
+    """Raised when there is no derivative for some arguments. Its text completes "no gradient for the op ..."."""
 
 
 def by_position(*partials: Partial) -> Derivative:
+    """A `Derivative` from one `Partial` per positional argument."""
+
     def derivative(at: Place, *args: object, **kwargs: object) -> Gradient:
         if not isinstance(at, int) or at >= len(partials) or (partial := partials[at]) is None:
             raise Unsupported("with respect to that argument")
@@ -60,13 +63,13 @@ def value_of(x: Tensor) -> Value:
     return x._ref.get()
 
 
-def held(x: Tensor) -> Value:
-    """The value of `x`, which later writes to `x` will leave alone."""
+def hold_value(x: Tensor) -> Value:
+    """The present value of `x`, protected from later writes to `x`."""
     return hold(x.device._dispatcher, value_of(x))
 
 
 def each_device(function: Function, like: Tensor, *args: object) -> Any:
-    """``function(shape, *args)`` for the shape of `like` on each device, as an argument for a NumPy call."""
+    """``function(shape, *args)`` for each device's shape of `like`, as a per-device argument for a NumPy call."""
     return per_device([function(shape, *fill(args, (), index)) for index, shape in enumerate(like.shapes)])
 
 
@@ -81,7 +84,7 @@ def spread(x: Tensor, like: Tensor) -> Tensor:
 
 
 def split_like(whole: Tensor, parts: Sequence[Tensor], axes: Sequence[int | None]) -> list[Tensor]:
-    """Undo a join of `parts` along each device's axis, where `None` is for parts that were flattened."""
+    """Split `whole` into tensors shaped like `parts`, along each device's axis. `None` means they were flattened."""
     ends, ranks, pieces = [0] * len(axes), [len(shape) for shape in whole.shapes], []
     for part in parts:
         keys = []
@@ -93,13 +96,13 @@ def split_like(whole: Tensor, parts: Sequence[Tensor], axes: Sequence[int | None
     return pieces
 
 
-def widened(x: Tensor) -> Tensor:
-    """`x` in a precision that can count the entries of an array, which half precision cannot."""
+def widen(x: Tensor) -> Tensor:
+    """`x` in at least single precision, since half precision cannot count the entries of an array."""
     return x.astype(np.float32) if x.dtype.itemsize < 4 else x
 
 
-def summed_to(g: Tensor, like: Tensor) -> Tensor:
-    """Undo broadcasting: a gradient in the shape of the operand that it is for."""
+def unbroadcast(g: Tensor, like: Tensor) -> Tensor:
+    """Undo broadcasting: the gradient `g`, summed to the shape of the operand `like`."""
     if g.shapes == like.shapes:
         return g
     required, allowed = [], []
@@ -116,24 +119,24 @@ def summed_to(g: Tensor, like: Tensor) -> Tensor:
     return reshaped(g, like)
 
 
-def fresh(x: Tensor) -> Tensor:
-    """A tensor with the value of `x` that shares nothing with it. It copies no data unless `x` is a view."""
+def copy_of(x: Tensor) -> Tensor:
+    """A copy of `x` that later writes do not share. It copies no data unless `x` is a view."""
     value = value_of(x)
     return x.copy("K") if value.path else x.device._wrap(materialize(x.device, "copy", value, value.spec))
 
 
 def unreplicated(x: Tensor) -> Tensor:
-    """`x` as one value per device."""
+    """The values of `x` in a tensor that is not marked as replicated."""
     if not x.is_replicated:
         return x
-    value = value_of(fresh(x))
-    is_small = value.spec is not None and value.spec.total <= SMALL
+    value = value_of(copy_of(x))
+    is_small = value.spec is not None and value.spec.total <= thresholds.inline_step
     op = Request("copy", IDENTITY, [value], [value.spec], [False], is_small)
     return x.device._wrap(x.device._dispatcher.dispatch(op)[0])
 
 
 def scattered(g: Component, shape: Shape, key: Any, accumulate: bool) -> Component:
-    """The transpose of indexing, on one component."""
+    """The transpose of indexing, on one component: zeros of `shape`, with `g` added or assigned at `key`."""
     total = np.zeros_like(g, shape=shape, order="C")
     if not accumulate:
         total[key] = g
@@ -147,7 +150,7 @@ def scattered(g: Component, shape: Shape, key: Any, accumulate: bool) -> Compone
 
 def scatter(g: Tensor, shapes: Sequence[Shape], key: object, *, accumulate: bool = True) -> Tensor:
     """Zeros of these shapes, with `g` added at `key`."""
-    spec = spec_of([dense_form(shape, g.dtype, scalar=False) for shape in shapes])
+    spec = spec_of([dense_meta(shape, g.dtype, scalar=False) for shape in shapes])
     return cast(Tensor, apply(g.device, scattered, (g, per_device(shapes), key, accumulate), spec=spec, name="scatter"))
 
 
@@ -158,16 +161,16 @@ def kept_if(is_kept: bool, g: Component, like: Component) -> Component:
 
 def only_where(flags: PerDevice, g: Tensor, like: Tensor) -> Tensor:
     """`g` on the devices whose flag is set, and zeros on the others."""
-    spec = spec_of([dense_form(shape, g.dtype, row_major=False, scalar=False) for shape in like.shapes])
+    spec = spec_of([dense_meta(shape, g.dtype, row_major=False, scalar=False) for shape in like.shapes])
     return cast(Tensor, apply(g.device, kept_if, (flags, g, like), spec=spec, name="select"))
 
 
 def numbered(like: Tensor) -> Tensor:
-    """1, 2, 3, ... in the shape of `like`."""
+    """A tensor shaped like `like` that holds 1, 2, 3, ... in C order."""
     return xp.reshape(xp.cumsum(xp.ones_like(like, np.intp)), per_device(like.shapes))
 
 
-def traced_back(g: Tensor, origins: Tensor, like: Tensor) -> Tensor:
-    """The gradient of a rearrangement of `like`, given where it put the entries of `numbered`. 0 is from elsewhere."""
+def scatter_back(g: Tensor, origins: Tensor, like: Tensor) -> Tensor:
+    """The gradient for `like`, where `origins` holds the `numbered` source of each result entry, or 0 for none."""
     totals = scatter(xp.ravel(g), [(math.prod(shape) + 1,) for shape in like.shapes], (xp.ravel(origins),))
     return xp.reshape(totals[1:], per_device(like.shapes))

@@ -9,11 +9,11 @@ from .elementwise import maskable
 from .shaping import Derivative, Partial, Tensor, xp
 
 _TAIL = 40.0
-"""Beyond this a bell curve is zero even in double precision, and a square could overflow."""
+"""Beyond this a Gaussian is zero even in double precision, and a square could overflow."""
 _ERF_SLOPE, _NORMAL_PEAK = 2 / math.sqrt(math.pi), 1 / math.sqrt(2 * math.pi)
 
 
-def _bell(x: Tensor, rate: float) -> Tensor:
+def _gaussian(x: Tensor, rate: float) -> Tensor:
     return xp.exp(-rate * xp.square(xp.clip(x, -_TAIL, _TAIL)))
 
 
@@ -23,9 +23,9 @@ def _derivatives(special: Any) -> dict[object, Derivative]:
         special.expit: (lambda g, r, x: g * (r * special.expit(-x)),),  # 1 - r would round to zero.
         special.log_expit: (lambda g, r, x: g * special.expit(-x),),
         special.logit: (lambda g, r, x: g / (x * (1 - x)),),
-        special.erf: (lambda g, r, x: g * (_ERF_SLOPE * _bell(x, 1)),),
-        special.erfc: (lambda g, r, x: g * (-_ERF_SLOPE * _bell(x, 1)),),
-        special.ndtr: (lambda g, r, x: g * (_NORMAL_PEAK * _bell(x, 0.5)),),
+        special.erf: (lambda g, r, x: g * (_ERF_SLOPE * _gaussian(x, 1)),),
+        special.erfc: (lambda g, r, x: g * (-_ERF_SLOPE * _gaussian(x, 1)),),
+        special.ndtr: (lambda g, r, x: g * (_NORMAL_PEAK * _gaussian(x, 0.5)),),
         special.xlogy: (
             lambda g, r, a, b: special.xlogy(g, b),
             lambda g, r, a, b: g * (a / xp.where((a == 0) & (b == 0), 1, b)),
@@ -39,6 +39,7 @@ def _derivatives(special: Any) -> dict[object, Derivative]:
 
 
 def derivative_of(function: object) -> Derivative | None:
+    """The derivative of a `scipy.special` ufunc, or `None` if `function` has none here."""
     # With SciPy's array API switch on, the public names are wrappers of these ufuncs.
     ufuncs = sys.modules.get("scipy.special._ufuncs")
     return None if ufuncs is None else _derivatives(ufuncs).get(function)

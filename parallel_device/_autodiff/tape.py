@@ -1,4 +1,4 @@
-"""Tapes. One belongs to the thread or task that opened it."""
+"""Gradient tapes, and their base class. A tape belongs to the thread or task that opened it."""
 
 import functools
 from collections.abc import Callable, Container, MutableSet, Sequence
@@ -7,20 +7,20 @@ from typing import Any, Self, cast
 
 import optree
 
-from .._dispatch import recording
+from .._dispatch import tape_hook
 from .._dispatch.value import Request, Value
-from .._program.trees import flatten
+from .._ir.trees import flatten
 from .._status import NotReplicatedError
-from .._tensor.exits import CARRIERS
+from .._tensor.host_escapes import CARRIERS
 from .._tensor.operands import as_array
-from .engine import ByValue, Cotangent, Gradients, Pullback, backpropagate, totals
+from .engine import ByValue, Cotangent, Gradients, Pullback, backpropagate, sum_shares
 from .nesting import with_inner_replication
 from .pullbacks import pullbacks_of, replacement_pullback, view_pullback
-from .shaping import Gradient, Tensor, fresh, held, spread, unreplicated, value_of, xp
+from .shaping import Gradient, Tensor, copy_of, hold_value, spread, unreplicated, value_of, xp
 
 
 def tensors_in(tree: object, role: str, *, waits: bool = False) -> tuple[list[Tensor], optree.PyTreeSpec]:
-    """The leaves of a tree of floating-point tensors, and its structure. Unless it `waits`, unknown dtypes pass."""
+    """The leaves and structure of a tree of floating-point tensors. Unknown dtypes are checked only if `waits`."""
     leaves, structure = flatten(tree)
     for leaf in leaves:
         if not isinstance(leaf, Tensor):
@@ -30,8 +30,8 @@ def tensors_in(tree: object, role: str, *, waits: bool = False) -> tuple[list[Te
     return leaves, structure
 
 
-def matching(tree: Any, structure: optree.PyTreeSpec, likes: Sequence[Tensor], role: str) -> list[Tensor]:
-    """One tensor from `tree` for each of `likes`, in its shape and dtype."""
+def conform_tree(tree: Any, structure: optree.PyTreeSpec, likes: Sequence[Tensor], role: str) -> list[Tensor]:
+    """The leaves of `tree` as tensors, each in the shape and dtype of its counterpart in `likes`."""
     found = []
     for given, like in zip(structure.flatten_up_to(tree), likes):
         given = as_array(given)
@@ -46,12 +46,12 @@ def matching(tree: Any, structure: optree.PyTreeSpec, likes: Sequence[Tensor], r
 
 
 class Tracker:
-    """What tapes and accumulators share: following values through ops, views and writes."""
+    """The base of tapes and accumulators, which follows values through ops, views and writes."""
 
     _dispatches = False
     _tracked: Container[Value]
     _linked: MutableSet[Value]
-    """Views whose link to their parent is on record."""
+    """The views for which a pullback to their parent has been recorded."""
 
     def _add(self, pullback: Pullback) -> None:
         raise NotImplementedError
@@ -60,7 +60,7 @@ class Tracker:
         self._watched_views: dict[Value, list[Value]] = {}
 
     def _is_variable(self, value: Value) -> bool:
-        """Whether it is followed without being watched."""
+        """Whether `value` belongs to a variable, and so is tracked without a call to `watch`."""
         return False
 
     def _wants(self, inputs: Sequence[Value]) -> bool:
@@ -73,7 +73,7 @@ class Tracker:
         return False
 
     def _follow(self, value: Value) -> None:
-        """Put on record how a view comes from a tracked value."""
+        """Record the pullbacks that link the view `value` to a tracked value, if there is one."""
         for view in value.ancestry()[1:]:
             if view.parent in self._tracked and view not in self._linked:
                 self._linked.add(view)
@@ -92,7 +92,7 @@ class Tracker:
                     self._add(replacement_pullback(None, view, root))
         self._add_pullbacks(op.inputs, pullbacks_of(op, outputs, differentiate))
 
-    def _on_exit(self, value: Value, purpose: str) -> None:
+    def _on_escape(self, value: Value, purpose: str) -> None:
         raise TypeError(
             f"{purpose} would lose the gradient of a tensor that an open tape or accumulator watches. To keep the "
             "gradient, compute on tensors: np.exp(x) in place of math.exp(x), or np.stack in place of np.array. "
@@ -109,15 +109,15 @@ class Tracker:
                 self._add(pullback)
 
     def __enter__(self) -> Self:
-        recording.start(self)
+        tape_hook.start(self)
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        recording.stop(self)
+        tape_hook.stop(self)
 
 
-def announce(pullback: Pullback, listeners: Sequence[recording.Recorder]) -> None:
-    """Give a pullback that stands for no dispatched op to the trackers that want it."""
+def record_pullback(pullback: Pullback, listeners: Sequence[tape_hook.Recorder]) -> None:
+    """Record a pullback that has no dispatched op, on each tracker that follows one of its inputs."""
     for each in sorted(listeners, key=lambda each: each._dispatches):
         if isinstance(each, Tracker) and each._wants(pullback.inputs):
             each._add_pullbacks(pullback.inputs, [pullback])
@@ -160,7 +160,7 @@ class GradientTape(Tracker):
     def watch(self, tree: object) -> None:
         """Record the ops on these tensors from now on. Does not wait."""
         for tensor in tensors_in(tree, "Watched values")[0]:
-            value = held(tensor)
+            value = hold_value(tensor)
             self._follow(value)
             if not self._is_variable(value):
                 versions = self._versions.setdefault(tensor._ref, [])
@@ -170,7 +170,7 @@ class GradientTape(Tracker):
                 self._note_watched(value)
 
     def _as_seen(self, tensor: Tensor) -> Value:
-        """A tensor's value, or the last one that the tape saw if it has been written since."""
+        """The tensor's value, or the last one that the tape saw if the tensor has been written since."""
         value = value_of(tensor)
         self._follow(value)
         if value in self._tracked or value.lineage is None:
@@ -213,18 +213,18 @@ class GradientTape(Tracker):
                 "and not the gradient: all_reduce(loss) for a sum, or global_reduce(terms, 'mean') for a mean. "
                 "For a gradient per device, use dev.pack([w] * len(dev))."
             )
-        with recording.paused([self]):
+        with tape_hook.paused([self]):
             likes = [each.device._wrap(end) for each, end in zip(targets, ends)]
             if output_gradients is None:
                 seeds = [xp.ones_like(like) for like in likes]
             else:
-                seeds = matching(output_gradients, target_structure, likes, "output_gradients")
+                seeds = conform_tree(output_gradients, target_structure, likes, "output_gradients")
             cotangents: ByValue = {}
             for end, seed in zip(ends, seeds):
                 cotangents[end] = Cotangent(seed).plus(cotangents.get(end))
             del ends, likes, targets, target
             found = backpropagate(self._take_pullbacks(), cotangents, set().union(*starts))
-            return structure.unflatten(_finished(leaves, starts, found, unconnected == "zero"))
+            return structure.unflatten(_source_gradients(leaves, starts, found, unconnected == "zero"))
 
     def _take_pullbacks(self) -> list[Pullback]:
         if self._persistent:
@@ -235,17 +235,17 @@ class GradientTape(Tracker):
         return pullbacks
 
 
-def _finished(sources: list[Tensor], starts: list[list[Value]], found: ByValue, zeros: bool) -> Gradients:
+def _source_gradients(sources: list[Tensor], starts: list[list[Value]], found: ByValue, zeros: bool) -> Gradients:
     """Each source's gradient, summed over the values that it had and over the devices."""
     cotangents = [functools.reduce(Cotangent.plus, map(found.get, versions), Cotangent()) for versions in starts]
     grads = []
-    for source, versions, cotangent, grad in zip(sources, starts, cotangents, totals(cotangents)):
+    for source, versions, cotangent, grad in zip(sources, starts, cotangents, sum_shares(cotangents)):
         if grad is None:
             grad = xp.zeros_like(source.device._wrap(versions[0])) if zeros else None
         elif not versions[0].replicated and grad.is_replicated:
             grad = unreplicated(grad)
         elif cotangent.shares is None:  # It may be a view, or another source's gradient too.
-            grad = fresh(grad)
+            grad = copy_of(grad)
         grads.append(grad)
     return grads
 
@@ -257,7 +257,8 @@ class PrivateTape(GradientTape):
 
 
 def differentiate(function: Callable[[Tensor], Tensor], x: Tensor, upstream: Tensor) -> Gradient:
+    """The gradient of `function` at `x`, given the gradient `upstream` for its result."""
     with PrivateTape() as tape:
-        tape.watch(x := fresh(x))
+        tape.watch(x := copy_of(x))
         y = function(x)
     return cast(Gradient, tape.gradient(y, x, upstream))

@@ -1,29 +1,29 @@
-"""Gradients as functions, and users' own derivatives."""
+"""`value_and_grad`, `stop_gradient`, and user-defined gradients."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from .._api.device import ParallelDevice
-from .._dispatch import recording
+from .._dispatch import tape_hook
 from .._dispatch.value import Request, Value
-from .._ops.call import name_of
-from .._program.template import Operand
-from .._program.trees import flatten, is_number_list
-from .._program.types import Args, Function, Kwargs
+from .._ir.template import Operand
+from .._ir.trees import flatten, is_number_list
+from .._ir.types import Args, Function, Kwargs
+from .._ops.callables import name_of
 from .engine import Gradients, Pullback
 from .pullbacks import filled_in, from_user, registered
-from .shaping import Tensor, Unsupported, fresh, held, value_of
-from .tape import PrivateTape, announce, tensors_in
+from .shaping import Tensor, Unsupported, copy_of, hold_value, value_of
+from .tape import PrivateTape, record_pullback, tensors_in
 
 Tree = TypeVar("Tree")
 
 
 def stop_gradient(x: Tree) -> Tree:
-    """The same values, through which no gradient flows. `x` may be a tree. Does not wait."""
+    """A copy of the tensor or tree `x` through which no gradient flows. Does not wait."""
     leaves, structure = flatten(x)
-    with recording.paused():
-        return structure.unflatten([fresh(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves])  # type: ignore[return-value]
+    with tape_hook.paused():
+        return structure.unflatten([copy_of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves])  # type: ignore[return-value]
 
 
 def value_and_grad(fn: Function, has_aux: bool = False) -> Callable[..., tuple[Any, Any]]:
@@ -39,7 +39,7 @@ def value_and_grad(fn: Function, has_aux: bool = False) -> Callable[..., tuple[A
         if known is not None:
             leaves = [leaf if isinstance(leaf, Tensor) else known.device.replicate(leaf) for leaf in leaves]
         # Tensors of their own, so that a use of the same one through another argument does not count.
-        own = [fresh(leaf) for leaf in tensors_in(leaves, "The leaves of the first argument")[0]]
+        own = [copy_of(leaf) for leaf in tensors_in(leaves, "The leaves of the first argument")[0]]
         with PrivateTape() as tape:
             tape.watch(own)
             result = fn(structure.unflatten(own), *args, **kwargs)
@@ -51,7 +51,7 @@ def value_and_grad(fn: Function, has_aux: bool = False) -> Callable[..., tuple[A
 
 
 def register_gradient(function_or_op: Function, backward: Function) -> None:
-    """Give a NumPy function, an `op`, or a function that is run on the devices a gradient.
+    """Set the gradient of a NumPy function, an `op`, or a function that is run on the devices. Does not wait.
 
     ``backward(upstream, result, *args, **kwargs)`` gets tensors, and returns one gradient per positional
     argument, as a tuple if there are several.
@@ -61,8 +61,8 @@ def register_gradient(function_or_op: Function, backward: Function) -> None:
     registered[function_or_op] = backward
 
 
-class _Outsiders:
-    """Notes the values that a function uses without being given them."""
+class _ClosureRecorder:
+    """A recorder that collects the values that a function uses but did not get as positional arguments."""
 
     _dispatches = False
 
@@ -80,13 +80,13 @@ class _Outsiders:
         self.note(op.inputs)
         self._inside.update(outputs)
 
-    def _on_exit(self, value: Value, purpose: str) -> None:
-        """The function may compute on the host, since its backward function gives the gradient."""
+    def _on_escape(self, value: Value, purpose: str) -> None:
+        """Allow the host escape: the function's own backward function supplies the gradient."""
         self.note([value])
 
 
 def custom_gradient(fn: Callable[..., tuple[object, Function]]) -> Function:
-    """Decorate a function that returns ``(result, backward)``.
+    """Decorate a function that returns ``(result, backward)``. The wrapper returns `result`, and adds no wait.
 
     ``backward(upstream)`` returns one gradient per positional argument, as a tuple if there are several.
     """
@@ -100,24 +100,24 @@ def custom_gradient(fn: Callable[..., tuple[object, Function]]) -> Function:
 
     @functools.wraps(fn, updated=())
     def wrapper(*args: object, **kwargs: object) -> object:
-        if not (listeners := recording.listening()):
+        if not (listeners := tape_hook.listening()):
             return call(args, kwargs)[0]
         leaves, structure = flatten(args)
         given: list[Value] = []
         for position, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor):
                 leaves[position] = Operand(len(given))
-                given.append(held(leaf))
-        # The ops inside stay on record: `backward` may use their results, and be differentiated in turn.
-        recording.start(outsiders := _Outsiders(given))
+                given.append(hold_value(leaf))
+        # The ops inside are still recorded: `backward` may use their results, and be differentiated in turn.
+        tape_hook.start(closure := _ClosureRecorder(given))
         try:
             result, backward = call(args, kwargs)
         finally:
-            recording.stop(outsiders)
-        outsiders.note(value_of(each) for each in flatten(result)[0] if isinstance(each, Tensor))
+            tape_hook.stop(closure)
+        closure.note(value_of(each) for each in flatten(result)[0] if isinstance(each, Tensor))
         results, result_structure = flatten(result := stop_gradient(result))
-        outputs = [held(each) for each in results if isinstance(each, Tensor)]
-        inputs, template = [*given, *outsiders.found], structure.unflatten(leaves)
+        outputs = [hold_value(each) for each in results if isinstance(each, Tensor)]
+        inputs, template = [*given, *closure.found], structure.unflatten(leaves)
         is_tensor = [isinstance(each, Tensor) for each in results]
 
         def pull(device: ParallelDevice, upstream: Gradients, wanted: list[bool]) -> Gradients:
@@ -127,7 +127,7 @@ def custom_gradient(fn: Callable[..., tuple[object, Function]]) -> Function:
             returned = backward(result_structure.unflatten([next(grads) if flag else None for flag in is_tensor]))
             return from_user(device, name, returned, template, inputs)  # type: ignore[arg-type]
 
-        announce(Pullback(name, inputs, outputs, pull, needs_totals=True), listeners)
+        record_pullback(Pullback(name, inputs, outputs, pull, needs_totals=True), listeners)
         return result
 
     return wrapper

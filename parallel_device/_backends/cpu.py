@@ -1,11 +1,12 @@
-"""CPU devices, whose components are NumPy's own arrays.
+"""CPU devices, whose components are NumPy arrays.
 
-A batch of whole arrays is run once, by the *leader*: whichever thread holds the first slot's execution mutex.
-It has the team to itself. Other batches are run by each slot's worker, or by the leader for one slot after another,
-while it holds every slot's mutex or the dispatch lock.
+A batch of ops on replicated arrays is run once, by the leader: whichever thread holds the first slot's execution
+mutex. The leader owns the thread pool. Any other batch is run by each slot's worker, or by the leader for one slot
+after another, while it holds every slot's mutex or the dispatch lock.
 """
 
 import contextlib
+import copy
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -13,55 +14,44 @@ from functools import partial
 
 import numpy as np
 
-from .._compiler.engine import Engine
-from .._compiler.flags import collecting
-from .._compiler.kernel import Kernel, Outcome, Schedule, Section
-from .._compiler.shortcuts import take_shortcut
-from .._dispatch.backend import Home, Options
-from .._ops.call import as_component
-from .._ops.division.moves import copied
+from .._compiler.kernel import Kernel, Outcome, ReductionCluster
+from .._compiler.schedule import Stages, schedule_for
+from .._dispatch.backend import Flush, Options, Owner
+from .._executor.batch_run import BatchRun
+from .._executor.execute import Abandoned, Observer, Speculation, execute
+from .._executor.fused_reductions import run_fused_reductions
+from .._executor.local_slot import LocalSlot
+from .._ir.layout import read_only
+from .._ir.metadata import TensorSpec
+from .._ir.program import Instruction, Program
+from .._ir.types import Args, Array, Component, Function, Kwargs
+from .._ops.callables import as_component
 from .._ops.record import op_of
-from .._program.layout import empty_as, read_only
-from .._program.program import Instruction, Line
-from .._program.spec import Spec
-from .._program.template import fill
-from .._program.types import Args, Array, Component, Function, Kwargs
+from .._parallel import call_in_parallel
+from .._parallel.copies import copied
 from .._runtime.batch import Batch
 from .._runtime.blas import blas_limit
+from .._runtime.call_sites import Site, running_site
+from .._runtime.cores import usable_cores
 from .._runtime.device import Device
 from .._runtime.exceptions import caught
 from .._runtime.slot import Routine, Slot, current
 from .._runtime.step import Step
-from .._runtime.team import Team
-from .._runtime.thread import DeviceThread
+from .._runtime.thread_pool import ThreadPool
 from .._runtime.waiting import locked
+from .._runtime.worker import Worker
 from .._status import CancelledError
-from .cores import usable_cores
+from .._thresholds import thresholds
 from .local import LocalBackend
-from .run import Run
-from .slot import LocalSlot
-
-DIVIDED = 2**16
-"""From this many elements, an op is offered to the team."""
 
 _POOLED_PRODUCT = 2**14
-_PORTED_BYTES = 2**22
-
-
-def _launch(
-    engine: Engine,
-    stage: Kernel | Section,
-    registers: list[Component],
-    heeds: Callable[[set[str]], bool],
-    together: bool,
-) -> Outcome:
-    if isinstance(stage, Section):
-        return take_shortcut(engine, stage, registers, heeds, together)
-    return engine.launch(stage, registers, heeds, together)
+_PARALLEL_COPY_BYTES = 2**22
 
 
 class CpuSlot(LocalSlot):
-    fuses = True
+    """One CPU of this process."""
+
+    fuses = is_numpy = True
     keeps_layout = True
 
     def __init__(self, name: str) -> None:
@@ -90,6 +80,9 @@ class CpuSlot(LocalSlot):
         return super().apply(instruction, operands)
 
     def call(self, function: Function, args: Args, kwargs: Kwargs) -> Component:
+        if self.leads and self.size >= thresholds.parallel:
+            if (result := call_in_parallel(self.engine.pool, function, args, kwargs)) is not NotImplemented:
+                return result
         if function is np.matmul and not kwargs and all(type(each) is np.ndarray and each.ndim == 2 for each in args):
             shape, dtype = (len(args[0]), args[1].shape[1]), np.result_type(*args)
             if shape[0] * shape[1] >= _POOLED_PRODUCT and dtype.kind in "fc":
@@ -97,64 +90,68 @@ class CpuSlot(LocalSlot):
         return function(*args, **kwargs)
 
     def launch(
-        self, kernel: Kernel | Section, registers: list[Component], heeds: Callable[[set[str]], bool]
+        self, kernel: Kernel | ReductionCluster, registers: list[Component], heeds: Callable[[set[str]], bool]
     ) -> Outcome:
-        return _launch(self.engine, kernel, registers, heeds, together=False)
+        if isinstance(kernel, ReductionCluster):
+            return run_fused_reductions(self, kernel, registers, heeds)
+        return self.engine.launch(kernel, registers, heeds, self.leads)
 
     def writable(self, registers: list[Component], base: int, is_spent: bool) -> Component:
         if is_spent and self.engine.is_exclusive(registers, base):
             return registers[base]
-        copy = empty_as(np.asarray(registers[base]), self.allocate)
-        copy[...] = registers[base]
-        return copy
+        return self.engine.copy(np.asarray(registers[base]), self.leads)
 
     def is_detached(self, view: Component, base: Component) -> bool:
         return bool(view.size) and not np.may_share_memory(view, base)
 
 
-def _divided(team: Team, function: Function, args: Args, kwargs: Kwargs) -> object:
-    divide = op_of(function).divide
-    return NotImplemented if divide is None or team.size == 1 else divide(team, function, args, kwargs)
+class _WriteInPlace(Speculation):
+    """A speculative run whose last kernel writes in place, to an array that the caller has found to be private."""
+
+    def launch(self, stage: Kernel | ReductionCluster, registers: list[Component]) -> Outcome:
+        if isinstance(stage, ReductionCluster) or stage.write is None:
+            return super().launch(stage, registers)
+        outcome = self.slot.engine.launch(stage, registers, self._heeds, together=True, is_granted=True)
+        if callable(outcome):
+            outcome()
+        return bool(outcome)
 
 
-class _LeadSlot(CpuSlot):
-    """A slot as the leader runs it: with the team."""
+class _WarnAtCallSites(Observer):
+    """An observer that makes each warning name the line of the user's code that recorded the op."""
 
-    def call(self, function: Function, args: Args, kwargs: Kwargs) -> Component:
-        result = _divided(self.engine.team, function, args, kwargs) if self.size >= DIVIDED else NotImplemented
-        return super().call(function, args, kwargs) if result is NotImplemented else result
+    def __init__(self, slot: LocalSlot, site_of: Callable[[int], Site]) -> None:
+        self.slot, self._site_of = slot, site_of
 
-    def launch(
-        self, kernel: Kernel | Section, registers: list[Component], heeds: Callable[[set[str]], bool]
-    ) -> Outcome:
-        return _launch(self.engine, kernel, registers, heeds, together=True)
+    def guard(self, node: int, work: Callable[..., None], *args: object) -> None:
+        running_site.set(self._site_of(node))
+        work(*args)
 
 
-def _unheard(index: int, steps: list[Step], began: float) -> None:
-    """A report that nobody needs."""
+def _ignore_report(index: int, steps: list[Step], began: float) -> None:
+    """Drop a report of finished steps."""
 
 
 class CpuBackend(LocalBackend):
-    """Every slot is a CPU of this process."""
+    """The back end for slots that are all CPUs of this process."""
 
     runs_inline = True
 
     def __init__(self, slots: Sequence[Slot], options: Options) -> None:
         super().__init__(slots, options)
-        self._porters = Team(min(len(slots), usable_cores()), np.empty)
-        """They copy host data, which must not wait for the leader."""
-        self._porting = threading.Lock()
+        self._copy_pool = ThreadPool(min(len(slots), usable_cores()), np.empty)
+        """The threads that copy host data, which must not wait for the leader."""
+        self._copying = threading.Lock()
 
     def stop(self) -> None:
         super().stop()
-        locked(self._porting, self._porters.close)
+        locked(self._copying, self._copy_pool.close)
 
-    def start(self, home: Home) -> None:
+    def start(self, home: Owner) -> None:
         super().start(home)
-        self._lead = [_LeadSlot(slot.name) for slot in self.slots]
+        self._lead = list(map(copy.copy, self.slots))
         for lead, slot in zip(self._lead, self.slots):
-            vars(lead).update(vars(slot))
-            slot.lead = self._lead[0]
+            lead.leads, slot.lead = True, self._lead[0]
 
     def launchers(self, batch: Batch) -> list[Callable[[], object]]:
         return [partial(self.threads[0].inbox.put, batch)] if batch.is_whole else super().launchers(batch)
@@ -169,17 +166,17 @@ class CpuBackend(LocalBackend):
         finally:
             current.slot = slot
 
-    def _runs(self, batch: Batch, catch: type[BaseException]) -> list[Run]:
+    def _runs(self, batch: Batch, catch: type[BaseException]) -> list[BatchRun]:
         steps, binding = batch.steps(), batch.bind()
         if batch.is_whole:
-            return [Run(self._lead[0], steps, binding, catch, len(self.slots))]
-        return [Run(slot, steps, binding, catch) for slot in self._lead]
+            return [BatchRun(self._lead[0], steps, binding, catch, len(self.slots))]
+        return [BatchRun(slot, steps, binding, catch) for slot in self._lead]
 
     def run_here(self, batch: Batch) -> None:
         step, instruction, _ = batch.work[0]
         if (at_once := getattr(instruction.function, "at_once", None)) is None:
             for run in self._runs(batch, Exception):
-                locked(self.threads[0].execution_mutex, run.run, _unheard)
+                locked(self.threads[0].execution_mutex, run.run, _ignore_report)
         elif (error := caught(Exception, at_once, step)) is not None:
             step.fail(0, error)
 
@@ -188,38 +185,39 @@ class CpuBackend(LocalBackend):
         if isinstance(function, Routine) and function.can_be_led and not batch.is_whole:
             runs: list[Callable[[], object]] = [partial(self._run_together, steps[0], function)]
         else:
-            runs = [partial(run.run, _unheard) for run in self._runs(batch, BaseException)]
+            runs = [partial(run.run, _ignore_report) for run in self._runs(batch, BaseException)]
         for step in steps:
             step.is_led, step.reports_due = True, 1
         # Other threads may dispatch meanwhile, and a worker would then use its slot, and spend these steps' inputs.
         held = self.threads[:1] if batch.is_whole else self.threads
         for thread in held:
             thread.execution_mutex.acquire()
-        return partial(self._run_led, steps, runs, held)
+        return partial(self._run_as_leader, steps, runs, held)
 
     def _run_together(self, step: Step, routine: Routine) -> None:
-        """Run a routine for all the slots, whose inputs are finished."""
+        """Run a routine for all the slots on this thread. The step's inputs must be finished."""
 
         def run() -> None:
-            arrays = [[slot.fetch(cell, path) for cell, path in step.inputs] for slot in self.slots]
-            for cell, _ in step.inputs:
-                if not cell.is_needed_after(step.id):  # A write may then reuse its buffers.
-                    cell.parts, cell.deferred = [None] * len(self.slots), None
+            arrays = [[slot.fetch(storage, path) for storage, path in step.inputs] for slot in self.slots]
+            for storage, _ in step.inputs:
+                if not storage.is_needed_after(step.id):  # A write may then reuse its buffers.
+                    storage.parts, storage.deferred = [None] * len(self.slots), None
             for slot in self.slots:
                 slot.step = step
             with blas_limit(self._blas_threads) if len(self.slots) > 1 else contextlib.nullcontext():
                 results = routine.together(self._lead[0], step, arrays)
-            for cell, parts in zip(step.outputs, zip(*results)):
-                cell.parts[:] = parts
+            for storage, parts in zip(step.outputs, zip(*results)):
+                storage.parts[:] = parts
 
         if step.is_doomed():
             step.abort()
         elif (error := caught(Exception, step.own_context().run, run)) is not None:
             step.fail(0, error)
 
-    def _run_led(
-        self, steps: list[Step], runs: list[Callable[[], object]], held: Sequence[DeviceThread[Batch]]
+    def _run_as_leader(
+        self, steps: list[Step], runs: list[Callable[[], object]], held: Sequence[Worker[Batch]]
     ) -> None:
+        """Call each of `runs`, then release the execution mutexes of the `held` workers and report the steps."""
         began, outer = time.perf_counter(), current.slot
         try:
             current.slot = self._lead[0]  # A callback or finaliser that waits for the device would wait for itself.
@@ -235,47 +233,28 @@ class CpuBackend(LocalBackend):
                 thread.execution_mutex.release()
             self.home.report(0, steps, began)
 
-    def compute(
-        self, lines: Sequence[Line], stages: Schedule, registers: list[Component], heeded: set[str], is_write: bool
-    ) -> int | None:
-        last, fused = stages[-1], 0
-        if is_write and not (isinstance(last, Kernel) and last.write and not last.write.needs_original):
+    def compute(self, program: Program, stages: Stages, inputs: list[Component], how: Flush) -> list[Component] | None:
+        last, _ = stages[-1]
+        if how.is_write and not (isinstance(last, Kernel) and last.write and not last.write.needs_original):
             return None
-        for stage in (left := iter(stages)):
-            if isinstance(stage, Section):
-                if take_shortcut(self.engine, stage, registers, heeded.intersection, together=True):
-                    fused += len(stage.lines) > 1 and len(stage.lines)
-                    for _ in range(stage.spared):
-                        next(left)
-                continue
-            if isinstance(stage, int):
-                if not self._compute_line(lines[stage], registers).isdisjoint(heeded):
-                    return None
-                continue
-            outcome = self.engine.launch(stage, registers, heeded.intersection, True, is_write and stage is last)
-            if not outcome:
+        speculation = (_WriteInPlace if how.is_write else Speculation)(self._lead[0], how.heeded.intersection)
+        try:
+            execute(program, stages, registers := program.registers(inputs), speculation, program.kept)
+        except Abandoned:
+            if how.is_write:
                 return None
-            if outcome is not True:
-                outcome()
-            fused += len(stage.lines) > 1 and len(stage.lines)
-        return fused
-
-    def _compute_line(self, line: Line, registers: list[Component]) -> set[str]:
-        """Gives the flags that it raised."""
-        function, kwargs = line.instruction.function, line.instruction.kwargs
-        args = fill(line.instruction.args, [registers[register] for register, _ in line.operands], 0)
-        with collecting(flags := set[str]()):
-            is_large = any([np.size(arg) >= DIVIDED for arg in args])
-            result = _divided(self.engine.team, function, args, kwargs) if is_large else NotImplemented
-            registers[line.results[0]] = function(*args, **kwargs) if result is NotImplemented else result
-        return flags
+            registers, observer = program.registers(inputs), _WarnAtCallSites(self._lead[0], how.site_of)
+            execute(program, schedule_for(program, None), registers, observer, program.kept)
+        else:
+            how.count_fused(speculation.fused)
+        return registers
 
     def snapshot(self, array: Array, copy: bool) -> Array:
         if not copy:
             return array
-        if array.nbytes < _PORTED_BYTES or self._porting.locked():
+        if array.nbytes < _PARALLEL_COPY_BYTES or self._copying.locked():
             return array.copy("K")
-        return locked(self._porting, copied, self._porters, array)
+        return locked(self._copying, copied, self._copy_pool, array)
 
     def placed(self, array: Array) -> Component:
         return array
@@ -283,5 +262,5 @@ class CpuBackend(LocalBackend):
     def is_pooled(self, buffer: Array) -> bool:
         return self.engine.is_pooled(buffer)
 
-    def trusted(self, spec: Spec) -> Spec:
+    def trusted(self, spec: TensorSpec) -> TensorSpec:
         return spec

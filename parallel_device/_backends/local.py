@@ -1,4 +1,4 @@
-"""The back end of slots in this process: a worker thread for each."""
+"""The back end for slots in this process. Each slot has a worker thread, which owns it while it runs a batch."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -6,26 +6,26 @@ from functools import partial
 
 import numpy as np
 
-from .._compiler.engine import Engine
-from .._compiler.pool import TOTAL_BYTES
-from .._dispatch.backend import Backend, Home
+from .._compiler.launch.engine import Engine
+from .._dispatch.backend import Backend, Owner
+from .._executor.batch_run import BatchRun
+from .._executor.local_slot import LocalSlot
+from .._ir.program import Path, follow
+from .._ir.types import Array, Component
 from .._ops.record import Kind, op_of
-from .._program.program import Path, follow
-from .._program.types import Array, Component
 from .._runtime.batch import Batch
 from .._runtime.blas import blas_limit
+from .._runtime.buffer_pool import TOTAL_BYTES
+from .._runtime.cores import usable_cores
+from .._runtime.heap import Heaps
 from .._runtime.rendezvous import Group, LocalGroup
 from .._runtime.slot import Slot
-from .._runtime.thread import DeviceThread
-from .cores import usable_cores
-from .heap import Heaps
-from .run import Run
-from .slot import LocalSlot
+from .._runtime.worker import Worker
 
-_WITHOUT_BLAS = (Kind.MAP, Kind.REDUCTION)
+_WITHOUT_BLAS = (Kind.ELEMENTWISE, Kind.REDUCTION)
 
 
-def seat(
+def attach_slots(
     slots: Sequence[LocalSlot],
     home: object,
     meet: Callable[[Slot], Group],
@@ -33,7 +33,7 @@ def seat(
     threads: int = 1,
     pool_bytes: int = TOTAL_BYTES,
 ) -> Engine:
-    """Give each slot its place, and return the engine that they share."""
+    """Give each slot its index, peers and owner, and return the kernel engine that they share."""
     engine = Engine(fusion == "auto", pool_bytes, threads)
     for index, slot in enumerate(slots):
         slot.index, slot.slots, slot.home, slot.meet, slot.engine = index, slots, home, meet, engine
@@ -42,30 +42,32 @@ def seat(
 
 
 class LocalBackend(Backend):
+    """Runs every batch on one worker thread per slot."""
+
     slots: Sequence[LocalSlot]
-    threads: Sequence[DeviceThread[Batch]] = ()
+    threads: Sequence[Worker[Batch]] = ()
     _ending: Heaps | None = None
 
-    def start(self, home: Home) -> None:
+    def start(self, home: Owner) -> None:
         self.home = home
         meet = partial(LocalGroup, threading.Lock(), self.options.collective_timeout)
         cores = usable_cores()
         self._blas_threads = max(cores // len(self.slots), 1)
-        self.engine = seat(self.slots, home, meet, self.options.fusion, min(len(self.slots), cores))
-        self.threads = [DeviceThread(slot, partial(self.execute, slot), self._rest) for slot in self.slots]
+        self.engine = attach_slots(self.slots, home, meet, self.options.fusion, min(len(self.slots), cores))
+        self.threads = [Worker(slot, partial(self.execute, slot), self._on_idle) for slot in self.slots]
         for thread in self.threads:
             thread.start()
 
     def execute(self, slot: LocalSlot, batch: Batch) -> Callable[[], None]:
-        """On a worker: run a batch. Returns its last report, not yet made."""
-        run = Run(slot, batch.steps(), batch.bind(), BaseException)
+        """Run a batch, on the slot's worker. Returns a call that makes the batch's last report."""
+        run = BatchRun(slot, batch.steps(), batch.bind(), BaseException)
         if len(self.slots) == 1 or all(op_of(each.function).kind in _WITHOUT_BLAS for _, each, _ in batch.work):
             return run.run(self.home.report)
         with blas_limit(self._blas_threads):
             return run.run(self.home.report)
 
-    def _rest(self) -> None:
-        """On a worker that is idle or ends."""
+    def _on_idle(self) -> None:
+        """Let the engine rest, on a worker that is idle or ending. One that is ending adds its heap for trimming."""
         self.engine.rest()
         if self._ending:
             self._ending.add_own()
@@ -77,7 +79,7 @@ class LocalBackend(Backend):
         for thread in self.threads:
             thread.join()
         if self.threads:
-            self.engine.team.close()
+            self.engine.pool.close()
             self._ending.trim()
 
     def launchers(self, batch: Batch) -> list[Callable[[], object]]:

@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from .._dispatch import recording
-from .._program.types import Component
+from .._dispatch import tape_hook
+from .._executor.local_slot import LocalSlot
+from .._ir.types import Component
 from .._runtime.device import Device
-from .slot import LocalSlot
 
 
 class NestedSlot(LocalSlot):
+    """A slot whose components are tensors of the ParallelDevice `inner`."""
+
     holds_tensors = True
 
     def __init__(self, inner: Any) -> None:
@@ -22,7 +24,7 @@ class NestedSlot(LocalSlot):
         return self.inner.replicate(array, copy=False)
 
     def to_host(self, array: Component) -> Component:
-        with recording.paused():  # Whether the read loses a gradient was settled for the outer tensor.
+        with tape_hook.paused():  # Whether the read loses a gradient was checked for the outer tensor.
             return np.asarray(array)
 
     def from_peer(self, array: Component, peer: Device) -> Component:
@@ -39,7 +41,7 @@ class NestedSlot(LocalSlot):
         return getattr(array, "device", None) is self.inner
 
     def inner_components(self, array: Component) -> list[Component]:
-        """The components of one of its tensors, on the host."""
+        """The components of a tensor of the inner device, as host arrays."""
         slots = self.inner._dispatcher.backend.slots
         return [slot.to_host(part) for slot, part in zip(slots, self.inner.unpack(array))]
 

@@ -1,19 +1,22 @@
-"""From what a user calls a device to the back end that serves it."""
+"""Resolving the ``devices`` argument of a ParallelDevice to devices and a back end."""
 
 import itertools
 import numbers
 import re
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import TYPE_CHECKING
 
 from .._dispatch.backend import Backend, Options
+from .._executor.local_slot import LocalSlot
+from .._ir.types import Array
+from .._runtime.cores import usable_cores
 from .._runtime.device import Device
 from .._status import import_extra
-from .cores import usable_cores
 from .cpu import CpuBackend, CpuSlot
 from .local import LocalBackend
 from .nested import NestedSlot
-from .slot import LocalSlot, PluginSlot, RemoteDevice
+from .plugin import PluginSlot
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -51,7 +54,8 @@ def register_backend(kind: str, factory: Callable[[int], Device]) -> None:
     _factories[name] = factory
 
 
-def _named(name: str) -> Device:
+def _device_named(name: str) -> Device:
+    """A new device for a name such as ``"cpu:0"``, from a registered factory or an entry point."""
     found = re.fullmatch(rf"({_KIND})(?::([0-9]{{1,9}}))?", name.strip().lower())
     kind, number = found.groups() if found else ("", None)
     factory = _factories.get(kind)
@@ -91,7 +95,7 @@ def _devices(wanted: object, parallel_type: type) -> list[Device]:
     devices: list[Device] = []
     for entry in entries:
         if isinstance(entry, str):
-            devices.append(_named(entry))
+            devices.append(_device_named(entry))
         elif isinstance(entry, Device | parallel_type):
             devices.append(entry if isinstance(entry, Device) else NestedSlot(entry))
         else:
@@ -123,3 +127,16 @@ def devices(client: "Client") -> list[Device]:
     from .dask.client import devices_of
 
     return devices_of(client)
+
+
+class RemoteDevice(Device):
+    """A device in another process, which brings a back end of its own."""
+
+    @abstractmethod
+    def backend_for(self, devices: Sequence[Device], options: Options) -> Backend:
+        """The back end for `devices`, which include this one. Raises ValueError if they cannot be combined."""
+
+    def to_device(self, array: Array) -> Array:
+        return array
+
+    to_host = to_device

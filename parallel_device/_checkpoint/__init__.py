@@ -1,1 +1,1 @@
-"""Saving and loading trees."""
+"""Checkpoints: trees of tensors and arrays, in safetensors files."""

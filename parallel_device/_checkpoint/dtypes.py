@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from .._program.types import DType, Shape
+from .._ir.types import DType, Shape
 from .._status import import_extra
 
 _CODES = {
@@ -13,16 +13,16 @@ _CODES = {
     **{"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "float8_e8m0fnu": "F8_E8M0"},
     **{"float8_e4m3fnuz": "F8_E4M3FNUZ", "float8_e5m2fnuz": "F8_E5M2FNUZ"},
 }
-"""What safetensors calls the dtypes that it has."""
+"""The safetensors code for each dtype that safetensors supports."""
 _NUMPYS = re.compile(r"[<>|]([biufcSU][0-9]{1,9}|[mM]8(\[[0-9]{0,9}[a-zA-Z]{1,2}\])?)")
 _SMALL = re.compile(r"bfloat16|float[468]_[a-z0-9]{4,12}|u?int[124]")
 """The names in ml_dtypes."""
 _OLD_E5M2 = "<f1"
-"""Version 1 has this for float8_e5m2, which it stores as bytes."""
+"""The name of float8_e5m2 in format version 1, which stores that dtype as bytes."""
 
 
 def name_of(dtype: DType) -> str | None:
-    """`None` if a checkpoint cannot hold it."""
+    """The manifest's name for `dtype`, or `None` if a checkpoint cannot hold it."""
     if dtype.type.__module__ == "ml_dtypes":
         return dtype.name if _SMALL.fullmatch(dtype.name) and dtype.isnative else None
     return dtype.str if dtype.type.__module__ == "numpy" and _NUMPYS.fullmatch(dtype.str) else None
@@ -38,12 +38,12 @@ def dtype_named(name: str) -> DType:
 
 
 def name_for_code(code: str) -> str | None:
-    """For an array of another program's file."""
+    """The manifest's name for a safetensors dtype code, or `None` if the code is unknown."""
     return next((name for name, each in _CODES.items() if each == code), None)
 
 
 def storage(name: str) -> tuple[str, Shape]:
-    """What safetensors is told that an array holds, and the axis that this adds."""
+    """The safetensors code that stores the dtype `name`, and the trailing axes that this adds to the shape."""
     little = name.replace(">", "<")
     if little in _CODES:
         return _CODES[little], ()
@@ -51,5 +51,5 @@ def storage(name: str) -> tuple[str, Shape]:
 
 
 def precision(dtype: DType) -> int | None:
-    """Long doubles of one size differ between processors."""
+    """The mantissa bits of a long double, which differ between processors at one size. `None` for other dtypes."""
     return int(np.finfo(dtype).nmant) if dtype.type in (np.longdouble, np.clongdouble) else None

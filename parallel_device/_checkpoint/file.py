@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._ops.retry import retrying_pure
-from .._program.types import Array, DType, Shape
+from .._ir.types import Array, DType, Shape
+from .._runtime.buffer_pool import retrying_pure
 from .._status import CheckpointError
 from . import dtypes
 from .places import replace
@@ -26,7 +26,7 @@ LARGEST_HEADER = 100_000_000
 
 PathLike = str | os.PathLike[str]
 JsonObject = dict[str, Any]
-"""Its values come from a file, so they may be anything."""
+"""A parsed JSON object. Its values come from a file, so they may be anything."""
 
 _MOST_AXES = 64
 _PIECE_BYTES = 2**22
@@ -37,7 +37,7 @@ def _checksum(pieces: Iterable[bytes | memoryview]) -> str:
 
 
 def _pieces(array: Array) -> Iterator[memoryview]:
-    """An array's bytes, little-endian and in C order. Only a piece at a time is copied."""
+    """Yield an array's bytes, little-endian and in C order. Only one piece at a time is copied."""
     if array.nbytes > _PIECE_BYTES and array.size > 1:
         rows = max(len(array) * _PIECE_BYTES // array.nbytes, 1)
         for start in range(0, len(array), rows):
@@ -47,8 +47,8 @@ def _pieces(array: Array) -> Iterator[memoryview]:
         yield np.asarray(array, little, "C").reshape(-1).view(np.uint8).data
 
 
-def _unchanged(name: str, array: Array, checksum: str) -> Iterator[bytes]:
-    """`_pieces` again. If another thread has written a host array since, its file must not replace a good one."""
+def _verified_pieces(name: str, array: Array, checksum: str) -> Iterator[bytes]:
+    """Yield `_pieces`, and raise if the array no longer has `checksum`: a bad file must not replace a good one."""
     so_far = 0
     for piece in map(bytes, _pieces(array)):
         so_far = zlib.crc32(piece, so_far)
@@ -58,7 +58,7 @@ def _unchanged(name: str, array: Array, checksum: str) -> Iterator[bytes]:
 
 
 def write_file(path: PathLike, arrays: dict[str, Array], tree: object) -> None:
-    """The safetensors library would build the whole file in memory, so this writes the format itself."""
+    """Write a checkpoint atomically, piece by piece. The safetensors library would build it all in memory."""
     header: JsonObject = {}
     entries: dict[str, JsonObject] = {name: {} for name in arrays}
     widest_first, end = sorted(arrays, key=lambda name: -arrays[name].dtype.alignment), 0
@@ -88,20 +88,20 @@ def write_file(path: PathLike, arrays: dict[str, Array], tree: object) -> None:
             "Put long lists of numbers in arrays, or split the tree over several files."
         )
     body = itertools.chain.from_iterable(
-        _unchanged(name, arrays[name], entries[name]["crc32"]) for name in widest_first
+        _verified_pieces(name, arrays[name], entries[name]["crc32"]) for name in widest_first
     )
     replace(os.fspath(path), itertools.chain([len(text).to_bytes(8, "little"), text], body))
 
 
 def _as_stored(dtype: str, shape: Shape, start: int) -> JsonObject:
-    """An array's entry in the header of safetensors."""
+    """An array's entry in the safetensors header."""
     (code, extra), size = dtypes.storage(dtype), math.prod(shape) * dtypes.dtype_named(dtype).itemsize
     return {"dtype": code, "shape": [*shape, *extra], "data_offsets": [start, start + size]}
 
 
 @contextlib.contextmanager
 def damage_in(path: str) -> Iterator[None]:
-    """Whatever goes wrong in making sense of a file's contents is the file's fault."""
+    """Turn any error from parsing the contents of `path` into a `CheckpointError`."""
     try:
         yield
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
@@ -111,6 +111,8 @@ def damage_in(path: str) -> Iterator[None]:
 
 
 class StoredArray(NamedTuple):
+    """The metadata of one array in a file, and where its bytes lie."""
+
     dtype: DType
     shape: Shape
     start: int
@@ -130,7 +132,7 @@ def read_header(file: io.BufferedIOBase, path: str) -> tuple[dict[str, StoredArr
             raise ValueError(f"a header of {size} bytes in a file of {length}; the limit is {LARGEST_HEADER}")
         header = json.loads(file.read(size).decode())
         metadata = header.pop("__metadata__", None) or {}
-        # By two signs, so that one damaged byte cannot switch the checksums off.
+        # Either marker is enough, so that one damaged byte cannot switch the checksums off.
         is_ours = metadata.get("format") == FORMAT or _is_manifest(metadata.get("manifest", ""))
         manifest = _own_manifest(metadata, path) if is_ours else _foreign_manifest(header, path)
         entries = {name: _stored_array(each, header.pop(name), 8 + size) for name, each in manifest["entries"].items()}
@@ -145,7 +147,7 @@ def read_header(file: io.BufferedIOBase, path: str) -> tuple[dict[str, StoredArr
 
 
 def _is_manifest(text: str) -> bool:
-    """Whether it has the form that `write_file` gives it. Other programs use the same key for their own."""
+    """Whether `text` is a manifest as `write_file` makes it. Other programs use the same metadata key."""
     try:
         found = json.loads(text)
     except (ValueError, TypeError, RecursionError):
@@ -169,7 +171,7 @@ def _own_manifest(metadata: JsonObject, path: str) -> JsonObject:
 
 
 def _foreign_manifest(header: JsonObject, path: str) -> JsonObject:
-    """What another program's file amounts to: a flat dict of replicated tensors."""
+    """A manifest for another program's safetensors file: a flat dict of replicated tensors."""
     entries = {}
     for name, stored in header.items():
         if (dtype := dtypes.name_for_code(stored["dtype"])) is None:

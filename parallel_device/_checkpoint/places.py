@@ -1,4 +1,4 @@
-"""Where checkpoints are kept: files on this machine, and fsspec's URLs."""
+"""Reading and atomically replacing checkpoint files, on the local disk or at fsspec URLs."""
 
 import contextlib
 import io
@@ -13,7 +13,7 @@ from .._status import import_extra
 
 
 def _local(path: str) -> str | None:
-    """The file on this machine that `path` names, or `None` if it is a URL of somewhere else."""
+    """The local file that `path` names, or `None` if it is a remote URL."""
     path = re.sub("^(file|local):(//|(?=/))", "", path)
     if "://" in path:
         return None
@@ -24,7 +24,7 @@ def _local(path: str) -> str | None:
 
 
 def _remote(url: str) -> Any:
-    """A file system and a path in it. A cached one could remember the length of a file that has been saved again."""
+    """The file system and path for `url`. It is not cached, since a cached one could remember a stale file length."""
     return import_extra("fsspec", "io").url_to_fs(url, skip_instance_cache=True)
 
 

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._api.device import ParallelDevice
-from .._api.random import Generator
-from .._api.stand_in import draws
 from .._api.variable import Variable
 from .._dispatch.results import holding, on_host, read
 from .._dispatch.value import Value
-from .._program.types import Array, DType, Function, Shape
+from .._ir.types import Array, DType, Function, Shape
+from .._numpy.random import generators
+from .._numpy.random.per_device import Generator
 from .._runtime.waiting import locked
 from .._status import CheckpointError
 from .._tensor.operands import host_array, is_array_like
@@ -44,6 +44,7 @@ def _plain_state(state: object) -> Any:
 
 
 def _generator(state: JsonObject) -> np.random.Generator:
+    """The generator with a saved state, which is validated first."""
     if state["bit_generator"] not in _BIT_GENERATORS:
         raise TypeError(f"A checkpoint holds generators of {', '.join(_BIT_GENERATORS)}: got {state['bit_generator']}.")
     # NumPy uses these two as indices, unchecked.
@@ -51,12 +52,12 @@ def _generator(state: JsonObject) -> np.random.Generator:
         raise ValueError("A generator's position is outside its buffer.")
     source = getattr(np.random, state["bit_generator"])(_seed_sequence(state["seed"]) if "seed" in state else 0)
     source.state = {key: each for key, each in state.items() if key not in ("seed", "gives_tensors")}
-    kind: type[np.random.Generator] = draws.Generator if state.get("gives_tensors") else np.random.Generator
+    kind: type[np.random.Generator] = generators.Generator if state.get("gives_tensors") else np.random.Generator
     return kind(source)
 
 
 def _seed_sequence(seed: JsonObject) -> np.random.SeedSequence:
-    """What ``Generator.spawn`` derives new streams from."""
+    """The saved seed sequence, from which ``Generator.spawn`` derives new streams."""
     entropy = seed["entropy"]
     numbers = [*(entropy if isinstance(entropy, list) else [entropy]), *seed["spawn_key"]]
     if seed["pool_size"] > _LARGEST_POOL or sum(each.bit_length() // 32 + 1 for each in numbers) > _LARGEST_SEED:
@@ -71,7 +72,7 @@ def _state_of(generator: np.random.Generator) -> JsonObject:
     state: JsonObject = dict(generator.bit_generator.state)
     if isinstance(seed := generator.bit_generator.seed_seq, np.random.SeedSequence):
         state["seed"] = seed.state
-    if issubclass(type(generator), draws.Generator):
+    if issubclass(type(generator), generators.Generator):
         state["gives_tensors"] = True
     plain: JsonObject = _plain_state(state)
     _generator(plain)  # What could not be loaded is refused now.
@@ -79,10 +80,12 @@ def _state_of(generator: np.random.Generator) -> JsonObject:
 
 
 class _Saver:
+    """Splits a tree into named host arrays and a JSON description."""
+
     def __init__(self) -> None:
         self.arrays: dict[str, Array] = {}
         self._tensors: list[tuple[ParallelTensor, str, JsonObject]] = []
-        """Each with its name, and its node, which `read_tensors` fills in."""
+        """Each tensor with its name and its manifest node, which `read_tensors` fills in."""
 
     def _add(self, name: str, array: ArrayLike) -> str:
         if name in self.arrays or name == "__metadata__":
@@ -121,7 +124,7 @@ class _Saver:
         )
 
     def read_tensors(self) -> None:
-        """Take their values at one moment, between two updates of variables, and then wait for them."""
+        """Take all tensors' values at one moment, between variable updates, then wait for them and fill in `arrays`."""
         values: dict[int, Value] = {}
         firsts: dict[int, str] = {}
 
@@ -135,10 +138,8 @@ class _Saver:
                 locked(device._assigning, take, device)
             for tensor, name, node in self._tensors:
                 node.update(self._tensor(tensor, values[id(tensor)], name))
-                if (
-                    node["variable"]
-                    and (first := firsts.setdefault(id(tensor), node["tensor"][0])) != node["tensor"][0]
-                ):
+                first = firsts.setdefault(id(tensor), node["tensor"][0])
+                if node["variable"] and first != node["tensor"][0]:
                     node["same_as"] = first
 
     def _tensor(self, tensor: ParallelTensor, value: Value, name: str) -> JsonObject:
@@ -149,7 +150,7 @@ class _Saver:
             for index, (part,) in enumerate(parts)
         ]
         node = {"tensor": names, "replicated": value.replicated, "variable": isinstance(tensor, Variable)}
-        return node | {"scalar": True} if all(form.scalar for form in tensor._spec().forms) else node
+        return node | {"scalar": True} if all(meta.scalar for meta in tensor._spec().metas) else node
 
 
 def save(path: PathLike, tree: object) -> None:
@@ -161,7 +162,7 @@ def save(path: PathLike, tree: object) -> None:
 
 
 class CheckpointReader:
-    """Looks into a checkpoint without a device, reading no more than it is asked for.
+    """Reads single arrays of a checkpoint, and no more than it is asked for. It needs no device, and waits for none.
 
     Names are the keys of the tree joined with ``/``. An entry that is not replicated is ``name/0``, ``name/1``, ...
     """
@@ -174,7 +175,7 @@ class CheckpointReader:
         self.dtypes: dict[str, DType] = {name: entry.dtype for name, entry in self._entries.items()}
 
     def read(self, name: str) -> Array:
-        """One array, with its checksum verified."""
+        """Read the array `name` from the file, verify its checksum, and return it. Blocks on the file only."""
         if name not in self._entries:
             raise KeyError(f"{self._path} has no entry {name!r}. Its names are the keys of .shapes.")
         with open_file(self._path) as file:
@@ -186,7 +187,7 @@ class CheckpointReader:
 
 
 class _Loader:
-    """First reads and checks everything, and only then places it, so that the two kinds of error stay apart."""
+    """Builds a saved tree. It reads and checks all before placing any, so that no other error looks like damage."""
 
     def __init__(self, array: Callable[[str], Array], device: ParallelDevice, reshard_axis: Axes) -> None:
         self._array = array
@@ -195,9 +196,10 @@ class _Loader:
         self._entries: dict[str, str] = {}
         """Each tensor's entry name, with the name of its first array. Tied variables share the latter."""
         self._tensors: dict[str, Callable[[], object]] = {}
-        """By the name of the first array."""
+        """The builder of each tensor, by the name of its first array."""
 
     def parse(self, node: JsonObject, depth: int = 0) -> Callable[[], object]:
+        """Read and check the arrays under `node`, and return a function that builds that subtree on the device."""
         if depth > DEEPEST:
             raise ValueError(f"its tree is over {DEEPEST} levels deep")
         if "tensor" in node:
@@ -230,8 +232,8 @@ class _Loader:
     def _tensor(
         self, name: str, arrays: list[Array], is_replicated: bool, is_variable: bool, is_scalar: bool
     ) -> object:
-        """It takes the arrays over, so that there is no second copy of the data."""
-        tensor = self._device.replicate(arrays[0], copy=False) if is_replicated else self._spread(name, arrays)
+        """The tensor or variable for `arrays`. It takes them over, so that there is no second copy of the data."""
+        tensor = self._device.replicate(arrays[0], copy=False) if is_replicated else self._pack_or_reshard(name, arrays)
         arrays.clear()
         return Variable(tensor) if is_variable else tensor[()] if is_scalar else tensor
 
@@ -248,7 +250,8 @@ class _Loader:
             f"{what} was saved from {count} devices, and is being loaded on {len(self._device)}. {remedy}"
         )
 
-    def _spread(self, first: str, arrays: list[Array]) -> ParallelTensor:
+    def _pack_or_reshard(self, first: str, arrays: list[Array]) -> ParallelTensor:
+        """A tensor from per-device arrays, resharded if they were saved from another number of devices."""
         if len(arrays) == len(self._device):
             return self._device.pack(arrays, copy=False)
         name = first.removesuffix("/0")
@@ -273,7 +276,7 @@ class _Loader:
         return self._device.shard(whole, axis)
 
     def _generators(self, saved: list[np.random.Generator]) -> Generator:
-        """Devices that the checkpoint did not have get streams far ahead of those that it did."""
+        """The per-device generator. Devices that the checkpoint lacks get saved streams jumped far ahead."""
         if len(saved) != len(self._device) and self._axes is None:
             raise self._count_error("A generator", len(saved), "To allow that, pass reshard_axis, if only as {}.")
         sources: list[Any] = [each.bit_generator for each in saved]
@@ -294,10 +297,11 @@ def _checked_axes(axes: Axes) -> Axes:
 
 
 def load(path: PathLike, dev: ParallelDevice, *, reshard_axis: Axes = None) -> Any:
-    """The tree that `save` wrote, with its tensors on `dev`. Another program's safetensors file is a flat dict.
+    """The tree that `save` wrote, with its tensors on `dev`. Blocks on the file, and does not wait for the devices.
 
-    Entries that are not replicated need as many devices as they were saved from, or `reshard_axis`: the axis
-    along which they were split, as one for all or as a dict by entry name. The file does not record that axis.
+    Another program's safetensors file loads as a flat dict. Entries that are not replicated need as many devices as
+    they were saved from, or `reshard_axis`: the axis along which they were split, as one for all or as a dict by entry
+    name. The file does not record that axis.
     """
     if not isinstance(dev, ParallelDevice):
         raise TypeError(f"load needs a ParallelDevice: got {type(dev).__name__}. Without one, use CheckpointReader.")

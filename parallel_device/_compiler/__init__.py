@@ -1,1 +1,1 @@
-"""From programs to kernels, and running those a tile at a time: through NumPy, or as machine code."""
+"""Lowering programs to kernels, and running those a tile at a time, with NumPy calls or as machine code."""

@@ -1,4 +1,4 @@
-"""Kernels: lines that are computed together, as frozen data with no arrays in it."""
+"""Kernels: nodes that are computed together, as frozen data with no arrays in it."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,28 +7,30 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from .._ops.call import Cast
+from .._ir.affine import Region
+from .._ir.index_expressions import Filled
+from .._ir.metadata import ArrayMeta
+from .._ir.program import Path, Program
+from .._ir.types import Array, Component, DType, Function, Shape, Strides
+from .._ops.callables import Cast
+from .._ops.decompositions import DECOMPOSITIONS
+from .._ops.formulas import Formula
 from .._ops.record import op_of
-from .._ops.terms import Term
-from .._program.program import Instruction, Path, Program
-from .._program.readings import Filled
-from .._program.spec import Form
-from .._program.types import Array, Component, DType, Function, Shape, Strides
-from .borders import Box
+from .._ops.reductions import Reduction
 
 PROGRAM_ENDS = "the program ends"
-"""The reason of the last kernel."""
+"""The `Kernel.reason` of a program's last kernel."""
 
 Tile = tuple[tuple[int, int], ...]
-"""A start and a stop along each loop. Its elements follow each other in the order of the loops."""
+"""A start and a stop along each loop. A tile's elements are consecutive in loop order."""
 
 
 class Access(NamedTuple):
     """The elements of a register's array that a kernel visits."""
 
     register: int
-    form: Form
-    """Of the whole array."""
+    meta: ArrayMeta
+    """The metadata of the whole array."""
     path: Path
     """The views that `offset` and `strides` stand for."""
     dtype: DType
@@ -45,27 +47,27 @@ class Scalar(NamedTuple):
     """The type of a Python number, which has no dtype until it meets one."""
 
 
-class Node(NamedTuple):
-    """One map."""
+class Expr(NamedTuple):
+    """One elementwise op of a kernel."""
 
     function: Function
     args: tuple[int, ...]
-    """`k` for the result of node `k`, and `~k` for load `k`."""
+    """`k` for the result of expression `k`, and `~k` for load `k`."""
     loop: tuple[DType, ...]
     """The dtype that NumPy converts each argument to, then the one that it computes."""
     dtype: DType
 
     @property
-    def term(self) -> Term | None:
-        """Its formula for these dtypes. Without one, only NumPy's own loop has NumPy's bits."""
+    def formula(self) -> Formula | None:
+        """The op's formula for these dtypes. Without one, only NumPy's own loop gives NumPy's exact result."""
         op = op_of(self.function)
         if op.loop is None and len(set(self.loop[:-1])) > 1:
             return None
-        return next((term for kinds, term in (op.formula or {}).items() if self.loop[-2].kind in kinds), None)
+        return next((formula for kinds, formula in (op.formula or {}).items() if self.loop[-2].kind in kinds), None)
 
 
 def ufunc_of(function: Function) -> np.ufunc | None:
-    """The ufunc that does a map's work."""
+    """The ufunc that computes an elementwise op, if there is one."""
     ufunc = op_of(function).into or function
     return ufunc if isinstance(ufunc, np.ufunc) else None
 
@@ -79,73 +81,75 @@ Joining = Literal["rows", "any order", "pairwise"]
 """How the tiles' partial results make a whole one: stacked, reduced again, or added along NumPy's tree."""
 
 
-class Reduction(NamedTuple):
-    instruction: Instruction
-    node: int
+class TiledReduction(NamedTuple):
+    """A reduction of one expression that ends a kernel. NumPy reduces each tile."""
+
+    call: Reduction
+    expr: int
     register: int
     joining: Joining
 
 
 class Write(NamedTuple):
-    """A kernel's last output is a new state of the array in `base`."""
+    """A write that ends a kernel: the last output is the new state of the array in register `base`."""
 
     base: int
     is_last_read: bool
     covers: bool = False
-    """It sets every element, so a new buffer need not start as a copy."""
+    """The write sets every element, so a new buffer need not start as a copy."""
     updated: int | None = None
-    """The load that reads just the elements that are written. Only the last node can then raise a flag."""
+    """The load that reads just the elements that are written. Only the last expression can then raise a flag."""
     needs_original: bool = False
     """The base is read in some other way, or for a replay, so the new state needs a buffer of its own."""
-    box: Box | None = None
-    """It sets most elements, so a new buffer needs a copy of only those outside this."""
+    region: Region | None = None
+    """The region written, if it is most of the array. A new buffer then needs a copy of only the rest."""
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """Maps of one shape, which may end in a write or a reduction. Tiles are independent of each other."""
+    """Fused elementwise ops of one shape, which may end in a write or a reduction. Tiles are independent."""
 
-    lines: tuple[int, ...]
+    nodes: tuple[int, ...]
     reason: str
-    """Why it ends where it does."""
+    """Why the kernel took no more nodes, as profiles show it."""
     shape: Shape
     lengths: Shape
     """Its loops, outermost first: the axes of `shape` in memory order, merged wherever every access allows."""
     tiles: tuple[Tile, ...]
     loads: tuple[Access | Scalar, ...]
-    nodes: tuple[Node, ...]
+    exprs: tuple[Expr, ...]
     outputs: tuple[tuple[int, Access], ...]
-    """The nodes that are stored in full, and where. The rest exist for a tile at most."""
+    """The expressions that are stored in full, and where. The rest exist for a tile at most."""
     write: Write | None
-    reduction: Reduction | None
+    reduction: TiledReduction | None
 
     @functools.cached_property
-    def forms(self) -> tuple[tuple[int, Form], ...]:
-        """The arrays that it was lowered for, by register."""
-        forms = {load.register: load.form for load in self.loads if isinstance(load, Access)}
-        return tuple((forms | ({self.write.base: self.outputs[-1][1].form} if self.write else {})).items())
+    def metas(self) -> tuple[tuple[int, ArrayMeta], ...]:
+        """The metadata that the kernel was lowered for, by register."""
+        metas = {load.register: load.meta for load in self.loads if isinstance(load, Access)}
+        return tuple((metas | ({self.write.base: self.outputs[-1][1].meta} if self.write else {})).items())
 
     @functools.cached_property
     def is_copy(self) -> bool:
-        """Whether all it does is move one load's values."""
-        node = self.nodes[0]
-        return len(self.nodes) == 1 and isinstance(node.function, Cast) and self.dtype_of(node.args[0]) == node.dtype
+        """Whether the kernel only copies one load."""
+        expr = self.exprs[0]
+        return len(self.exprs) == 1 and isinstance(expr.function, Cast) and self.dtype_of(expr.args[0]) == expr.dtype
 
     @functools.cached_property
     def reads(self) -> tuple[int, ...]:
-        """The registers that it needs."""
+        """The registers that the kernel reads."""
         bases = [self.write.base] if self.write else []
         return tuple(dict.fromkeys([load.register for load in self.loads] + bases))
 
     @functools.cached_property
     def stores(self) -> tuple[int, ...]:
-        """The registers that it sets."""
+        """The registers that the kernel sets."""
         reduced = [self.reduction.register] if self.reduction else []
         return tuple([access.register for _, access in self.outputs] + reduced)
 
     def dtype_of(self, arg: int) -> DType | type:
-        """The dtype of a node's argument, before it is converted."""
-        return self.nodes[arg].dtype if arg >= 0 else self.loads[~arg].dtype
+        """The dtype of an expression's argument, before it is converted."""
+        return self.exprs[arg].dtype if arg >= 0 else self.loads[~arg].dtype
 
 
 def _filled(constant: Filled) -> Component:
@@ -153,30 +157,30 @@ def _filled(constant: Filled) -> Component:
 
 
 @dataclass(frozen=True, eq=False)
-class Part(Kernel):
-    """One box of a mosaic. The arrays that it stores into are in their registers already."""
+class RegionKernel(Kernel):
+    """The kernel of one region of an index fusion. Its output arrays are already in their registers."""
 
-    is_sliver: bool
-    """Its rows are unlike those of the largest box, and it has too little work to earn code for their length."""
+    is_thin: bool
+    """The rows differ from the largest region's, and are too little work to compile code for their length."""
 
 
 @dataclass(frozen=True, eq=False)
-class Mosaic(Kernel):
-    """Maps and index maps, computed box by box. Its own loads and outputs only name whole arrays."""
+class IndexFusion(Kernel):
+    """Elementwise ops and index maps, computed region by region. `loads` and `outputs` only name whole arrays."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[RegionKernel, ...]
     sources: tuple[int | Filled, ...]
-    """What the parts find in their registers: one of the program's, or a constant."""
+    """What each register of the parts holds: a register of the program, or a constant."""
 
     def launch(
         self,
         registers: list[Component],
-        allocate: Callable[[Form], Array],
-        run: Callable[[Part, list[Component]], object],
+        allocate: Callable[[ArrayMeta], Array],
+        run: Callable[[RegionKernel, list[Component]], object],
     ) -> bool:
-        """Set its `stores`, unless `run` is false for a part. Its inputs stay as they are, for a replay."""
+        """Run each part and set `stores`, or return False if one fails. The inputs stay intact, for a replay."""
         try:
-            results = {access.register: allocate(access.form) for _, access in self.outputs}
+            results = {access.register: allocate(access.meta) for _, access in self.outputs}
         except MemoryError:
             return False
         own = [results.get(each, registers[each]) if isinstance(each, int) else _filled(each) for each in self.sources]
@@ -188,39 +192,39 @@ class Mosaic(Kernel):
 
 
 Outcome = bool | Callable[[], None]
-"""Of a launch. False if nothing was set, and the lines must be replayed one by one.
+"""The result of a launch. False if nothing was set, and the nodes must be replayed one by one.
 
-A function if a write in place raised flags that matter. Called in the last line's context, it raises or warns.
+A function if a write in place raised flags that matter. Called in the last node's context, it raises or warns.
 """
 
 
 @dataclass(frozen=True, eq=False)
-class Section:
-    """Maps and reductions that may be made in bands. If they are, the next `spared` stages are skipped."""
+class ReductionCluster:
+    """Elementwise ops and reductions that may run as tiled groups. If they do, the next `spared` stages are skipped."""
 
-    lines: tuple[int, ...]
+    nodes: tuple[int, ...]
     program: Program
-    """Of those lines alone."""
+    """The program of just those nodes."""
     reads: tuple[int, ...]
     """The registers that are its inputs."""
     stores: dict[int, int]
-    """The registers that it sets, each with the one of its own program."""
+    """For each register that the cluster sets: the matching register of `program`."""
     size: int
-    """The elements in the largest kernel that it spares."""
+    """The number of elements in the largest kernel that the cluster replaces."""
     spared: int
     reason: str
 
     @functools.cached_property
     def weight(self) -> int:
-        """About how many passes NumPy takes for it."""
-        return sum(4 if op_of(line.instruction.function).composite else 1 for line in self.program.lines)
+        """About how many passes over memory NumPy would take for the cluster."""
+        return sum(4 if node.instruction.function in DECOMPOSITIONS else 1 for node in self.program.nodes)
 
 
-Stage = int | Kernel | Section
-"""A number is a line that runs by itself."""
+Stage = int | Kernel | ReductionCluster
+"""One step of a schedule. An int is the number of a node that runs by itself."""
 Schedule = tuple[Stage, ...]
 """The stages of a program, in the order that they run."""
 
 
-def lines_of(stage: Stage) -> Sequence[int]:
-    return (stage,) if isinstance(stage, int) else stage.lines
+def nodes_of(stage: Stage) -> Sequence[int]:
+    return (stage,) if isinstance(stage, int) else stage.nodes

@@ -1,1 +1,1 @@
-"""The host's side: immutable values, ordering, back-pressure, waiting, and the hook that tapes use."""
+"""The host's side of an op: immutable values, ordering, back-pressure, waiting, and hooks for tapes and tracing."""

@@ -6,26 +6,41 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from .._compiler.kernel import Schedule
-from .._program.program import Line, Path
-from .._program.spec import Spec, without_layout
-from .._program.types import Array, Component
+from .._compiler.schedule import Stages
+from .._ir.metadata import TensorSpec, without_layout
+from .._ir.program import Path, Program
+from .._ir.types import Array, Component
 from .._runtime.batch import Batch
+from .._runtime.call_sites import Site
 from .._runtime.slot import Slot
 from .._runtime.step import Step, Unplaced
 from .._status import OK, Status
 
 
 class Options(NamedTuple):
+    """The options of a ParallelDevice that its back end needs."""
+
     fusion: str
     collective_timeout: float | None
 
 
-class Home(Protocol):
-    """Who a back end works for."""
+class Flush(NamedTuple):
+    """How to run the ops of a lazy graph."""
+
+    heeded: set[str]
+    """The floating-point flags that must be reported."""
+    is_write: bool
+    """The last node writes its target in place."""
+    site_of: Callable[[int], Site]
+    """Where each node was recorded."""
+    count_fused: Callable[[int], None]
+
+
+class Owner(Protocol):
+    """The object that a back end reports to, usually the dispatcher."""
 
     def report(self, index: int, steps: list[Step], began: float) -> None:
-        """Told a slot's index, steps that it has finished, in order, and when it began them."""
+        """Note that slot `index` has finished `steps`, in order, having started them at time `began`."""
 
     def is_oldest(self, step: Step) -> bool:
         """Whether every earlier step has retired."""
@@ -35,14 +50,14 @@ class Backend(ABC):
     """Serves all the slots of one ParallelDevice. The defaults suit arrays that are not NumPy's."""
 
     runs_inline = False
-    """Any thread may compute on its finished components. It takes whole batches, and lends its lead."""
+    """True if components are NumPy arrays in this process, so the caller may compute on them and run batches itself."""
 
     def __init__(self, slots: Sequence[Slot], options: Options) -> None:
         self.slots = slots
         self.options = options
 
     @abstractmethod
-    def start(self, home: Home) -> None:
+    def start(self, home: Owner) -> None:
         """Start the workers. `stop` is called even if this raises."""
 
     @abstractmethod
@@ -58,16 +73,11 @@ class Backend(ABC):
         raise NotImplementedError
 
     def lend_lead(self, batch: Batch) -> Callable[[], None]:
-        """While it is idle: hold later batches back, and give a call that runs this one, and then lets them go on."""
+        """Hold later batches back, and return a call that runs `batch` and then releases them. Only while idle."""
         raise NotImplementedError
 
-    def compute(
-        self, lines: Sequence[Line], stages: Schedule, registers: list[Component], heeded: set[str], is_write: bool
-    ) -> int | None:
-        """While it is idle: run lines of whole arrays, and count the fused ones. `None` if that raised a heeded flag.
-
-        With `is_write`, the last line writes its target in place, or else it gives `None`.
-        """
+    def compute(self, program: Program, stages: Stages, inputs: list[Component], how: Flush) -> list[Component] | None:
+        """Run a program on replicated arrays, while idle. Returns its registers, or `None` if a write was not made."""
         raise NotImplementedError
 
     @abstractmethod
@@ -76,18 +86,18 @@ class Backend(ABC):
 
     @abstractmethod
     def counters(self) -> dict[str, int]:
-        """Its entries in ``stats()``."""
+        """The back end's entries in ``stats()``."""
 
     def unreported_loss(self) -> Status:
         """The status, once, of a device that was lost while it had nothing to do."""
         return OK
 
     def snapshot(self, array: Array, copy: bool) -> Array:
-        """Host data in a layout that it can take: a dense copy, or if allowed the array itself."""
+        """Host data in a layout that the devices accept: a dense copy, or the array itself if `copy` is false."""
         return np.array(array, array.dtype.newbyteorder("="), order="C", copy=copy or None)
 
     def placed(self, array: Array) -> Component:
-        """The component for a snapshot."""
+        """The component that holds the result of `snapshot`."""
         return Unplaced(array)
 
     def taken_back(self, array: Component) -> Component:
@@ -102,6 +112,6 @@ class Backend(ABC):
         """Whether one of the references to a buffer is that of a pool."""
         return False
 
-    def trusted(self, spec: Spec) -> Spec:
-        """As much of what NumPy would give as holds for its own results."""
+    def trusted(self, spec: TensorSpec) -> TensorSpec:
+        """The part of NumPy's predicted `spec` that also holds for this back end's results."""
         return without_layout(spec)

@@ -16,21 +16,20 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from .._ops.functions import check_outlines
 from .._runtime.batch import Batch, Work
-from .._runtime.failure import Failure, Ledger, resolve
-from .._runtime.slot import Routine, current, label
-from .._runtime.step import Cell, Site, Step
+from .._runtime.call_sites import Site, locate
+from .._runtime.failure import ErrorLog
+from .._runtime.slot import Routine, current
+from .._runtime.step import Step, Storage
 from .._runtime.waiting import Waiters, atomically, shielded, wait_for, wake
 from .._status import DeviceClosedError
-from . import mapped_files, prompt, recording, tracing
-from .admission import Admission
+from .._thresholds import thresholds
+from . import mapped_files, publish, synchronous_errors, tape_hook, trace_hook
+from .back_pressure import BackPressure
 from .backend import Backend
+from .cost_model import AHEAD, AWAITED, CostModel
+from .lazy_graph import LazyGraph
 from .monitor import Monitor
-from .pace import AHEAD, AWAITED, BRIEF, Pace
-from .publish import hold_for_tapes, new_values, plain_inputs, read_inputs, rebinding, written_values
-from .sites import locate
-from .sketch import Sketch
 from .value import Request, Value
 from .window import MOST_STEPS, UNFUSIBLE, WAITED, Changes, Window
 
@@ -40,39 +39,41 @@ _HEAD_START_SECONDS = 1e-4
 
 
 class Dispatcher:
-    def __init__(self, backend: Backend, admission: Admission, *, is_async: bool, is_prompt: bool) -> None:
+    """The ordered stream of steps of one ParallelDevice."""
+
+    def __init__(self, backend: Backend, back_pressure: BackPressure, *, is_async: bool, is_prompt: bool) -> None:
         self.backend = backend
         self.count = len(backend.slots)
-        self.admission = admission
+        self.back_pressure = back_pressure
         self.is_async = is_async
-        self._is_prompt = is_prompt
+        self._sync_errors = is_prompt
         self._fuses = is_async and backend.options.fusion != "off"
         self.lock: Any = threading.RLock()  # A finaliser may run, and read, inside a dispatch.
         self.mixing: Any = threading.RLock()
-        """Held over the several steps that keep a tensor and a mixed view of it alike. Taken before `lock`."""
+        """Held across the steps that keep a tensor and a mixed view of it in sync. Taken before `lock`."""
         self.in_flight: deque[Step] = deque()
         self.last_id = 0
         self.progress = [0] * self.count
         """The id of the last step that each device reported."""
-        self.ledger = Ledger()
+        self.error_log = ErrorLog()
         self.monitor = Monitor(self.count)
         self.changed: Waiters = set()
         """Woken when a step retires, and when the device closes."""
         self.closed: str | None = None
         """Why no more ops are accepted."""
         self.is_forked = False
-        self.keeper: SimpleQueue[bool] = SimpleQueue()
+        self.housekeeping: SimpleQueue[bool] = SimpleQueue()
         """Tells the housekeeping thread that steps are being held back (True), or to shut down (False)."""
         self.queues: Any = None
-        self.allows_quick = backend.runs_inline
-        """Under the lock, a caller may compute on finished cells with no step. Not while a function is unfinished,
-        a profile is open, or the device is closed."""
+        self.allows_eager = backend.runs_inline
+        """Whether a caller that holds the lock may compute on finished storages with no step. False while a function
+        is unfinished, a profile is open, or the device is closed."""
         self.functions: set[Step] = set()
         """The unfinished steps that run a user's code."""
-        self.sketch = Sketch(backend, self.monitor, self._publish_sketched)
-        self.can_sketch = self._fuses and admission.op_limit >= MOST_STEPS
+        self.graph = LazyGraph(backend, self.monitor, self._publish_lazy)
+        self.can_be_lazy = self._fuses and back_pressure.op_limit >= MOST_STEPS
         self._window = Window(backend)
-        self._pace = Pace()
+        self._cost_model = CostModel()
 
     def locked(self, function: Callable[..., T], *args: object) -> T:
         """Call `function` while no step is being published or retired."""
@@ -84,7 +85,7 @@ class Dispatcher:
             raise DeviceClosedError(self.closed)
 
     def check_caller(self) -> None:
-        """Refuse a caller that the workers would be waiting for."""
+        """Raise if the caller is one of this device's workers, which would wait for itself."""
         slot = current.slot
         if slot is not None and slot.home is self:
             raise RuntimeError(
@@ -93,52 +94,54 @@ class Dispatcher:
                 "Inside a function or a callback, make arrays with numpy, and not with dev.numpy."
             )
 
-    def review_quick(self) -> None:
-        """Set `allows_quick`, under the lock, after a change to what it depends on."""
-        self.settle()
-        self.allows_quick = self.backend.runs_inline and not (self.functions or self.closed or self.monitor.traces)
+    def review_eager(self) -> None:
+        """Recompute `allows_eager` after a change to what it depends on. Called under the lock."""
+        self.flush_graph()
+        self.allows_eager = self.backend.runs_inline and not (self.functions or self.closed or self.monitor.profiles)
 
-    def settle(self) -> None:
-        """Under the lock: compute the sketched ops, or make steps of them."""
-        if self.sketch.entries:
+    def flush_graph(self) -> None:
+        """Under the lock: compute the lazy ops, or make steps of them."""
+        if self.graph.entries:
             if self.is_forked:
                 self.check_open()
-            self.sketch.settle()
+            self.graph.flush()
 
     def watch(self) -> None:
         """Under the lock: have the housekeeping thread start what is held back, after a moment of silence."""
         if not self._window.is_watched:
-            atomically(partial(self.keeper.put, True), partial(setattr, self._window, "is_watched", True))
+            atomically(partial(self.housekeeping.put, True), partial(setattr, self._window, "is_watched", True))
 
     def dispatch(self, op: Request) -> list[Value]:
         """Give an op to every device. Waits only at the in-flight limits, or if its error has to be raised here."""
         try:
-            if tracing.open_traces and (trace := tracing.current()) is not None:
+            if trace_hook.open_traces and (trace := trace_hook.current()) is not None:
                 return trace.add(self, op, locate()[0])
             (site, place), window = locate(), self._window
-            is_prompt = op.is_awaited and (not self.is_async or (self._is_prompt and prompt.is_prompt(op)))
+            must_wait = op.is_awaited and (
+                not self.is_async or (self._sync_errors and synchronous_errors.must_wait(op))
+            )
             can_wait = self._fuses and (op.fusible or op.small) and op.instruction.is_data
             if not op.is_joined and any(map(mapped_files.is_read_by, op.inputs)):
                 # An unfinished function may be waiting for the caller, who then must not wait behind it.
                 op.copies_files = bool(self.functions) or not op.is_awaited
-                is_prompt, can_wait = is_prompt or not op.copies_files, False
-            if window.work and (reason := window.cut_before(op, place, can_wait, self._pace.backlog)):
-                self.flush(BRIEF, reason)
-            if self.admission.note_inputs(op.inputs) and not self._may_run_ahead():
+                must_wait, can_wait = must_wait or not op.copies_files, False
+            if window.work and (reason := window.cut_before(op, place, can_wait, self._cost_model.backlog)):
+                self.flush(thresholds.inline_seconds, reason)
+            if self.back_pressure.note_inputs(op.inputs) and not self._may_run_ahead():
                 window.keep_inputs(op)
-                self.flush(BRIEF, "unfinished ops held too much dropped data")
+                self.flush(thresholds.inline_seconds, "unfinished ops held too much dropped data")
                 self.block(self._may_run_ahead, self.changed)
-            if self._pace.backlog > AHEAD and not window.work and self.admission.op_limit < math.inf:
-                self.block(lambda: self._pace.backlog <= AHEAD or self.functions, self.changed)
+            if self._cost_model.backlog > AHEAD and not window.work and self.back_pressure.op_limit < math.inf:
+                self.block(lambda: self._cost_model.backlog <= AHEAD or self.functions, self.changed)
             while (outputs := self.try_dispatch(op, site, can_wait)) is None:
                 self.block(partial(self.locked, self._has_room), self.changed)
             window.note(place)
-            if is_prompt or (self._is_prompt and op.step.aborted):
+            if must_wait or (self._sync_errors and op.step.aborted):
                 self._finish(op.step, outputs)
             elif not can_wait:
-                self.flush(BRIEF, UNFUSIBLE)
-            elif op.small and len(window.work) == len(self.in_flight) == 1 and self.allows_quick:
-                self.flush(BRIEF, "a small write found the devices idle")
+                self.flush(thresholds.inline_seconds, UNFUSIBLE)
+            elif op.small and len(window.work) == len(self.in_flight) == 1 and self.allows_eager:
+                self.flush(thresholds.inline_seconds, "a small write found the devices idle")
         except KeyboardInterrupt:
             self.interrupt()
             raise
@@ -150,119 +153,116 @@ class Dispatcher:
     def _may_run_ahead(self) -> bool:
         """Whether memory allows more ops. A function may be waiting for the caller, so none is ever waited for."""
         self.check_can_wait()
-        return bool(self.functions) or not self.locked(self.admission.holds_too_much, self.in_flight, self.last_id)
+        return bool(self.functions) or not self.locked(self.back_pressure.holds_too_much, self.in_flight, self.last_id)
 
     def _has_room(self) -> bool:
-        return self.closed is not None or not self.admission.is_full(len(self.in_flight), self.last_id)
+        return self.closed is not None or not self.back_pressure.is_full(len(self.in_flight), self.last_id)
 
     def _finish(self, step: Step, outputs: list[Value]) -> None:
-        """Wait for a step, and raise its error. With prompt errors, a tensor outlives a failed write, as in NumPy."""
-        if outputs[0].cell.step is not None:
+        """Wait for a step, and raise its error. As in NumPy, a tensor outlives a write whose error is raised here."""
+        if outputs[0].storage.step is not None:
             self.block(lambda: step.done, step.waiters)
         try:
-            self.raise_failure(outputs[0].cell)
+            self.raise_failure(outputs[0].storage)
         finally:
-            salvage, step.salvage = step.salvage or {}, None
-            for position, value in enumerate(outputs) if salvage else ():
-                # A slot on which the write succeeded has delivered its component.
-                parts = [salvage[at][position] if at in salvage else part for at, part in enumerate(value.cell.parts)]
-                parts = parts[:1] * self.count if step.is_led and value.replicated else parts
-                is_variable = value.lineage is not None and value.lineage.is_variable  # It keeps its last good value.
-                if not is_variable and all(part is not None for part in parts):
-                    value.cell.parts, value.cell.failure = parts, None
+            salvage, step.salvage = step.salvage, None
+            if salvage:
+                synchronous_errors.restore_targets(outputs, salvage, step.is_led)
 
     def try_dispatch(self, op: Request, site: Site, can_wait: bool = False) -> list[Value] | None:
-        """The op's outputs, or `None` if it has to wait its turn. With `can_wait`, it may be held back for fusion."""
+        """Publish an op, and return its outputs, or `None` at a limit. With `can_wait`, it may be held for fusion."""
         if current.slot is not None or self.is_forked or self.lock._is_owned():
             self.check_can_wait()
-        if recording.open_recorders:
-            tracing.refuse("A function cannot be awaited")
-            op.recorders = recording.interested(op.inputs)
+        if tape_hook.open_recorders:
+            trace_hook.refuse("A function cannot be awaited")
+            op.recorders = tape_hook.interested(op.inputs)
         with self.lock: return self._publish(op, site, can_wait)  # noqa: E701 # fmt: skip
 
     def _publish(self, op: Request, site: Site, can_wait: bool) -> list[Value] | None:
         if self.closed is not None:
             raise DeviceClosedError(self.closed)
-        if self.sketch.entries:
-            self.settle()
-        if self.admission.is_full(len(self.in_flight), self.last_id):
+        if self.graph.entries:
+            self.flush_graph()
+        if self.back_pressure.is_full(len(self.in_flight), self.last_id):
             atomically(*self._window.sends("an in-flight limit was reached"))
             return None
         context = contextvars.copy_context()
-        return (can_wait and self._join(op, site, context)) or self._add_step(op, site, context, can_wait)
+        return (can_wait and self._join_window(op, site, context)) or self._add_step(op, site, context, can_wait)
 
-    def _join(self, op: Request, site: Site, context: contextvars.Context) -> list[Value] | None:
-        """`_add_step`, spelled out for most steps of a formula: one large result, for the window that is open."""
+    def _join_window(self, op: Request, site: Site, context: contextvars.Context) -> list[Value] | None:
+        """A fast `_add_step` for an op with one large result that joins the open window. `None` for any other op."""
         window = self._window
-        if not (window.work and window.can_grow) or (found := plain_inputs(op)) is None:
+        if not (window.work and window.can_grow) or (found := publish.plain_inputs(op)) is None:
             return None
         inputs, size, replicated = found
         if window.is_whole is not (is_whole := replicated and self.backend.runs_inline):
             return None
         self.last_id = number = self.last_id + 1
         step = op.step = Step(number, op.name, site, context)
-        for cell, _ in inputs:
-            cell.last_use = number
-        result = Value(cell := Cell([None] * self.count), op.specs[0], replicated)
-        cell.step, step.inputs, step.outputs = step, inputs, [cell]
+        for storage, _ in inputs:
+            storage.last_use = number
+        result = Value(storage := Storage([None] * self.count), op.specs[0], replicated)
+        storage.step, step.inputs, step.outputs = step, inputs, [storage]
         step.is_led, step.reports_due = is_whole, 1 if is_whole else self.count
         step.size = size = size * step.reports_due
-        step.seconds = seconds = self._pace.guess(op, size)
+        step.seconds = seconds = self._cost_model.guess(op, size)
         work = step, op.instruction, op.scalars
         atomically(partial(self.in_flight.append, step), partial(window.work.append, work))
         window.seconds += seconds
-        self._pace.backlog += seconds
+        self._cost_model.backlog += seconds
         return [result]
 
-    def _publish_sketched(self, op: Request, site: Site, context: contextvars.Context) -> list[Value]:
-        self.admission.note_inputs(op.inputs)
+    def _publish_lazy(self, op: Request, site: Site, context: contextvars.Context) -> list[Value]:
+        self.back_pressure.note_inputs(op.inputs)
         return self._add_step(op, site, context, True)
 
     def _add_step(self, op: Request, site: Site, context: contextvars.Context, can_wait: bool) -> list[Value]:
+        """Make an op's step and return its outputs. A small step runs at once if the devices are idle."""
         self.last_id += 1
         step = op.step = Step(self.last_id, op.name, site, context)
-        replicated = read_inputs(op, step)
+        replicated = publish.read_inputs(op, step)
         changes: Changes = []
         if op.targets:
-            outputs = written_values(op, step, self.count, replicated, changes)
-            step.salvage = {} if self._is_prompt or not self.is_async else None
+            outputs = publish.written_values(op, step, self.count, replicated, changes)
+            step.salvage = {} if self._sync_errors or not self.is_async else None
         else:
-            outputs = new_values(op, step, self.count, replicated)
+            outputs = publish.new_values(op, step, self.count, replicated)
             for position, holder in op.rebinds:
-                changes += rebinding(holder, outputs[position])
+                changes += publish.rebinding(holder, outputs[position])
         step.on_retire = op.on_retire
         if op.recorders:
-            hold_for_tapes(step)
+            publish.hold_for_tapes(step)
 
         function = op.instruction.function
         may_meet = isinstance(function, Routine) and function.may_meet
         is_whole = self.backend.runs_inline and op.is_whole(replicated)
         work = step, op.instruction, op.scalars
-        if op.small and not (self.in_flight or changes or op.targets) and self.allows_quick and not step.is_doomed():
+        if op.small and not (self.in_flight or changes or op.targets) and self.allows_eager and not step.is_doomed():
             self._run_here(Batch([work], is_whole))
             return outputs
         if is_function := isinstance(function, Routine) and function.is_function:
-            changes += [partial(self.functions.add, step), partial(setattr, self, "allows_quick", False)]
+            changes += [partial(self.functions.add, step), partial(setattr, self, "allows_eager", False)]
         else:
             size = 0 if op.small else (op.size or step.size) * (1 if is_whole else self.count)
-            step.size, step.seconds = size, self._pace.guess(op, size)
+            step.size, step.seconds = size, self._cost_model.guess(op, size)
         window = self._window
         if can_wait and op.small and window.work and not window.is_whole:
             is_whole = False  # Repeating a small op on each slot costs less than ending their window.
         is_held = can_wait or (is_whole and not is_function) or (op.small and not may_meet)
-        is_held |= isinstance(function, Routine) and function.can_be_led and self.allows_quick and step.outlines is None
+        is_held |= isinstance(function, Routine) and function.can_be_led and self.allows_eager and step.outlines is None
         self._enqueue(work, changes, is_whole, can_wait, is_held)
         return outputs
 
     def _enqueue(self, work: Work, changes: Changes, is_whole: bool, can_join: bool, is_held: bool) -> None:
+        """Put a step in flight, atomically with `changes`: in the open window, in a new one, or straight to workers."""
         step, window = work[0], self._window
         step.is_led, step.reports_due = is_whole, 1 if is_whole else self.count
-        for cell in step.outputs:
-            cell.step = step
-        for cell, _ in step.inputs:
-            cell.last_use = step.id
-            if cell.snapshot_bytes:
-                self.admission.charge(cell)
+        for storage in step.outputs:
+            storage.step = step
+        for storage, _ in step.inputs:
+            storage.last_use = step.id
+            if storage.snapshot_bytes:
+                self.back_pressure.charge(storage)
         changes.append(partial(self.in_flight.append, step))
         if can_join and window.work and window.is_whole is is_whole and window.can_grow:
             atomically(*changes, partial(window.work.append, work))
@@ -273,27 +273,28 @@ class Dispatcher:
             window.seconds = step.seconds
         else:
             atomically(*changes, *window.sends(UNFUSIBLE), *self.backend.launchers(Batch([work], is_whole)))
-        self._pace.backlog += step.seconds
+        self._cost_model.backlog += step.seconds
 
     def flush(self, patience: float = 0.0, reason: str = WAITED) -> None:
-        """Start the steps that are held back. If they are all there is, and take at most `patience`, do them here.
+        """Launch the held-back steps. If no others are unfinished and they take at most `patience` s, run them here.
 
-        Inside a dispatch, it is left to the housekeeping thread.
+        Inside a dispatch this does nothing, and the housekeeping thread launches them.
         """
         window = self._window
         if not window.work or self.lock._is_owned():
             return
         is_alone = len(window.work) == len(self.in_flight)
         # A debugger's trace function can raise at any line, and no signal handler holds that back.
-        if is_alone and window.seconds <= patience and self.allows_quick and sys.gettrace() is None:
-            return shielded(self._lead, reason)
+        if is_alone and window.seconds <= patience and self.allows_eager and sys.gettrace() is None:
+            return shielded(self._run_window_here, reason)
         self.locked(lambda: atomically(*window.sends(reason)))
-        if is_alone and 0 < patience < window.seconds and patience == BRIEF:
+        if is_alone and 0 < patience < window.seconds and patience == thresholds.inline_seconds:
             # A caller that goes on dispatching would keep the GIL, and the workers from starting, for milliseconds.
             time.sleep(_HEAD_START_SECONDS)
         return None
 
-    def _lead(self, reason: str) -> None:
+    def _run_window_here(self, reason: str) -> None:
+        """Run the window's steps on this thread if no others are unfinished, or else launch them."""
         window, run = self._window, None
         with self.lock:
             if window.work and len(window.work) == len(self.in_flight):
@@ -306,10 +307,10 @@ class Dispatcher:
 
     def may_catch_up(self) -> bool:
         """Whether the unfinished steps are all built in, and short."""
-        return self._pace.backlog <= BRIEF and self.allows_quick
+        return self._cost_model.backlog <= thresholds.inline_seconds and self.allows_eager
 
     def catch_up(self) -> bool:
-        """Finish the unfinished steps, if it may. Returns whether there are none left."""
+        """Wait briefly for the unfinished steps, if `may_catch_up`. Returns whether there are none left."""
         if self.in_flight and self.may_catch_up():
             self.block(lambda: not self.in_flight, self.changed, AWAITED)
         return not self.in_flight
@@ -317,24 +318,24 @@ class Dispatcher:
     def flush_if_silent(self, seen: int) -> int:
         """Start what is held back if op `seen` is still the last. Returns the last one's id, or 0 if none is held."""
         held = self._window.work[-1:]
-        last = held[0][0].id if held else self.last_id if self.sketch.entries else 0
+        last = held[0][0].id if held else self.last_id if self.graph.entries else 0
         if self._window.has_waited(bool(last) and last == seen):
-            self.locked(self.settle)
+            self.locked(self.flush_graph)
             self.flush(0.0, "no op came for a moment")
         return last
 
     def stop_watching(self) -> bool:
-        """Called by the housekeeping thread, under the lock. False if there is still something to watch."""
-        self._window.is_watched = bool(self._window.work or self.sketch.entries)
+        """End the housekeeping thread's polling, under the lock. Returns False if ops are still held back."""
+        self._window.is_watched = bool(self._window.work or self.graph.entries)
         return not self._window.is_watched
 
     def _run_here(self, batch: Batch) -> None:
         """Run a small step that writes nothing on the caller's thread. If Ctrl-C stops it, nothing has changed."""
         step = batch.work[0][0]
         self.backend.run_here(batch)
-        failure = self._conclude(step) if step.aborted else None
-        for cell in step.outputs:
-            cell.failure = failure
+        failure = publish.conclude(step, self.backend.slots, self.monitor, self.error_log) if step.aborted else None
+        for storage in step.outputs:
+            storage.failure = failure
         for hook in step.on_retire:
             hook(failure)
         step.forget_arguments()
@@ -343,12 +344,12 @@ class Dispatcher:
         return self.locked(lambda: step.done or not self.in_flight or self.in_flight[0] is step)
 
     def report(self, index: int, steps: list[Step], began: float) -> None:
-        """Called by a worker for steps that it has finished. Retires those that every device has."""
+        """Note that a worker has finished `steps`, and retire those that every device has finished."""
         ended = time.perf_counter()
         with self.lock:
             self.monitor.add_span(index, steps, began, ended)
             if index == 0:
-                self._pace.learn(steps, ended - began)
+                self._cost_model.learn(steps, ended - began)
             self.progress[index] = steps[-1].id
             for step in steps:
                 step.reports_due -= 1
@@ -360,44 +361,27 @@ class Dispatcher:
                     self._retire(in_flight[0])
                 wake(self.changed)
 
-    def _conclude(self, step: Step) -> Failure | None:
-        """Collect the status of every device, and enter the preferred error in the ledger."""
-        outlines = step.outlines
-        if outlines and not step.aborted:
-            try:
-                first = next(iter(outlines.values()))
-                if any(each != first for each in outlines.values()):
-                    names = [label(self.backend.slots, index) for index in sorted(outlines)]
-                    check_outlines(step.name, [outlines[index] for index in sorted(outlines)], names)
-            except Exception as error:  # Comparing trees can run a user's code.
-                step.fail(-1, error.with_traceback(None))
-        failure = resolve(step, self.backend.slots)
-        if failure is not None:
-            self.monitor.ops_failed += 1
-            if failure.status.step_id == step.id:
-                self.ledger.add(failure)
-            step.errors = {}
-        return failure
-
     def _retire(self, step: Step) -> None:
-        failure = self._conclude(step) if step.outlines or step.is_doomed() else None
+        """Mark the oldest step's outputs as finished or failed, free its inputs, and wake its waiters."""
+        may_fail = step.outlines or step.is_doomed()
+        failure = publish.conclude(step, self.backend.slots, self.monitor, self.error_log) if may_fail else None
         self.monitor.ops_fused += step.fused
         if step.host_calls:
             self.monitor.ops_on_host += max(step.host_calls.values())
-        for cell in step.outputs:
-            if cell.deferred:
-                del cell.parts
-            cell.failure, cell.step = failure, None
-        if self.admission.snapshot_bytes:
-            self.admission.release(step, len(self.in_flight) == 1)
+        for storage in step.outputs:
+            if storage.deferred:
+                del storage.parts
+            storage.failure, storage.step = failure, None
+        if self.back_pressure.snapshot_bytes:
+            self.back_pressure.release(step, len(self.in_flight) == 1)
         for hook in step.on_retire:
             hook(failure)
         step.forget_arguments()
         self.in_flight.popleft()
-        self._pace.backlog = self._pace.backlog - step.seconds if self.in_flight else 0.0
+        self._cost_model.backlog = self._cost_model.backlog - step.seconds if self.in_flight else 0.0
         if step in self.functions:
             self.functions.remove(step)
-            self.review_quick()
+            self.review_eager()
         step.done = True
         if step.waiters:
             wake(step.waiters)
@@ -410,7 +394,7 @@ class Dispatcher:
                 if not step.done:
                     step.cancelled_by_user = True
                     step.abort()
-            self.ledger.reports += 1
+            self.error_log.reports += 1
 
         self.locked(cancel)
         self.flush(0.0, "ops were cancelled")
@@ -430,14 +414,14 @@ class Dispatcher:
 
         self.locked(abort)
 
-    def raise_failure(self, cell: Cell) -> None:
-        """Report and raise a finished cell's error, if it has one."""
-        if (failure := cell.failure) is not None:
-            self.locked(self.ledger.report, failure)
+    def raise_failure(self, storage: Storage) -> None:
+        """Report and raise a finished storage's error, if it has one."""
+        if (failure := storage.failure) is not None:
+            self.locked(self.error_log.report, failure)
             failure.throw()
 
     def check_can_wait(self) -> None:
-        """Refuse a caller that cannot wait, and so cannot dispatch either."""
+        """Raise if the caller cannot wait, and so cannot dispatch: a worker, a forked child or a reentrant call."""
         if current.slot is not None:
             self.check_caller()
         if self.is_forked:

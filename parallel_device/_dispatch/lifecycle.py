@@ -14,15 +14,15 @@ import time
 import traceback
 import weakref
 
+from .._runtime.event_loops import at_most, checkpoint, wait_for_async
 from .._runtime.failure import Errors
-from .._runtime.loops import at_most, checkpoint, wait_for_async
 from .._runtime.waiting import Waiters, shielded, wait_for, wake
 from .._status import OK, Status
 from .dispatcher import Dispatcher
-from .results import shed_sketch, take_status
+from .results import shed_lazy_graph, take_status
 
 SILENCE_SECONDS = 0.002
-_IDLE_LOOKS = 10
+_IDLE_POLLS = 10
 GRACE_SECONDS = 1.0
 """How long a close that cancels waits for functions that are still running. They finish in the background."""
 
@@ -33,6 +33,8 @@ _FORKED = "This ParallelDevice belongs to the parent of this forked process. Ope
 
 
 class Lifecycle:
+    """Starts and stops the threads of one dispatcher."""
+
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._serial = next(_serials)
@@ -73,12 +75,13 @@ class Lifecycle:
             raise
 
     def _keep_house(self) -> None:
+        """Launch held-back steps until asked to close, then wait for the unfinished ones and stop the workers."""
         dispatcher = self._dispatcher
-        while dispatcher.keeper.get():
+        while dispatcher.housekeeping.get():
             seen = idle = 0
-            # It goes on looking for a while: waking it for each window would cost the caller more.
-            while dispatcher.keeper.empty() and not (
-                idle > _IDLE_LOOKS and dispatcher.locked(dispatcher.stop_watching)
+            # This thread keeps polling for a while: waking it for each window would cost the caller more.
+            while dispatcher.housekeeping.empty() and not (
+                idle > _IDLE_POLLS and dispatcher.locked(dispatcher.stop_watching)
             ):
                 time.sleep(SILENCE_SECONDS)
                 seen = dispatcher.flush_if_silent(seen)
@@ -96,8 +99,8 @@ class Lifecycle:
 
     def _refuse_ops(self) -> None:
         dispatcher = self._dispatcher
-        dispatcher.locked(vars(dispatcher).update, {"closed": _CLOSED, "allows_quick": False})
-        dispatcher.locked(dispatcher.settle)
+        dispatcher.locked(vars(dispatcher).update, {"closed": _CLOSED, "allows_eager": False})
+        dispatcher.locked(dispatcher.flush_graph)
         dispatcher.queues.close_all()
         dispatcher.flush(0.0, "the device was closed")
         wake(dispatcher.changed)
@@ -114,7 +117,7 @@ class Lifecycle:
         """Close in the background. Safe in a finaliser, on any thread."""
         if not self._dispatcher.is_forked:
             self._is_abandoned = True
-            self._dispatcher.keeper.put(False)
+            self._dispatcher.housekeeping.put(False)
             if self._has_drained:  # A close that was cut short may have left an error behind.
                 self._print_unreported()
 
@@ -123,7 +126,7 @@ class Lifecycle:
         dispatcher.check_can_wait()
         if cancel:  # Before the queues close, which would make cancelled functions fail in another way.
             dispatcher.cancel()
-        dispatcher.keeper.put(False)
+        dispatcher.housekeeping.put(False)
         self._refuse_ops()
 
     def _end_closing(self) -> Status:
@@ -144,7 +147,7 @@ class Lifecycle:
     def close_soon(self, *, cancel: bool) -> None:
         """Begin to close, and leave all the work to other threads."""
         if not self._dispatcher.is_forked:
-            shed_sketch(self._dispatcher)
+            shed_lazy_graph(self._dispatcher)
             self._begin_closing(cancel)
 
     async def aclose(self, *, cancel: bool = False) -> Status:
@@ -169,7 +172,7 @@ class Lifecycle:
 
 
 class Anchor(Errors):
-    """What only the device refers to. It closes the dispatcher when it dies, and owns its errors until then.
+    """An object that only the device refers to. It owns the dispatcher's errors, and closes the dispatcher on dying.
 
     An error can lead to the device, through its arguments or the closure of a function in its traceback. If the
     dispatcher owned it, the threads would keep the device open for ever. Owned here, it only makes a cycle.
@@ -177,7 +180,7 @@ class Anchor(Errors):
 
     def __init__(self, lifecycle: Lifecycle) -> None:
         super().__init__()
-        lifecycle._dispatcher.ledger.keep_in(self)
+        lifecycle._dispatcher.error_log.keep_in(self)
         self._lifecycle = lifecycle
 
     _lifecycle: Lifecycle | None = None
@@ -185,12 +188,12 @@ class Anchor(Errors):
 
     def __del__(self) -> None:
         if self._lifecycle is not None and not self._is_finalizing():
-            self._lifecycle._dispatcher.ledger.take_back(self)
+            self._lifecycle._dispatcher.error_log.take_back(self)
             self._lifecycle.abandon()
 
 
 _lifecycles: set[weakref.ref[Lifecycle]] = set()
-"""Each is kept alive by its device, and by its housekeeping thread."""
+"""Every started lifecycle. Each is kept alive by its device, and by its housekeeping thread."""
 
 
 def _alive() -> list[Lifecycle]:
@@ -212,10 +215,10 @@ def close_first_at_exit() -> None:
 
 
 def _disown_in_child() -> None:
-    """The child has none of the threads, and perhaps locks that they held."""
+    """Close every device in a forked child, which has none of the threads, and perhaps locks that they held."""
     for dispatcher in (lifecycle._dispatcher for lifecycle in _alive()):
         dispatcher.lock = threading.RLock()
-        dispatcher.closed, dispatcher.is_forked, dispatcher.allows_quick = _FORKED, True, False
+        dispatcher.closed, dispatcher.is_forked, dispatcher.allows_eager = _FORKED, True, False
     _lifecycles.clear()
 
 

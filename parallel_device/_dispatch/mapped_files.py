@@ -9,14 +9,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from .._program.layout import empty_as
-from .._program.program import follow
-from .._program.types import Array, Component
-from .._runtime.step import Cell, Unplaced
+from .._ir.layout import empty_as
+from .._ir.program import follow
+from .._ir.types import Array, Component
+from .._runtime.step import Storage, Unplaced
 from .value import Value
 
 _ids: set[int] = set()
-"""Those of the live ``mmap`` objects."""
+"""The ids of the live ``mmap`` objects."""
 
 
 def _owner(array: Component) -> object:
@@ -33,25 +33,25 @@ def add(array: Array) -> None:
 
 
 def is_behind_any(arrays: Iterable[Component]) -> bool:
-    """Whether some of these are views of one of the files."""
+    """Whether any of `arrays` is a view of a mapped file."""
     return bool(_ids) and any(id(_owner(each.host if type(each) is Unplaced else each)) in _ids for each in arrays)
 
 
 def is_read_by(value: Value) -> bool:
-    """Whether a value is a view of one of the files. An unfinished one never is, since its op would have waited."""
-    return bool(_ids) and is_behind_any(value.cell.entries())
+    """Whether a value is a view of a mapped file. An unfinished one never is, since its op would have waited."""
+    return bool(_ids) and is_behind_any(value.storage.entries())
 
 
-def snapshot(value: Value) -> Cell:
-    """A copy of a value that `is_read_by` holds for, with the same layout."""
+def snapshot(value: Value) -> Storage:
+    """An in-memory copy of a view of a mapped file, with the same layout."""
 
     def copied(index: int) -> Component:
-        part = value.cell.parts[index]
+        part = value.storage.parts[index]
         source = np.asarray(follow(part.host if type(part) is Unplaced else part, value.path, index))
         copy = empty_as(source, np.empty)
         copy[...] = source
         array = copy[()] if value.spec and value.spec.scalar else copy
         return Unplaced(array) if type(part) is Unplaced else array
 
-    count = len(value.cell.parts)
-    return Cell([copied(0)] * count if value.replicated else list(map(copied, range(count))))
+    count = len(value.storage.parts)
+    return Storage([copied(0)] * count if value.replicated else list(map(copied, range(count))))

@@ -1,10 +1,11 @@
-"""Counters and traces. Changed under the dispatch lock."""
+"""Counters and profiles. Changed under the dispatch lock."""
 
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._runtime.step import Site, Step
+from .._runtime.call_sites import Site
+from .._runtime.step import Step
 
 
 class Span(NamedTuple):
@@ -17,10 +18,10 @@ class Span(NamedTuple):
     reason: str
     """Why its kernel ended where it did, if it has one."""
     on_host: bool
-    """NumPy made some of its calls on the host, because the device could not."""
+    """Whether NumPy made some of its calls on the host, because the device could not."""
 
 
-class Trace:
+class Profile:
     """The spans of the steps dispatched after step `after`."""
 
     def __init__(self, after: int) -> None:
@@ -29,7 +30,7 @@ class Trace:
         self.spans: list[Span] = []
 
     def as_json(self, names: Sequence[str]) -> dict[str, Any]:
-        """The trace in Chrome's event format."""
+        """The profile in Chrome's trace event format."""
         events: list[dict[str, Any]] = [
             {"ph": "M", "name": "thread_name", "pid": 1, "tid": index + 1, "args": {"name": name}}
             for index, name in enumerate(names)
@@ -51,23 +52,28 @@ class Trace:
 
 
 class Monitor:
+    """The counters behind ``stats()``, and the open profiles."""
+
     def __init__(self, count: int) -> None:
         self.ops_failed = 0
         self.ops_fused = 0
         self.ops_on_host = 0
         self.busy_seconds = [0.0] * count
         self.shared_seconds = 0.0
-        """Spent on steps that all the devices worked on together."""
-        self.traces: list[Trace] = []
+        """The time spent on steps that all the devices worked on together."""
+        self.profiles: list[Profile] = []
+
+    def count_fused(self, count: int) -> None:
+        self.ops_fused += count
 
     def add_span(self, index: int, steps: list[Step], began: float, ended: float) -> None:
         if is_shared := steps[0].is_led:
             self.shared_seconds += ended - began
         else:
             self.busy_seconds[index] += ended - began
-        for trace in self.traces:
-            if described := [(step.id, step.name, step.site) for step in steps if step.id > trace.after]:
+        for profile in self.profiles:
+            if described := [(step.id, step.name, step.site) for step in steps if step.id > profile.after]:
                 indices = range(len(self.busy_seconds)) if is_shared else [index]
                 reason = "; ".join([step.endings[index] for step in steps if step.endings and index in step.endings])
                 on_host = any(index in (step.host_calls or ()) for step in steps)
-                trace.spans += [Span(each, began, ended, described, reason, on_host) for each in indices]
+                profile.spans += [Span(each, began, ended, described, reason, on_host) for each in indices]

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import optree
 
+from .._runtime.event_loops import wait_in_turn
 from .._runtime.failure import Failure
-from .._runtime.loops import wait_in_turn
 from .._runtime.step import Step
 from .._runtime.waiting import Waiters, atomically, wait_for, wake
 from .._status import DeadlineExceededError, QueueClosedError
 from .dispatcher import Dispatcher
-from .results import block_async, wait_cells
+from .results import block_async, wait_for_results
 from .value import Value
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class Entry(NamedTuple):
 
 
 class _Usage:
-    """What one function has done to one queue, per device."""
+    """How many items one function has taken from and put in one queue, per device."""
 
     def __init__(self, count: int) -> None:
         self.taken = [0] * count
@@ -51,7 +51,7 @@ class _Usage:
 
 
 class _Watch:
-    """What a call on the host has heard since it began."""
+    """The failure of a serving function, if one has failed since a host call on a queue began."""
 
     failure: Failure | None = None
 
@@ -62,19 +62,19 @@ class Queues:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.dispatcher = dispatcher
         self._by_name: dict[str, Lanes] = {}
-        self._spent: set[str] = set()
-        """All that is left of queues that are closed and drained. A late reader must find the end, not a new queue."""
+        self._drained: set[str] = set()
+        """The names of queues that are closed and drained. A late reader must find the end, not a new queue."""
         self.readers: weakref.WeakSet[Any] = weakref.WeakSet()
         """Prefetchers, which close with the queues."""
         self.used: set[Lanes] = set()
-        """Those that the running function has touched."""
+        """The queues that the running function has touched."""
         self.is_used_by: int | None = None
         """The last step that put to or got from any queue."""
         self.function_ends: Waiters = set()
         self.watches: weakref.WeakSet[_Watch] = weakref.WeakSet()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._by_name or name in self._spent
+        return name in self._by_name or name in self._drained
 
     def named(self, name: str, capacity: int) -> "Lanes":
         if name not in self:
@@ -83,11 +83,11 @@ class Queues:
 
     def lanes(self, name: str) -> "Lanes":
         return self.dispatcher.locked(
-            lambda: Lanes(self, name, 0, is_closed=True) if name in self._spent else self._by_name[name]
+            lambda: Lanes(self, name, 0, is_closed=True) if name in self._drained else self._by_name[name]
         )
 
     def forget(self, name: str) -> None:
-        self._spent.add(name)
+        self._drained.add(name)
         self._by_name.pop(name, None)
 
     def close_all(self) -> None:
@@ -97,10 +97,10 @@ class Queues:
             reader._close()
 
     def function_ended(self, is_joined: bool, failure: Failure | None) -> None:
-        """A retire hook of every function. The queue that it was to serve may not exist yet."""
+        """Pass a retiring function's failure to waiting hosts, since the queue it was to serve may not exist yet."""
         step = self.dispatcher.in_flight[0]
         if self.is_used_by == step.id or (failure is not None and not is_joined):
-            self.dispatcher.ledger.errors.of_server = None if failure is None or failure.reported else failure
+            self.dispatcher.error_log.errors.of_server = None if failure is None or failure.reported else failure
             for watch in self.watches:
                 watch.failure = failure
         while self.used:
@@ -109,6 +109,8 @@ class Queues:
 
 
 class Lanes:
+    """One named queue: a bounded FIFO, called a lane, for each device."""
+
     def __init__(self, queues: Queues, name: str, capacity: int, *, is_closed: bool = False) -> None:
         self._queues = queues
         self._dispatcher = queues.dispatcher
@@ -133,7 +135,7 @@ class Lanes:
             self._queues.forget(self.name)
 
     def _use(self) -> _Usage:
-        """Under the lock: the running function's account of this queue."""
+        """The running function's usage of this queue. Called under the lock."""
         self._queues.used.add(self)
         self._usage = self._usage or _Usage(len(self._lanes))
         return self._usage
@@ -161,6 +163,7 @@ class Lanes:
         return self._dispatcher.locked(lambda: self.is_closed or bool(self._usage and self._usage.closed))
 
     def _finish(self, result: T | None, verb: str, timeout: float | None) -> T:
+        """Wake the waiters and return the result of a put or get, or raise if it timed out."""
         if not result:
             state = "full" if verb == "put" else "empty"
             raise DeadlineExceededError(
@@ -175,9 +178,9 @@ class Lanes:
         dispatcher.locked(self._queues.watches.add, watch)
 
         def attempt_or_give_up() -> T | None:
-            result, failure = attempt(), watch.failure or dispatcher.ledger.errors.of_server
+            result, failure = attempt(), watch.failure or dispatcher.error_log.errors.of_server
             if failure and not result and not dispatcher.functions:
-                dispatcher.ledger.report(failure)
+                dispatcher.error_log.report(failure)
                 failure.throw()
             return result
 
@@ -215,10 +218,10 @@ class Lanes:
         if any(head is not heads[0] for head in heads):
             return not all(value.is_ready() for value in values)
         # Other ops finish by themselves, but a function may be waiting for whoever gets this item.
-        is_full = dispatcher.admission.is_full(len(dispatcher.in_flight), dispatcher.last_id)
+        is_full = dispatcher.back_pressure.is_full(len(dispatcher.in_flight), dispatcher.last_id)
         if dispatcher.functions and dispatcher.is_async and not is_full:
             return False
-        return any(value.path and not (value.is_ready() and value.cell.failure is None) for value in values)
+        return any(value.path and not (value.is_ready() and value.storage.failure is None) for value in values)
 
     def put_row(self, row: Row, timeout: float | None) -> None:
         self._on_host(partial(self._append_row, row), "put", timeout)
@@ -230,7 +233,7 @@ class Lanes:
         return self._on_host(self._pop_heads, "get", timeout)
 
     async def get_row_async(self) -> list[Row | Entry]:
-        """The item stays in the lanes until nothing is left to wait for, so that cancelling cannot lose it."""
+        """Take one item from every lane. It is popped after the last wait, so cancelling cannot lose it."""
         dispatcher, pop = self._dispatcher, self._host_attempt(self._pop_heads)
         attempt = partial(dispatcher.locked, lambda: None if self._heads_would_block() else pop())
         return await self._in_task(attempt, "get", dispatcher.changed)
@@ -291,5 +294,5 @@ class Lanes:
 
         item = self._in_function(step, attempt, "get", timeout)
         if type(item) is Row:
-            wait_cells(self._dispatcher, [value.cell for value in item.values])
+            wait_for_results(self._dispatcher, [value.storage for value in item.values])
         return item

@@ -3,24 +3,23 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
+from .._ir.metadata import TensorSpec, describe
+from .._ir.program import follow
+from .._ir.types import Component
 from .._ops.views import outcome_of
-from .._program.program import follow
-from .._program.spec import Spec, describe
-from .._program.types import Component
-from .._runtime.loops import wait_for_async
+from .._runtime.call_sites import call_site
+from .._runtime.event_loops import wait_for_async
 from .._runtime.slot import label
-from .._runtime.step import Cell, Step, Unplaced
+from .._runtime.step import Step, Storage, Unplaced
 from .._status import DeadlineExceededError, Status, rank, status_of
 from .dispatcher import Dispatcher
-from .sites import call_site
-from .tracing import NEVER, refuse_wait
-from .trials import foretell
+from .trace_hook import NEVER, current, refuse_wait
 from .value import Value
 
 T = TypeVar("T")
 
 ON_LOOP = 0.00025
-"""Seconds. A task computes sketched ops itself only if they should take less. A guess can be several times too low."""
+"""An async task computes lazy ops itself only below this many seconds. An estimate can be several times too low."""
 
 
 def hold(dispatcher: Dispatcher, value: Value) -> Value:
@@ -28,7 +27,7 @@ def hold(dispatcher: Dispatcher, value: Value) -> Value:
 
     def take() -> Value:
         held = value.current()
-        held.cell.holds += 1
+        held.storage.holds += 1
         return held
 
     return dispatcher.locked(take)
@@ -52,7 +51,7 @@ class holding:
 
     def _release(self) -> None:
         for value in self._values:
-            value.cell.holds -= 1
+            value.storage.holds -= 1
 
 
 def _overdue(dispatcher: Dispatcher, step: Step, timeout: float | None) -> DeadlineExceededError:
@@ -73,15 +72,15 @@ def wait_step(dispatcher: Dispatcher, step: Step | None, timeout: float | None =
         raise _overdue(dispatcher, step, timeout)
 
 
-def shed_sketch(dispatcher: Dispatcher) -> None:
-    """Make steps of a long sketch. Whatever needs one of its results would otherwise compute it on the event loop."""
+def shed_lazy_graph(dispatcher: Dispatcher) -> None:
+    """Turn a slow lazy graph into steps, so that reading one of its results does not compute it on the event loop."""
     dispatcher.check_can_wait()
-    dispatcher.locked(dispatcher.sketch.give_up_if_longer, ON_LOOP)
+    dispatcher.locked(dispatcher.graph.give_up_if_longer, ON_LOOP)
 
 
 async def block_async(dispatcher: Dispatcher, wait: Callable[..., Awaitable[T]], *args: object) -> T:
     """`Dispatcher.block` for a task, which awaits ``wait(*args)``."""
-    shed_sketch(dispatcher)
+    shed_lazy_graph(dispatcher)
     dispatcher.flush()
     try:
         return await wait(*args)
@@ -98,31 +97,31 @@ async def wait_step_async(dispatcher: Dispatcher, step: Step | None) -> None:
 
 async def wait_value_async(dispatcher: Dispatcher, get: Callable[[], Value]) -> None:
     """Wait for the value that `get` gives, and raise its error."""
-    shed_sketch(dispatcher)
-    cell = get().cell
-    cell.is_awaited = True
-    await wait_step_async(dispatcher, cell.step)
-    dispatcher.raise_failure(cell)
+    shed_lazy_graph(dispatcher)
+    storage = get().storage
+    storage.is_awaited = True
+    await wait_step_async(dispatcher, storage.step)
+    dispatcher.raise_failure(storage)
 
 
-def wait_cells(dispatcher: Dispatcher, cells: Sequence[Cell], timeout: float | None = None) -> None:
-    """Wait for cells, and raise the preferred one of their errors."""
-    for cell in cells:
-        cell.is_awaited = True
-    if steps := [step for cell in cells if (step := cell.step) is not None]:
+def wait_for_results(dispatcher: Dispatcher, storages: Sequence[Storage], timeout: float | None = None) -> None:
+    """Wait for storages, and raise the preferred one of their errors."""
+    for storage in storages:
+        storage.is_awaited = True
+    if steps := [step for storage in storages if (step := storage.step) is not None]:
         wait_step(dispatcher, max(steps, key=lambda step: step.id), timeout)
-    if failed := [(rank(cell.failure.status), cell) for cell in cells if cell.failure is not None]:
+    if failed := [(rank(storage.failure.status), storage) for storage in storages if storage.failure is not None]:
         dispatcher.raise_failure(min(failed, key=lambda entry: entry[0])[1])
 
 
 def last_step(dispatcher: Dispatcher) -> tuple[Step | None, int]:
     """The last unfinished step, and the id of the last dispatched. Steps retire in order."""
-    dispatcher.locked(dispatcher.settle)
+    dispatcher.locked(dispatcher.flush_graph)
     return dispatcher.locked(lambda: (dispatcher.in_flight[-1] if dispatcher.in_flight else None, dispatcher.last_id))
 
 
 def take_status(dispatcher: Dispatcher, through: int) -> Status:
-    return dispatcher.locked(dispatcher.ledger.take, through)
+    return dispatcher.locked(dispatcher.error_log.take, through)
 
 
 def wait_status(dispatcher: Dispatcher, timeout: float | None) -> Status:
@@ -137,6 +136,7 @@ def wait_status(dispatcher: Dispatcher, timeout: float | None) -> Status:
 
 
 def status_after_waiting(dispatcher: Dispatcher, through: int) -> Status:
+    """Report the preferred unseen error of steps up to id `through`, or else the loss of an idle device."""
     status = take_status(dispatcher, through)
     return dispatcher.backend.unreported_loss() if status.ok and dispatcher.closed is None else status
 
@@ -147,7 +147,7 @@ def components(
     """For each of some devices, its component of each held and finished value. Some may be `Unplaced`."""
     found = []
     for index in range(dispatcher.count) if indices is None else indices:
-        parts = [(value.cell.parts[index], value.path) for value in values]
+        parts = [(value.storage.parts[index], value.path) for value in values]
         placed = iter(dispatcher.backend.read(index, [each for each in parts if type(each[0]) is not Unplaced]))
         found.append(
             [
@@ -161,10 +161,10 @@ def components(
 def _if_finished(
     dispatcher: Dispatcher, values: Sequence[Value], indices: Sequence[int] | None
 ) -> list[list[Component]]:
-    """`components` if there is nothing to wait for, or none. The dispatch lock keeps writes out, in place of holds."""
+    """`components` of finished values, or ``[]`` if any needs a wait. The dispatch lock keeps writes out."""
     for value in values:
-        cell = value.cell
-        if cell.step or cell.failure or cell.moved_to or (cell.deferred and cell.is_deferred()):
+        storage = value.storage
+        if storage.step or storage.failure or storage.moved_to or (storage.deferred and storage.is_deferred()):
             return []
     return components(dispatcher, values, indices)
 
@@ -172,12 +172,12 @@ def _if_finished(
 def read(
     dispatcher: Dispatcher, values: Sequence[Value], indices: Sequence[int] | None = None
 ) -> list[list[Component]]:
-    """Wait for values, and give their `components`. A later write sees the references to them, and copies."""
+    """Wait for values, and return their `components`. A later write sees the references to them, and copies."""
     dispatcher.check_caller()
     if dispatcher.backend.runs_inline and (found := dispatcher.locked(_if_finished, dispatcher, values, indices)):
         return found
     with holding(dispatcher, values) as held:
-        wait_cells(dispatcher, [value.cell for value in held])
+        wait_for_results(dispatcher, [value.storage for value in held])
         return components(dispatcher, held, indices)
 
 
@@ -186,34 +186,26 @@ def on_host(dispatcher: Dispatcher, part: Component, index: int) -> Component:
     return part.host if type(part) is Unplaced else dispatcher.backend.slots[index].to_host(part)
 
 
-def spec_of_value(dispatcher: Dispatcher, value: Value) -> Spec:
+def spec_of_value(dispatcher: Dispatcher, value: Value) -> TensorSpec:
     """A value's spec with its layout, waiting if only computing it will tell."""
     if value.spec is not None and value.spec.laid_out:
         return value.spec
     root, *views = value.ancestry()
-    if root.cell.step is NEVER:
-        foretell(root)
+    if root.storage.step is NEVER and (trace := current()) is not None:
+        trace.infer_spec(root)
     if (spec := root.spec) is None or not spec.laid_out:
         with holding(dispatcher, [root]) as (held,):
-            wait_cells(dispatcher, [held.cell])
-            parts = [part.host if type(part) is Unplaced else part for part in held.cell.parts]
+            wait_for_results(dispatcher, [held.storage])
+            parts = [part.host if type(part) is Unplaced else part for part in held.storage.parts]
             spec = root.spec = describe(parts, spec)
     for each in views:
         spec = each.spec = outcome_of(each.path[-1], spec).spec
     return spec
 
 
-def assumed_spec(dispatcher: Dispatcher, value: Value) -> Spec | None:
-    """The spec that a recording is made for, however far the value has got. May wait, but not for a blank."""
-    spec, backend = value.spec, dispatcher.backend
-    if value.cell.step is not NEVER and (spec is None or (backend.runs_inline and not spec.laid_out)):
-        spec = spec_of_value(dispatcher, value)
-    return spec and backend.trusted(spec)
-
-
-def known_spec(dispatcher: Dispatcher, value: Value) -> Spec | None:
-    """What can be told of a value without waiting, or `None` if that is not every length."""
+def known_spec(dispatcher: Dispatcher, value: Value) -> TensorSpec | None:
+    """A value's spec as far as it is known without waiting, or `None` if some length is unknown."""
     spec = value.spec
-    if (spec is None or not spec.laid_out) and value.is_ready() and value.cell.failure is None:
+    if (spec is None or not spec.laid_out) and value.is_ready() and value.storage.failure is None:
         spec = spec_of_value(dispatcher, value)
     return spec if spec is not None and spec.regular else None

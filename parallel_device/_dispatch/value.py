@@ -5,45 +5,52 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from .._program.program import Instruction, Path, View, follow
-from .._program.spec import Spec
-from .._program.types import Component, Number
+from .._ir.metadata import TensorSpec
+from .._ir.program import Instruction, Path, View, follow
+from .._ir.types import Component, Number
 from .._runtime.failure import Failure
 from .._runtime.slot import Routine
-from .._runtime.step import Cell, Step
+from .._runtime.step import Step, Storage
 
 
 class Lineage:
-    """Shared by the successive values of one tensor."""
+    """An identity that the successive values of one tensor share."""
 
     def __init__(self, *, is_variable: bool = False) -> None:
         self.is_variable = is_variable
 
 
 class Value:
-    """One array per device: a cell, seen through the views in `path`.
+    """One array per device: a storage, seen through the views in `path`.
 
-    A write may reuse the cell's buffers. Whoever keeps a value beyond one call must therefore `hold` it.
+    A write may reuse the storage's buffers. Whoever keeps a value beyond one call must therefore `hold` it.
     """
 
-    __slots__ = ("__weakref__", "cell", "lineage", "parent", "path", "replicated", "spec")
+    __slots__ = ("__weakref__", "lineage", "parent", "path", "replicated", "spec", "storage")
 
-    def __init__(self, cell: Cell, spec: Spec | None, replicated: bool, parent: "Value | None" = None, path: Path = ()):
-        self.cell = cell
+    def __init__(
+        self,
+        storage: Storage,
+        spec: TensorSpec | None,
+        replicated: bool,
+        parent: "Value | None" = None,
+        path: Path = (),
+    ):
+        self.storage = storage
         self.spec = spec
         self.replicated = replicated
         self.parent = parent
-        """What the last view in `path` was taken of."""
+        """The value that the last view in `path` was taken of."""
         self.path = path
         self.lineage: Lineage | None = None
         if parent is None:
-            cell.owner, cell.is_foretold = weakref.ref(self), spec is not None and spec.laid_out
+            storage.owner, storage.is_inferred = weakref.ref(self), spec is not None and spec.laid_out
 
-    def seen_through(self, view: View, spec: Spec | None) -> "Value":
-        return Value(self.cell, spec, self.replicated and not view.varies, self, self.path + (view,))  # noqa: RUF005
+    def seen_through(self, view: View, spec: TensorSpec | None) -> "Value":
+        return Value(self.storage, spec, self.replicated and not view.varies, self, self.path + (view,))  # noqa: RUF005
 
     def ancestry(self) -> list["Value"]:
-        """The values from the one that owns the cell down to this one."""
+        """The values from the one that owns the storage down to this one."""
         chain = [self]
         while (parent := chain[-1].parent) is not None:
             chain.append(parent)
@@ -57,15 +64,15 @@ class Value:
 
     def current(self) -> "Value":
         """This value, or its successor if another thread's write has just taken its buffers."""
-        if (holder := self.cell.moved_to) is None:
+        if (holder := self.storage.moved_to) is None:
             return self
-        if holder is self.cell:  # It is a blank.
-            self.cell.moved_to.check_use()
+        if holder is self.storage:  # It is a tracer.
+            self.storage.moved_to.check_use()
             return self
         return self.rebased(holder.value)
 
     def begin_lineage(self) -> Lineage:
-        """Its lineage, which a write is about to pass on."""
+        """The value's lineage, created if need be, which a write is about to pass on."""
         self.lineage = self.lineage or Lineage()
         return self.lineage
 
@@ -73,19 +80,19 @@ class Value:
     def size(self) -> int:
         """The elements that an op on it visits, counting a replicated value once. Its spec must be known."""
         assert self.spec is not None
-        return self.spec.total // len(self.spec.forms) if self.replicated else self.spec.total
+        return self.spec.total // len(self.spec.metas) if self.replicated else self.spec.total
 
     def is_ready(self) -> bool:
-        return self.cell.step is None
+        return self.storage.step is None
 
     def parts(self) -> list[Component]:
         """Each component, if they are finished and in this process."""
-        parts, path = self.cell.parts, self.path
+        parts, path = self.storage.parts, self.path
         return [follow(part, path, index) for index, part in enumerate(parts)] if path else parts
 
 
 class Holder(Protocol):
-    """What a write rebinds."""
+    """A mutable reference to a value, which a write rebinds."""
 
     value: Value
 
@@ -97,41 +104,41 @@ class Request:
     name: str
     instruction: Instruction
     inputs: list[Value]
-    specs: Sequence[Spec | None]
+    specs: Sequence[TensorSpec | None]
     """One per output. A write has one output per holder, and takes their specs from the values it replaces."""
     replicated: Sequence[bool] | None = None
     """For each output. By default, an output is replicated if every input is."""
     small: bool = False
-    """It is built in and quick, so it may run on the caller's thread while the devices are idle."""
+    """Whether the op is built in and cheap, so that it may run on the caller's thread while the devices are idle."""
     fusible: bool = False
-    """It may be held back briefly, to be fused with the ops that follow."""
+    """Whether the op may be held back briefly, to be fused with the ops that follow."""
     scalars: tuple[Number, ...] = ()
     """The operands that follow `inputs`."""
     targets: Sequence[tuple[int, Holder]] = ()
-    """The position of each input that it writes through, and the holder of that input's cell."""
+    """The position of each input that it writes through, and the holder of that input's storage."""
     on_retire: tuple[Callable[[Failure | None], None], ...] = ()
     """Called under the dispatch lock, with the failure if there was one."""
     is_awaited: bool = True
     """Whether a device that is not async waits for it."""
     is_joined: bool = False
-    """It is a function whose caller waits for it straight away."""
+    """Whether the op is a function whose caller waits for it straight away."""
     copies_files: bool = False
-    """Its step reads snapshots of the inputs that are mapped files."""
+    """Whether the step reads snapshots of the inputs that are mapped files."""
     recorders: Sequence[Any] = ()
     """The tapes that want it."""
     wrapper: object = None
     """For a user's function: what `op` made of it, under which a gradient may be registered."""
     is_builtin: bool = False
-    """It is a routine that needs nothing from its slot, such as one of NumPy's functions run as a user's would be."""
+    """Whether the op is a routine that needs nothing from its slot, such as a NumPy function run like a user's."""
     rebinds: Sequence[tuple[int, Holder]] = ()
     """For a replay: the outputs that are new values of holders, by position."""
     size: int = 0
     """For a replay: how much work it is, in elements."""
     step: Step = field(init=False)
-    """Set when it is published."""
+    """The op's step, set when the op is published."""
 
     def is_whole(self, has_replicated_inputs: bool) -> bool:
-        """Whether computing it once will do for every device."""
+        """Whether computing the op once will do for every device."""
         if isinstance(self.instruction.function, Routine):
             return has_replicated_inputs and self.is_builtin
         return has_replicated_inputs and all(self.replicated or ())

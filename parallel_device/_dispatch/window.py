@@ -5,7 +5,7 @@ from functools import partial
 
 from .._runtime.batch import Batch, Work
 from .backend import Backend
-from .pace import FULL, LONGEST_WINDOW
+from .cost_model import FULL, LONGEST_WINDOW
 from .value import Request
 
 Changes = list[Callable[[], object]]
@@ -62,12 +62,12 @@ class Window:
         return reason
 
     def keep_inputs(self, op: Request) -> None:
-        """Have what an op reads stored, and not left as recipes, since it is sent before that op."""
+        """Have an op's inputs stored, not left to rematerialization, since the window is sent before that op."""
         for value in op.inputs:
-            value.cell.is_awaited = True
+            value.storage.is_awaited = True
 
     def _reason_to_cut(self, place: Hashable, backlog: float) -> str | None:
-        """Cut where a loop comes round, its turns share their kernels."""
+        """Why to launch the window now, if at all. Cutting where a loop repeats lets its iterations share kernels."""
         count, is_long = len(self.work), self.seconds >= LONGEST_WINDOW
         if (count >= LONG_TURN or is_long) and (latest := self.places.get(place)) is not None:
             if count - latest >= LONG_TURN or place == self.first_place:

@@ -1,4 +1,4 @@
-"""The arguments of a call, by position and by name."""
+"""Converting a call's arguments between positional and keyword."""
 
 import functools
 import inspect
@@ -6,9 +6,9 @@ import itertools
 
 import numpy as np
 
-from .._program.types import Args, Function, Kwargs
+from .._ir.types import Args, Function, Kwargs
 
-# Before NumPy# Before NumPy 2.4, functions written in C have no signature.
+# Before NumPy 2.4, functions written in C have no signature.
 _C_PARAMETERS: dict[Function, tuple[str, ...]] = {
     np.dot: ("a", "b", "out"),
     np.concatenate: ("arrays", "axis", "out"),
@@ -23,7 +23,7 @@ _C_PARAMETERS: dict[Function, tuple[str, ...]] = {
 
 @functools.lru_cache(maxsize=1024)
 def parameters(function: Function) -> tuple[str, ...]:
-    """The names of its positional parameters."""
+    """The names of a function's positional parameters, or ``()`` if they are unknown."""
     if function in _C_PARAMETERS:
         return _C_PARAMETERS[function]
     if not inspect.isfunction(inspect.unwrap(function)):

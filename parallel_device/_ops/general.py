@@ -1,57 +1,58 @@
-"""The ops of no larger family: those that make arrays, keep lengths, write, or answer on the host."""
+"""Records of the remaining ops: array creation, ops that keep lengths, writes, and ops that run on the host."""
 
 import operator
 
 import numpy as np
 
-from .._program.layout import dense_strides, miniature, order_of
-from .._program.spec import Form, dense_form
-from .._program.types import Args, Array, DType, Function, Kwargs, Shape, Strides
+from .._ir.layout import dense_strides, order_of
+from .._ir.metadata import ArrayMeta, dense_meta
+from .._ir.types import Args, Array, DType, Function, Kwargs, Shape, Strides
+from .abstract_eval import call_on, metas_in, try_infer
 from .arguments import by_name, rest_by_name
-from .call import Method, identity, set_flat
-from .inference import call_on, flat_stand_in, forms_in, if_possible
+from .callables import Method, identity, set_flat
+from .dummy_arrays import broadcast_dummy, small_dummy
 from .record import Kind, Op, define, functions_of
 
 
-def _created(function: Function, args: Args, kwargs: Kwargs) -> list[Form] | None:
-    """``zeros``, ``ones`` and ``full``, given their shape as a tuple."""
+def _infer_creation(function: Function, args: Args, kwargs: Kwargs) -> list[ArrayMeta] | None:
+    """The shape rule for ``zeros``, ``ones`` and ``full``, given their shape as a tuple."""
     shape = args[0]
-    if forms_in((shape,), {}) or any(form.shape for form in forms_in(args, kwargs)):
+    if metas_in((shape,), {}) or any(meta.shape for meta in metas_in(args, kwargs)):
         return None
-    example = call_on(flat_stand_in, function, (tuple(min(length, 2) for length in shape), *args[1:]), kwargs)
+    example = call_on(broadcast_dummy, function, (tuple(min(length, 2) for length in shape), *args[1:]), kwargs)
     if example.ndim != len(shape):  # A dtype with a shape of its own.
         return None
-    return [Form(shape, example.dtype, dense_strides(shape, example.itemsize, order_of(example.strides)))]
+    return [ArrayMeta(shape, example.dtype, dense_strides(shape, example.itemsize, order_of(example.strides)))]
 
 
-def _diagonal_matrix(function: Function, args: Args, kwargs: Kwargs) -> list[Form] | None:
+def _infer_diag(function: Function, args: Args, kwargs: Kwargs) -> list[ArrayMeta] | None:
     source, offset = args[0], by_name(function, args, kwargs).get("k", 0)
-    if type(source) is not Form or len(source.shape) != 1 or type(offset) is not int:
+    if type(source) is not ArrayMeta or len(source.shape) != 1 or type(offset) is not int:
         return None
-    return [dense_form((source.shape[0] + abs(offset),) * 2, source.dtype)]
+    return [dense_meta((source.shape[0] + abs(offset),) * 2, source.dtype)]
 
 
-def _converted(function: Function, args: Args, kwargs: Kwargs) -> list[Form] | None:
+def _infer_astype(function: Function, args: Args, kwargs: Kwargs) -> list[ArrayMeta] | None:
     text_decides_unit = args[0].dtype.kind in "SU" and args[1].kind in "mM"
-    return None if text_decides_unit else if_possible(function, args, kwargs)
+    return None if text_decides_unit else try_infer(function, args, kwargs)
 
 
 def _valid_indices(shape: Shape, dtype: DType, strides: Strides) -> Array:
-    return miniature(shape, dtype, strides, np.zeros if dtype.kind in "iu" else np.ones)
+    return small_dummy(shape, dtype, strides, np.zeros if dtype.kind in "iu" else np.ones)
 
 
 def _two_points(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-    """With its own ``num``, a trial of ``linspace`` would be as large as the real thing."""
+    """The arguments of ``linspace`` with ``num=2``, so that abstract evaluation does not build the full array."""
     return args[:2], rest_by_name(np.linspace, args, kwargs, 2)[1] | {"num": 2}
 
 
-define(Op(infer=_created), np.zeros, np.ones, np.full)
-define(Op(infer=_diagonal_matrix), np.diag)
-define(Op(infer=_converted), Method("astype"))
+define(Op(infer=_infer_creation), np.zeros, np.ones, np.full)
+define(Op(infer=_infer_diag), np.diag)
+define(Op(infer=_infer_astype), Method("astype"))
 define(Op(infer=lambda function, args, kwargs: [args[0]], can_fail=False), identity)
-define(Op(infer=if_possible, sample=_valid_indices), np.take_along_axis)
+define(Op(infer=try_infer, sample=_valid_indices), np.take_along_axis)
 define(
-    Op(infer=if_possible),  # Every axis of the result is as long as some axis of an operand, whatever the data.
+    Op(infer=try_infer),  # Every axis of the result is as long as some axis of an operand, whatever the data.
     *functions_of("roll tril triu copy round around fix nan_to_num angle sinc i0 interp digitize unwrap trapezoid"),
     *functions_of("isclose allclose array_equal array_equiv isposinf isneginf isreal iscomplex isin searchsorted"),
     *functions_of("zeros_like ones_like full_like polyval percentile quantile partition argpartition"),

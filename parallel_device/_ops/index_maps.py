@@ -1,44 +1,26 @@
-"""How the ops that move elements read their operands, so that a kernel can load from those instead.
+"""Index expressions for the ops that move elements, so that a kernel can load directly from their operands.
 
-A rule takes the form of the result and then a valid call's own arguments, with a reading for each array.
-It gives `None` for a call that it does not cover, which is then left to NumPy.
+A rule takes the metadata of the result and then a valid call's own arguments, with an index expression for each array.
+It returns `None` for a call that it does not cover, which is then left to NumPy.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from .._program.readings import Filled, Mapped, Reading, arranged, broadcast, cut, folded, joined, replaced
-from .._program.spec import Form, Spec
-from .._program.types import DType, Function, Kwargs
-from .call import Cast
-from .record import define, op_of
+from .._ir.index_expressions import Filled, IndexExpression, Mapped, arranged, broadcast, cut, folded, joined, replaced
+from .._ir.metadata import ArrayMeta, TensorSpec
+from .._ir.types import Args, DType, Function, Kwargs
+from .callables import Cast
 
 _MOST_DIFFERENCES = 4
 _MOST_PARTS = 32
 
-Rule = Callable[..., Reading | None]
 
-
-def _always(*args: object, **kwargs: object) -> bool:
-    return True
-
-
-def _rule_for(*functions: Function, is_safe: Callable[..., bool] | None = None) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        for function in functions:
-            define(replace(op_of(function), reads=rule, is_safe=is_safe), function)
-        return rule
-
-    return register
-
-
-@_rule_for(np.roll, is_safe=_always)
-def _roll(result: Form, a: Reading, shift: Any, axis: Any = None) -> Reading | None:
+def _roll(result: ArrayMeta, a: IndexExpression, shift: Any, axis: Any = None) -> IndexExpression | None:
     if np.asarray(shift).dtype.kind != "i":
         return None
     if axis is None:
@@ -64,7 +46,7 @@ _BORDERS: dict[str, Callable[[int, int], tuple[int, int, int]]] = {
 
 
 def _padding(value: np.generic, dtype: DType) -> np.generic:
-    """Raises if the conversion would warn."""
+    """`value` cast to `dtype` as ``np.pad`` casts it. Raises if the cast would warn."""
     with np.errstate(all="raise"):
         padding: np.generic = np.pad(np.zeros(1, dtype), 1, constant_values=value)[0]
     return padding
@@ -76,8 +58,10 @@ def _is_plain_pad(mode: object, options: Kwargs) -> bool:
     return isinstance(mode, str) and not options and (mode == "constant" or mode in _BORDERS)
 
 
-def _pads_safely(source: Spec, array: object, pad_width: object, mode: object = "constant", **options: Any) -> bool:
-    """The shape rule has checked only the widths."""
+def _pads_safely(
+    source: TensorSpec, array: object, pad_width: object, mode: object = "constant", **options: Any
+) -> bool:
+    """Whether a call of ``np.pad`` cannot raise or warn. Its shape rule checks only the widths."""
     try:
         if source.dtype.kind not in "biufc" or not all(map(all, source.shapes)) or not _is_plain_pad(mode, options):
             return False
@@ -88,14 +72,15 @@ def _pads_safely(source: Spec, array: object, pad_width: object, mode: object = 
     return True
 
 
-@_rule_for(np.pad, is_safe=_pads_safely)
-def _pad(result: Form, array: Reading, pad_width: Any, mode: Any = "constant", **options: Any) -> Reading | None:
+def _pad(
+    result: ArrayMeta, array: IndexExpression, pad_width: Any, mode: Any = "constant", **options: Any
+) -> IndexExpression | None:
     if not _is_plain_pad(mode, options) or (widths := np.asarray(pad_width)).dtype.kind != "i":
         return None
     values = np.asarray(options.get("constant_values", 0))
     pairs = len(array.shape), 2
     for axis, (sides, ends) in enumerate(zip(np.broadcast_to(widths, pairs).tolist(), np.broadcast_to(values, pairs))):
-        borders: list[Reading]
+        borders: list[IndexExpression]
         if mode == "constant":
             shapes = [replaced(array.shape, axis, width) for width in sides]
             borders = [Filled(shape, array.dtype, _padding(end, array.dtype)) for shape, end in zip(shapes, ends)]
@@ -108,8 +93,7 @@ def _pad(result: Form, array: Reading, pad_width: Any, mode: Any = "constant", *
     return array
 
 
-@_rule_for(np.diff, is_safe=_always)
-def _diff(result: Form, a: Reading, n: int = 1, axis: int = -1) -> Reading | None:
+def _diff(result: ArrayMeta, a: IndexExpression, n: int = 1, axis: int = -1) -> IndexExpression | None:
     if n > _MOST_DIFFERENCES:
         return None
     function, axis = np.not_equal if a.dtype.kind == "b" else np.subtract, axis % len(a.shape)
@@ -119,62 +103,82 @@ def _diff(result: Form, a: Reading, n: int = 1, axis: int = -1) -> Reading | Non
     return a
 
 
-@_rule_for(np.outer)
-def _outer(result: Form, a: Reading, b: Reading) -> Reading | None:
+def _outer(result: ArrayMeta, a: IndexExpression, b: IndexExpression) -> IndexExpression | None:
     if a.flat is None or b.flat is None:
         return None
     factors = arranged(a.flat, [0], result.shape), arranged(b.flat, [1], result.shape)
     return Mapped(result.shape, result.dtype, np.multiply, factors, (result.dtype,) * 3)
 
 
-def _converted(part: Reading, dtype: DType) -> Reading:
+def _cast(part: IndexExpression, dtype: DType) -> IndexExpression:
     return part if part.dtype == dtype else Mapped(part.shape, dtype, Cast(dtype), (part,), (dtype, dtype))
 
 
-@_rule_for(np.concatenate)
-def _concatenate(result: Form, parts: Sequence[Reading], axis: int | None = 0, **options: object) -> Reading | None:
+def _concatenate(
+    result: ArrayMeta, parts: Sequence[IndexExpression], axis: int | None = 0, **options: object
+) -> IndexExpression | None:
     if options or not isinstance(parts, list | tuple) or len(parts) > _MOST_PARTS:
         return None
-    found = [_converted(each, result.dtype) for part in parts if (each := part.flat if axis is None else part)]
+    found = [_cast(each, result.dtype) for part in parts if (each := part.flat if axis is None else part)]
     return joined(found, (axis or 0) % len(result.shape)) if len(found) == len(parts) else None
 
 
-@_rule_for(np.append, is_safe=_always)
-def _append(result: Form, arr: Reading, values: Reading, axis: int | None = None) -> Reading | None:
+def _append(
+    result: ArrayMeta, arr: IndexExpression, values: IndexExpression, axis: int | None = None
+) -> IndexExpression | None:
     return _concatenate(result, [arr, values], axis)
 
 
-def _with_axis(part: Reading, axis: int) -> Reading:
+def _with_axis(part: IndexExpression, axis: int) -> IndexExpression:
     """``np.expand_dims``."""
     axes = [each + (each >= axis) for each in range(len(part.shape))]
     return arranged(part, axes, (*part.shape[:axis], 1, *part.shape[axis:]))
 
 
-def _as_rows(part: Reading) -> Reading:
+def _as_rows(part: IndexExpression) -> IndexExpression:
     """``np.atleast_2d``."""
     return broadcast(part, (1, *part.shape)) if len(part.shape) == 1 else part
 
 
-def _stacked(
-    lift: Callable[[Reading], Reading], axis: int, result: Form, parts: Sequence[Reading], **options: object
-) -> Reading | None:
-    """A join that first gives its parts more axes. Only vectors lack `axis` even then, and join along their one."""
+def _lift_and_concatenate(
+    lift: Callable[[IndexExpression], IndexExpression],
+    axis: int,
+    result: ArrayMeta,
+    parts: Sequence[IndexExpression],
+    **options: object,
+) -> IndexExpression | None:
+    """Concatenate `parts` after `lift` has added axes to each. Parts that are still 1-D join along axis 0."""
     if not isinstance(parts, list | tuple):
         return None
     return _concatenate(result, list(map(lift, parts)), min(axis, len(result.shape) - 1), **options)
 
 
-@_rule_for(np.stack)
-def _stack(result: Form, parts: Sequence[Reading], axis: int = 0, **options: object) -> Reading | None:
+def _stack(
+    result: ArrayMeta, parts: Sequence[IndexExpression], axis: int = 0, **options: object
+) -> IndexExpression | None:
     axis %= len(result.shape)
-    return _stacked(lambda part: _with_axis(part, axis), axis, result, parts, **options)
+    return _lift_and_concatenate(lambda part: _with_axis(part, axis), axis, result, parts, **options)
 
 
-_STACKS: dict[Function, tuple[Callable[[Reading], Reading], int]] = {
-    np.hstack: (lambda part: part, 1),
-    np.vstack: (_as_rows, 0),
-    np.dstack: (lambda part: _with_axis(_as_rows(part), 2) if len(part.shape) < 3 else part, 2),
-    np.column_stack: (lambda part: _with_axis(part, 1) if len(part.shape) == 1 else part, 1),
+INDEX_MAPS: dict[Function, Callable[..., IndexExpression | None]] = {
+    np.roll: _roll,
+    np.pad: _pad,
+    np.diff: _diff,
+    np.outer: _outer,
+    np.concatenate: _concatenate,
+    np.append: _append,
+    np.stack: _stack,
+    np.hstack: functools.partial(_lift_and_concatenate, lambda part: part, 1),
+    np.vstack: functools.partial(_lift_and_concatenate, _as_rows, 0),
+    np.dstack: functools.partial(
+        _lift_and_concatenate, lambda x: _with_axis(_as_rows(x), 2) if len(x.shape) < 3 else x, 2
+    ),
+    np.column_stack: functools.partial(
+        _lift_and_concatenate, lambda x: _with_axis(x, 1) if len(x.shape) == 1 else x, 1
+    ),
 }
-for _function, _way in _STACKS.items():
-    _rule_for(_function)(functools.partial(_stacked, *_way))
+
+
+def cannot_fail(function: Function, source: TensorSpec, args: Args, kwargs: Kwargs) -> bool:
+    """Whether a call that its shape rule has accepted is an index map that cannot raise."""
+    return _pads_safely(source, *args, **kwargs) if function is np.pad else function in (np.roll, np.diff, np.append)

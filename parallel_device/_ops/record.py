@@ -1,4 +1,4 @@
-"""The record of an op: all that is known of one function. A function with no record still runs."""
+"""The `Op` record, which holds all that is known of a function, and its registry. A function with none still runs."""
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
@@ -7,37 +7,35 @@ from types import FunctionType
 
 import numpy as np
 
-from .._program.layout import miniature
-from .._program.readings import Reading
-from .._program.spec import Form
-from .._program.types import Args, Array, DType, Function, Kwargs, Shape, Strides
-from .._runtime.team import Team
-from .terms import Term
+from .._ir.metadata import ArrayMeta
+from .._ir.types import Args, Array, DType, Function, Kwargs, Shape, Strides
+from .dummy_arrays import small_dummy
+from .formulas import Formula
 
-ShapeRule = Callable[[Function, Args, Kwargs], list[Form] | None]
-"""From a call on forms to the forms of its results, or `None` if they cannot be told. Raises what NumPy would."""
+ShapeRule = Callable[[Function, Args, Kwargs], list[ArrayMeta] | None]
+"""Takes a call with metadata for arrays, and returns its results' metadata or `None`. Raises what NumPy would."""
 
 
 class Kind(enum.Enum):
-    MAP = enum.auto()
-    """Each entry of its one result depends only on the matching entries of its operands."""
+    ELEMENTWISE = enum.auto()
+    """Each entry of the op's one result depends only on the matching entries of its operands."""
     REDUCTION = enum.auto()
-    """It reduces its first argument along ``axis``, and by default along all axes."""
+    """The op reduces its first argument along ``axis``, and by default along all axes."""
     PRODUCT = enum.auto()
     VIEW = enum.auto()
-    """It gives a view of its first argument, at least for some layouts."""
+    """The op returns a view of its first argument, at least for some layouts."""
     WRITE = enum.auto()
-    """It writes its first argument."""
+    """The op writes its first argument."""
     JOIN = enum.auto()
-    """Its first argument is a sequence of arrays."""
+    """The op's first argument is a sequence of arrays."""
     HOST = enum.auto()
-    """It needs one value on the host, so it takes replicated tensors."""
+    """The op needs one value on the host, so it takes replicated tensors."""
     METADATA = enum.auto()
-    """It looks only at shapes and dtypes."""
+    """The op reads only shapes and dtypes."""
     OTHER = enum.auto()
-    """It gives new arrays, and has no effects."""
+    """The op returns new arrays, and has no side effects."""
     UNKNOWN = enum.auto()
-    """Nothing is known of it, so it may do anything."""
+    """Nothing is known of the function, so it may do anything."""
 
 
 _STRUCTURAL = frozenset(
@@ -48,42 +46,36 @@ _STRUCTURAL = frozenset(
 
 @dataclass(frozen=True)
 class Op:
+    """What is known of one function: its kind, its shape rule, and how to compile it."""
+
     kind: Kind = Kind.OTHER
     infer: ShapeRule | None = None
     has_several_results: bool = False
-    """It may return a tuple, whose structure does not depend on the data."""
+    """True if the op may return a tuple, whose structure does not depend on the data."""
     can_fail: bool | None = None
-    """Whether it can raise on some data, floating-point errors aside. By default its kind says."""
-    is_safe: Callable[..., bool] | None = None
-    """From the spec of its first array, and its arguments: whether a call that `infer` has accepted cannot raise."""
+    """Whether the op can raise on some data, floating-point errors aside. With `None`, its kind decides."""
     only_reads: bool = False
-    """It is trusted with writable arrays, though it has no shape rule. NumPy copies some operands that are not."""
+    """True if the op may get writable arrays though it has no shape rule. NumPy copies some read-only operands."""
     arrays: int | None = 0
-    """How many of its first arguments it converts to arrays. `None` for all."""
+    """How many leading arguments the op converts to arrays. `None` for all."""
     converts_numbers: bool = False
-    """It makes arrays of Python numbers too, so they do not take the dtype of the other operands."""
+    """True if the op converts Python numbers to arrays too, so they do not take the dtype of the other operands."""
     structural: frozenset[str] = _STRUCTURAL
     """The parameters that decide the shape or structure of a result. Arrays given for them are read on the host."""
-    sample: Callable[[Shape, DType, Strides], Array] = miniature
-    """Makes a tiny operand that it accepts, for a trial."""
+    sample: Callable[[Shape, DType, Strides], Array] = small_dummy
+    """Makes a small dummy operand that the op accepts, for abstract evaluation."""
     trial: Callable[[Args, Kwargs], tuple[Args, Kwargs] | None] | None = None
-    """The arguments with which to try it for the structure of its results, or `None` if it must not be tried."""
-    copied: Callable[[Array, Kwargs], Form | None] | None = None
-    """For a view that depends on the layout: from a source and named arguments, the form of the copy, if it is one."""
-    formula: Mapping[str, Term] | None = None
-    """A map's compiled form, by the kinds of dtype that it holds for, such as ``"iu"``."""
+    """Rewrites the arguments for evaluation on dummy arrays. It returns `None` if the op must not run on them."""
+    copied: Callable[[Array, Kwargs], ArrayMeta | None] | None = None
+    """For a layout-dependent view op: takes a source and keywords, and returns the copy's metadata, or `None`."""
+    formula: Mapping[str, Formula] | None = None
+    """An elementwise op's formulas, keyed by the dtype kinds for which each holds, such as ``"iu"``."""
     loop: Callable[[Sequence[DType | type], DType], tuple[DType, ...]] | None = None
-    """For a map that is no ufunc: from its operands' dtypes and its result's, what each operand is converted to."""
+    """For an elementwise op that is no ufunc: takes the operand and result dtypes, and returns each operand's cast."""
     into: Function | None = None
-    """For a map that takes no ``out``: the same call with one."""
-    divide: Callable[[Team, Function, Args, Kwargs], object] | None = None
-    """Makes a call on NumPy's arrays with a team, and with NumPy's bits. Gives `NotImplemented` if it will not."""
-    reads: Callable[..., Reading | None] | None = None
-    """For an index map: from its result's form and its arguments, as readings, the reading of its result."""
-    composite: Function | None = None
-    """For a reduction: the same call in maps and simpler reductions. Raises NotImplementedError if it has none."""
-    fold: np.ufunc | None = None
-    """The ufunc that a reduction folds its entries with, if that is all it does."""
+    """For an elementwise op that takes no ``out``: an equivalent function that does."""
+    reducer: np.ufunc | None = None
+    """The ufunc whose ``reduce`` this reduction is, if any."""
 
 
 _records: dict[object, Op] = {}
@@ -91,7 +83,8 @@ _records: dict[object, Op] = {}
 
 _PLAIN, _UNKNOWN = Op(), Op(Kind.UNKNOWN)
 _PLAIN_MODULES = {"numpy", "numpy.linalg", "numpy.fft", "numpy.lib.scimath", "numpy.random", "_operator"}
-"""Their functions give one new array, unless a record says otherwise or they are newer than these tables."""
+"""Modules whose functions return one new array, unless a record says otherwise or they are newer than these tables."""
+_OWN_MODULES = ("parallel_device._ops.", "parallel_device._collectives.", "parallel_device._numpy.random.routines")
 _PLAIN_NAMES = frozenset(
     """apply_along_axis apply_over_axes arange arccos arcsin arctanh argwhere array asanyarray asarray
     ascontiguousarray asfortranarray astype bartlett blackman busday_count busday_offset compress
@@ -107,7 +100,7 @@ _PLAIN_NAMES = frozenset(
 
 
 def op_of(function: object) -> Op:
-    """The record of a function."""
+    """The record of a function, or a default one if it has none."""
     try:
         if found := _records.get(function) or _records.get(type(function)):
             return found
@@ -120,7 +113,7 @@ def op_of(function: object) -> Op:
     module = str(getattr(function, "__module__", ""))
     if module.startswith("numpy") and isinstance(function, type(np.sum) | FunctionType):
         return _PLAIN if module in _PLAIN_MODULES and function.__name__ in _PLAIN_NAMES else _UNKNOWN
-    return _PLAIN if module in _PLAIN_MODULES or module.startswith(f"{__package__}.") else _UNKNOWN
+    return _PLAIN if module in _PLAIN_MODULES or module.startswith(_OWN_MODULES) else _UNKNOWN
 
 
 def define(op: Op, *functions: object) -> None:
@@ -132,5 +125,5 @@ def define(op: Op, *functions: object) -> None:
 
 
 def functions_of(names: str, module: object = np) -> list[Function]:
-    """Some of a module's functions."""
+    """The functions of `module` with these space-separated names."""
     return [getattr(module, name) for name in names.split()]

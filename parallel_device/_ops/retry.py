@@ -1,4 +1,4 @@
-"""Making a call again after it ran out of memory, once the buffer pools have given theirs up. Any thread may do so."""
+"""Retrying a call that ran out of memory, after emptying the buffer pools. Safe on any thread."""
 
 import operator
 import os
@@ -8,9 +8,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from .._program.pools import release_pools
-from .._program.template import leaves_of
-from .._program.types import Args, Function, Kwargs
+from .._ir.template import leaves_of
+from .._ir.types import Args, Function, Kwargs
+from .._runtime.buffer_pool import release_pools
 from .arguments import by_name
 from .record import Kind, functions_of, op_of
 
@@ -21,12 +21,12 @@ _CONSTANTS = int | float | complex | str | bytes | PurePath | range | slice | np
 
 
 def is_array_allocation(error: MemoryError) -> bool:
-    """Whether it is NumPy's error for an array that could not be made."""
+    """Whether `error` is NumPy's failure to allocate an array."""
     return hasattr(error, "shape")
 
 
 def _is_data(argument: object) -> bool:
-    """Whether reading it has no effect, as it would on a file, an iterator, a callback or an array of objects."""
+    """Whether reading `argument` has no side effect, unlike a file, an iterator, a callback or an object array."""
     if isinstance(argument, np.ndarray):
         return not argument.dtype.hasobject
     return argument is ... or isinstance(argument, _CONSTANTS)
@@ -35,8 +35,8 @@ def _is_data(argument: object) -> bool:
 def is_repeatable(error: MemoryError, function: Function, args: Args, kwargs: Kwargs, writes: bool = False) -> bool:
     """Whether a call that raised `error` has had no effect. `writes` says that it is known to write an argument.
 
-    A ufunc makes all its arrays before it writes an element. So does an assignment, unless the team shares it, and
-    then it reads nothing that it writes. Other writes may be half done.
+    A ufunc allocates all its arrays before it writes an element. So does an assignment, unless it runs on the thread
+    pool, and then it reads nothing that it writes. Other writes may be half done.
     """
     if np.geterrcall() is not None or not all(map(_is_data, leaves_of((args, kwargs)))):
         return False
@@ -56,7 +56,7 @@ def is_repeatable(error: MemoryError, function: Function, args: Args, kwargs: Kw
 
 
 def retrying(function: Callable[..., T], /, *args: object, **kwargs: object) -> T:
-    """Make a call. If memory runs out, empty the pools, and make it once more if it `is_repeatable`."""
+    """Return ``function(*args, **kwargs)``. On MemoryError, empty the pools, and retry once if it `is_repeatable`."""
     try:
         return function(*args, **kwargs)
     except MemoryError as error:
@@ -65,12 +65,3 @@ def retrying(function: Callable[..., T], /, *args: object, **kwargs: object) -> 
             raise
     # Outside the handler, whose traceback holds the temporaries of the first attempt.
     return function(*args, **kwargs)
-
-
-def retrying_pure(function: Callable[..., T], /, *args: object) -> T:
-    """`retrying` for a function that is known to have no effects."""
-    try:
-        return function(*args)
-    except MemoryError:
-        release_pools()
-    return function(*args)

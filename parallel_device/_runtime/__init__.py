@@ -1,1 +1,1 @@
-"""Devices, their threads, steps and waiting. Knows nothing of NumPy or tensors."""
+"""Devices, their threads, steps, the buffer pool and waiting. Nothing here knows about tensors."""

@@ -1,34 +1,38 @@
-"""Batches: steps that go to the workers together, as one program. Whichever worker looks first makes the program."""
+"""Batches: steps that go to the workers as one program. The first thread to call `bind` builds it, under a lock."""
 
 import threading
 from typing import NamedTuple
 
-from .._program.program import Instruction, Line, Path, Program
-from .._program.types import Number
-from .step import Cell, Step
+from .._ir.program import Instruction, Node, Path, Program
+from .._ir.types import Number
+from .step import Step, Storage
 from .waiting import locked
 
 Work = tuple[Step, Instruction, tuple[Number, ...]]
 """A step, what it computes, and the scalars that follow its inputs as operands."""
 
 _new_tuple = tuple.__new__
-"""It makes a named tuple in a third of the time that its class takes."""
+"""Makes a named tuple in a third of the time that calling its class takes."""
 
 
 class Binding(NamedTuple):
+    """A program, bound to the storages and scalars that it reads."""
+
     program: Program
-    """It has a line for each step."""
-    sources: list[tuple[Cell, Path] | Number]
-    """Where each of its inputs comes from."""
+    """Has one node per step."""
+    sources: list[tuple[Storage, Path] | Number]
+    """The source of each input of the program."""
     may_defer: bool = False
-    """Kept results that nothing has asked for may be left as recipes."""
+    """Whether live results that nobody has asked for may be left unstored, to be rematerialized on demand."""
 
 
 class Batch:
+    """Consecutive steps that are launched together."""
+
     def __init__(self, work: list[Work], is_whole: bool = False, may_defer: bool = False) -> None:
         self.work = work
         self.is_whole = is_whole
-        """Its arrays are replicated, and it is computed once."""
+        """Whether the arrays are replicated, so that the batch is computed once for all devices."""
         self._may_defer = may_defer
         self._binding: Binding | None = None
         self._lock = threading.Lock()
@@ -37,23 +41,23 @@ class Batch:
         return [step for step, _, _ in self.work]
 
     def bind(self) -> Binding:
-        """The later this is first called, the more temporaries are known to be dead."""
+        """The batch's program and inputs, built once. The later that is, the more temporaries are known to be dead."""
         return self._binding or locked(self._lock, self._bind)
 
     def _bind(self) -> Binding:
         if self._binding is not None:
             return self._binding
         written = {step.inputs[position][0] for step, instruction, _ in self.work for position in instruction.targets}
-        results: dict[Cell, int] = {}
-        inputs: dict[tuple[Cell, Path], int] = {}
-        sources: list[tuple[Cell, Path] | Number] = []
-        lines = []
+        results: dict[Storage, int] = {}
+        inputs: dict[tuple[Storage, Path], int] = {}
+        sources: list[tuple[Storage, Path] | Number] = []
+        nodes = []
         for step, instruction, scalars in self.work:
             operands = []
-            for cell, path in step.inputs:
-                if (register := results.get(cell)) is None:
+            for storage, path in step.inputs:
+                if (register := results.get(storage)) is None:
                     # A view of what the program only reads is an input like any other.
-                    source, path = ((cell, ()), path) if cell in written else ((cell, path), ())
+                    source, path = ((storage, ()), path) if storage in written else ((storage, path), ())
                     if (register := inputs.get(source)) is None:
                         register = inputs[source] = ~len(sources)
                         sources.append(source)
@@ -62,11 +66,11 @@ class Batch:
                 operands.append((~len(sources), ()))
                 sources.append(scalar)
             made: tuple[int, ...] = ()
-            for cell in step.outputs:
-                results[cell] = register = len(results)
+            for storage in step.outputs:
+                results[storage] = register = len(results)
                 made += (register,)
-            lines.append(_new_tuple(Line, (instruction, tuple(operands), made)))
+            nodes.append(_new_tuple(Node, (instruction, tuple(operands), made)))
         last = self.work[-1][0].id
-        kept = frozenset([register for cell, register in results.items() if cell.is_needed_after(last)])
-        self._binding = Binding(Program(tuple(lines), len(sources), kept), sources, self._may_defer)
+        kept = frozenset([register for storage, register in results.items() if storage.is_needed_after(last)])
+        self._binding = Binding(Program(tuple(nodes), len(sources), kept), sources, self._may_defer)
         return self._binding

@@ -1,4 +1,4 @@
-"""Lowering the number of threads that BLAS uses, for as long as our own threads run side by side."""
+"""Limiting the threads of BLAS while our own threads run in parallel. Any thread may set a limit."""
 
 import os
 import sys
@@ -12,46 +12,48 @@ from .waiting import locked
 
 
 @dataclass(slots=True)
-class _Library:
+class _BlasLibrary:
+    """How to read and set the thread count of one loaded BLAS library."""
+
     read: Callable[[], int]
     write: Callable[[int], int | None]
     is_per_thread: bool
     returns_previous: bool = False
     """`write` returns the setting that it replaced, which may be "follow the process" and not a count."""
     own: int = 0
-    """For a process-wide limit that is lowered: the user's."""
+    """The user's own thread count, while a process-wide limit is lowered."""
     lowered: int = 0
-    """What it is lowered to, or 0."""
+    """The thread count that we have lowered the library to, or 0."""
 
 
-def _library_of(controller: threadpoolctl.LibController) -> _Library:
-    """Which call threadpoolctl makes depends on its version, so the per-thread ones are named here."""
+def _library_of(controller: threadpoolctl.LibController) -> _BlasLibrary:
+    """The accessors of one library. Per-thread setters are named here, since threadpoolctl's vary with its version."""
     symbols = controller.dynlib
     if controller.internal_api == "mkl":
-        return _Library(symbols.MKL_Get_Max_Threads, symbols.MKL_Set_Num_Threads_Local, True, returns_previous=True)
+        return _BlasLibrary(symbols.MKL_Get_Max_Threads, symbols.MKL_Set_Num_Threads_Local, True, returns_previous=True)
     is_openmp = controller.internal_api == "openblas" and controller.threading_layer == "openmp"
     if is_openmp and hasattr(symbols, "omp_set_num_threads"):
-        return _Library(symbols.omp_get_max_threads, symbols.omp_set_num_threads, True)
+        return _BlasLibrary(symbols.omp_get_max_threads, symbols.omp_set_num_threads, True)
     # The public setter makes the first thread that calls it the owner, and ignores all others, the user's included.
     write = getattr(controller, "_real_set_num_threads", controller.set_num_threads)
-    return _Library(lambda: controller.get_num_threads() or 1, write, False)
+    return _BlasLibrary(lambda: controller.get_num_threads() or 1, write, False)
 
 
 class BlasBudget:
-    """The limits in force. A process-wide library gets the least of them. Any thread may call it."""
+    """The BLAS thread limits in force. A process-wide library gets the lowest. Any thread may call the methods."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._claims: dict[object, tuple[int, int]] = {}
         """For each owner: its limit, and the thread that asked."""
-        self._libraries: dict[str, _Library] = {}
+        self._libraries: dict[str, _BlasLibrary] = {}
         self._modules = 0
 
-    def claim(self, owner: object, threads: int) -> list[_Library]:
+    def claim(self, owner: object, threads: int) -> list[_BlasLibrary]:
         """Lower the process-wide libraries, and return those that each thread must lower for itself."""
         if self._modules != (modules := len(sys.modules)):  # A scan takes a millisecond, and imports load libraries.
             found = threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
-            locked(self._lock, self._learn, {each.filepath: _library_of(each) for each in found}, modules)
+            locked(self._lock, self._add_libraries, {each.filepath: _library_of(each) for each in found}, modules)
         locked(self._lock, self._claim, owner, threads)
         return [library for library in self._libraries.values() if library.is_per_thread]
 
@@ -59,13 +61,13 @@ class BlasBudget:
         locked(self._lock, self._release, owner)
 
     def after_fork(self) -> None:
-        """Only the thread that forked lives on to release its claims."""
+        """Drop the claims of other threads, since only the thread that forked lives on to release its own."""
         self._lock = threading.RLock()
         self._claims = {owner: claim for owner, claim in self._claims.items() if claim[1] == threading.get_ident()}
         if any(library.lowered for library in self._libraries.values()):
             self._apply()
 
-    def _learn(self, libraries: dict[str, _Library], modules: int) -> None:
+    def _add_libraries(self, libraries: dict[str, _BlasLibrary], modules: int) -> None:
         self._libraries, self._modules = libraries | self._libraries, modules
 
     def _claim(self, owner: object, threads: int) -> None:
@@ -105,7 +107,7 @@ class blas_limit:
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self._previous: list[tuple[_Library, int]] = []
+        self._previous: list[tuple[_BlasLibrary, int]] = []
 
     def __enter__(self) -> None:
         try:

@@ -1,10 +1,10 @@
-"""What another package implements to add a kind of device."""
+"""The base class that another package implements to add a kind of device."""
 
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from .._program.types import Component
+from .._ir.types import Component
 
 
 class Device(ABC):

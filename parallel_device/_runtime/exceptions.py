@@ -15,7 +15,7 @@ def add_note(error: BaseException, note: str) -> None:
 
 
 def caught(catch: type[BaseException], function: Callable[..., object], *args: object) -> BaseException | None:
-    """Make a call, and return what it raised, cut loose from the caller.
+    """Make a call, and return what it raised, or `None`. The traceback does not lead to the caller's frames.
 
     A traceback leads to every caller's frame, so keeping the error would keep their variables alive, the device
     among them. A suspended generator has no caller, so the chain ends there.
@@ -39,7 +39,7 @@ def caught(catch: type[BaseException], function: Callable[..., object], *args: o
 
 
 def chain_of(error: BaseException) -> list[BaseException]:
-    """An error with its causes, contexts and members."""
+    """An error and all its causes, contexts and exception group members."""
     found: dict[int, BaseException] = {}
     pending: list[BaseException | None] = [error]
     while pending:
@@ -51,7 +51,7 @@ def chain_of(error: BaseException) -> list[BaseException]:
 
 
 def slots_of(error: BaseException) -> dict[str, Any]:
-    """What copying and pickling lose once Dask has installed tblib. AxisError keeps its message there."""
+    """An error's ``__slots__`` values, such as AxisError's message. Copies lose them once Dask has installed tblib."""
     state = object.__getstate__(error)
     return state[1] if type(state) is tuple else {}
 

@@ -1,6 +1,6 @@
 """Turning the errors of a step's devices into one failure, and keeping track of unreported ones.
 
-Everything here is called under the dispatch lock, except `Failure.throw` and `Ledger.take_back`.
+Everything here is called under the dispatch lock, except `Failure.throw` and `ErrorLog.take_back`.
 """
 
 import traceback
@@ -32,8 +32,8 @@ class Failure:
 
 
 def resolve(step: Step, devices: Sequence[Device]) -> Failure | None:
-    """Collect the status of every device and of every input, and pick the one to report."""
-    inherited = [cell.failure for cell, _ in step.inputs if cell.failure is not None]
+    """The failure to report for a step, from those of its devices and its inputs, or `None` if there is none."""
+    inherited = [storage.failure for storage, _ in step.inputs if storage.failure is not None]
     if not (inherited or step.aborted):
         return None
     own = []
@@ -61,7 +61,7 @@ def resolve(step: Step, devices: Sequence[Device]) -> Failure | None:
 
 
 Entries = dict[int | None, tuple[weakref.ref[Failure], Status]]
-"""By the id of the step."""
+"""Failures, by the id of their step."""
 
 
 class Errors:
@@ -70,13 +70,13 @@ class Errors:
     def __init__(self) -> None:
         self.unreported: Entries = {}
         self.of_server: Failure | None = None
-        """That of the last function that the host may be counting on to serve a queue, until it is reported."""
+        """The failure of the last function that the host may be counting on to serve a queue, until it is reported."""
 
 
-class Ledger:
+class ErrorLog:
     """The failures that nobody has seen yet.
 
-    One that no tensor leads to can only be reported by `take`, so of those it keeps the preferred one
+    A failure that no tensor refers to can only be reported by `take`, so of those the log keeps the preferred one
     and a count. Its memory is therefore bounded by the number of failed tensors that are alive.
     """
 
@@ -100,10 +100,11 @@ class Ledger:
         self._lent = weakref.ref(errors)
 
     def take_back(self, errors: Errors) -> None:
-        """Keep the unreported errors of that object, which is dying. It takes no lock, so a finaliser may call it."""
+        """Take the unreported errors back from a dying owner. Takes no lock, so a finaliser may call it."""
         self._returned, self._lent = errors.unreported, lambda: None
 
     def add(self, failure: Failure) -> None:
+        """Log a failure unless it is reported already, and now and then drop those that nothing refers to."""
         entries = self.errors.unreported
         if not failure.reported:
             entries[failure.status.step_id] = weakref.ref(failure), failure.status
@@ -115,6 +116,7 @@ class Ledger:
             self._compact_at = 2 * len(entries) + _LISTED
 
     def report(self, failure: Failure) -> None:
+        """Mark a failure as seen by the user, and remove it from the log."""
         failure.reported = True
         self.reports += 1
         errors = self.errors

@@ -5,7 +5,7 @@ Only workers call this. A rendezvous belongs to one step, so a broken one cannot
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from .._status import CollectiveMismatchError, DeadlineExceededError
 from .device import Device
@@ -26,7 +26,7 @@ class Group(Protocol):
         """Send entry `j` to device `j`. Returns what each device sent to this one."""
 
     def leave(self) -> None:
-        """Say that this device's function has returned."""
+        """Tell the peers that this device's function has returned."""
 
 
 def _names(devices: Sequence[Device], indices: Iterable[int]) -> str:
@@ -34,14 +34,14 @@ def _names(devices: Sequence[Device], indices: Iterable[int]) -> str:
 
 
 def mismatch(devices: Sequence[Device], tags: dict[int, str | None]) -> CollectiveMismatchError:
-    """The error for devices that called these collectives; `None` stands for returning."""
-    deeds = [
+    """The error for devices that called different collectives. A tag of `None` means that the device returned."""
+    calls = [
         f"{_names(devices, sorted(index for index in tags if tags[index] == tag))} "
         + ("returned from the function" if tag is None else f"called {tag}")
         for tag in dict.fromkeys(tags.values())
     ]
     return CollectiveMismatchError(
-        f"{'; '.join(deeds)}. Every device must call the same collectives, in the same order, with the same parameters."
+        f"{'; '.join(calls)}. Every device must call the same collectives, in the same order, with the same parameters."
     )
 
 
@@ -52,22 +52,20 @@ def overdue(devices: Sequence[Device], tag: str, missing: Iterable[int], timeout
     )
 
 
-class _Outcome(NamedTuple):
-    value: Any
-    error: Exception | None
-
-
 class _Round:
     """One collective call."""
 
     def __init__(self, tag: str) -> None:
         self.tag = tag
         self.payloads: dict[int, Any] = {}
-        self.outcome: _Outcome | None = None
+        self.value: Any = None
+        self.error: Exception | None = None
+        self.is_done = False
         self.waiters: Waiters = set()
 
     def end(self, value: Any = None, error: Exception | None = None) -> None:
-        self.outcome = _Outcome(value, error)
+        self.value, self.error = value, error
+        self.is_done = True  # Last, since peers read it with no lock.
         wake(self.waiters)
 
 
@@ -80,7 +78,7 @@ class _Rendezvous:
         self.broken: Exception | None = None
 
     def break_off(self, error: Exception) -> None:
-        """Fail the open round and every later one: the devices are no longer in step."""
+        """Fail the open round and every later one, since the devices' calls no longer match."""
         self.broken = error
         if self.round is not None:
             self.round.end(error=error)
@@ -88,7 +86,7 @@ class _Rendezvous:
 
 
 class LocalGroup:
-    """The `Group` of devices that share a process. `lock` is one for all of them."""
+    """The `Group` of devices that share a process. They all share `lock`."""
 
     def __init__(self, lock: threading.Lock, timeout: float | None, slot: Slot) -> None:
         self._lock = lock
@@ -127,16 +125,15 @@ class LocalGroup:
             except Exception as error:
                 meeting.end(error=twin(error))
                 raise
-        elif not slot.step.block(lambda: meeting.outcome, meeting.waiters, self._timeout):
+        elif not slot.step.block(lambda: meeting.is_done, meeting.waiters, self._timeout):
             with self._lock:
                 if (state := self._state()).round is meeting:
                     missing = sorted(set(range(len(slot.slots))) - meeting.payloads.keys())
                     state.break_off(overdue(slot.slots, tag, missing, self._timeout))
-            slot.step.block(lambda: meeting.outcome, meeting.waiters, None)  # Everyone came; the last is combining.
-        assert meeting.outcome is not None
-        if meeting.outcome.error is not None:
-            raise twin(meeting.outcome.error)
-        value: T = meeting.outcome.value
+            slot.step.block(lambda: meeting.is_done, meeting.waiters, None)  # Everyone came; the last is combining.
+        if meeting.error is not None:
+            raise twin(meeting.error)
+        value: T = meeting.value
         return value
 
     def exchange(self, tag: str, outgoing: Sequence[Any]) -> list[Any]:

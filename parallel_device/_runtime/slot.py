@@ -1,34 +1,36 @@
-"""A slot: one position in a ParallelDevice, as the code that runs on it sees it."""
+"""Slots: the positions in a ParallelDevice, as running code sees them. One thread at a time runs steps on a slot."""
 
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._program.program import Path, follow
-from .._program.spec import Spec
-from .._program.types import Array, Component, DType, Shape
+from .._ir.metadata import TensorSpec
+from .._ir.program import Path, follow
+from .._ir.types import Array, Component, DType, Shape
 from .device import Device
-from .step import Cell, Deferred, Step, Unplaced
+from .step import Deferred, Step, Storage, Unplaced
 
 if TYPE_CHECKING:
     from .rendezvous import Group
 
 
 class Slot(Device):
-    """A device in its place. Each back end has a class of its own, and nothing above asks which it has."""
+    """A device at one index of a ParallelDevice. Each back end has a subclass, which higher layers never test for."""
 
+    is_numpy = False
+    """Whether its components are NumPy arrays in this process."""
     index: int
     slots: Sequence["Slot"]
-    """All those of its ParallelDevice."""
+    """All the slots of its ParallelDevice."""
     home: Any
-    """Who it works for: the dispatcher, or its agent on a remote worker."""
+    """The slot's owner: the dispatcher, or its agent on a remote worker."""
     step: Step
     """The step being run."""
     meet: Callable[["Slot"], "Group"]
-    """Gives its end of the running step's collectives."""
+    """Returns the slot's `Group` for the collectives of the running step."""
     holds_tensors = False
-    """Its components are tensors of another ParallelDevice."""
+    """Whether its components are tensors of another ParallelDevice."""
 
     @abstractmethod
     def allocate(self, shape: Shape, dtype: DType) -> Array:
@@ -36,29 +38,29 @@ class Slot(Device):
 
     @abstractmethod
     def adopt(self, result: object) -> Component:
-        """An array or a number as a component."""
+        """Convert an array or a number to a component of this slot."""
 
     @abstractmethod
     def owns(self, array: object) -> bool:
-        """Whether `array` is one of its own, which can be placed without a trip through the host."""
+        """Whether `array` is already on this device, and so can be placed without a trip through the host."""
 
     @abstractmethod
     def private_copy(self, array: Component) -> Component:
-        """A copy of one of its arrays, handed over by a user who can still change the original."""
+        """A copy of an array on this device, handed over by a user who can still change the original."""
 
     @abstractmethod
     def lend(self, array: Component) -> Component:
-        """One of its arrays in a form that a user cannot change it through."""
+        """A read-only view or a copy of a component, so that a user cannot change the original through it."""
 
-    def fetch(self, cell: Cell, path: Path) -> Component:
-        """Its component of a cell, seen through some views."""
-        array = (entries := cell.entries())[self.index]
+    def fetch(self, storage: Storage, path: Path) -> Component:
+        """This slot's component of a storage, through the views in `path`. Computes or places it if need be."""
+        array = (entries := storage.entries())[self.index]
         if type(array) is Deferred:
             array = entries[self.index] = array.read()
         elif type(array) is Unplaced:
             array = self.to_device(array.host)
             self.synchronize([array])
-            cell.parts[self.index] = array
+            storage.parts[self.index] = array
         return follow(array, path, self.index) if path else array
 
 
@@ -66,17 +68,17 @@ class Routine:
     """The function of an instruction that needs its slot: a user's function, a draw or a collective."""
 
     is_function = False
-    """It runs a user's code, which may take any time."""
+    """Whether it runs a user's code, which may take any time."""
     can_be_led = False
-    """One thread can run it for all the CPU slots, through `together`."""
+    """Whether one thread can run it for all the CPU slots, through `together`."""
 
     @property
     def can_fail(self) -> bool:
         """Whether it can raise on some data, floating-point errors aside."""
         return False
 
-    def result_specs(self, specs: Sequence[Spec], names: Sequence[str]) -> Sequence[Spec] | None:
-        """What it gives for operands with these specs on the devices with these names, if that can be told."""
+    def result_specs(self, specs: Sequence[TensorSpec], names: Sequence[str]) -> Sequence[TensorSpec] | None:
+        """The specs of the results for operands with `specs` on the devices `names`, or `None` if unknown."""
         return None
 
     @property
@@ -85,11 +87,11 @@ class Routine:
         return True
 
     def __call__(self, slot: Slot, arrays: list[Component]) -> Sequence[Component]:
-        """From its operands to its results."""
+        """Compute one slot's results from its operands."""
         raise NotImplementedError
 
     def together(self, lead: Any, step: Step, arrays: list[list[Component]]) -> Sequence[Sequence[Component]]:
-        """From each slot's operands to each slot's results. They are void if it aborts the step."""
+        """Compute every slot's results from its operands, on one thread. They are invalid if this aborts the step."""
         raise NotImplementedError
 
 
@@ -98,10 +100,10 @@ class _Current(threading.local):
 
 
 current = _Current()
-"""On a worker thread, its slot."""
+"""``current.slot`` is the slot that this thread is running, or `None` on the host."""
 
 
 def label(devices: Sequence[Device], index: int) -> str:
-    """How messages name a slot. Names may repeat, so the index is added where they do."""
+    """A slot's name for messages. Device names may repeat, so the index is added where they do."""
     name = devices[index].name
     return name if sum(device.name == name for device in devices) == 1 else f"{name} (slot {index})"

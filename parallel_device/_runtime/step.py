@@ -1,6 +1,6 @@
-"""Steps, and the cells that hold their results.
+"""Steps, and the storages that hold their results.
 
-The host fills in a step before publishing it. Worker `i` then touches only entry `i` of each cell's
+The host fills in a step before publishing it. Worker `i` then touches only entry `i` of each storage's
 `parts`. The dispatcher retires the step, under its lock, once every worker has reported it.
 """
 
@@ -8,11 +8,10 @@ import contextvars
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from .._program.program import Path
-from .._program.types import Array, Component
-from .._program.warning import Site as Site
-from .._program.warning import running_site
+from .._ir.program import Path
+from .._ir.types import Array, Component
 from .._status import CancelledError
+from .call_sites import Site, running_site
 from .waiting import Waiters, wait_for, wake
 
 if TYPE_CHECKING:
@@ -31,10 +30,10 @@ class Unplaced:
 
 
 class Maker(Protocol):
-    """What can compute deferred components."""
+    """A rematerializer: an object that can recompute deferred components."""
 
     def compute(self, parts: Sequence["Deferred"]) -> None:
-        """`fill` each of them."""
+        """Compute each of `parts`, and `fill` it."""
 
 
 class Deferred:
@@ -42,72 +41,72 @@ class Deferred:
 
     array: Component
 
-    def __init__(self, recipe: Maker, register: int, was_read: set[int]) -> None:
-        self.recipe: Maker | None = recipe
-        """Until it has its array."""
+    def __init__(self, rematerializer: Maker, register: int, was_read: set[int]) -> None:
+        self.rematerializer: Maker | None = rematerializer
+        """`None` once the component has its array."""
         self.register = register
         self._was_read = was_read
 
     def fill(self, array: Component) -> None:
-        """Give it its array, unless another thread has."""
+        """Store the computed array, unless another thread already has."""
         vars(self).setdefault("array", array)
-        self.recipe = None
+        self.rematerializer = None
 
     def read(self) -> Component:
         self._was_read.add(self.register)
-        if (recipe := self.recipe) is not None:
-            recipe.compute([self])
+        if (rematerializer := self.rematerializer) is not None:
+            rematerializer.compute([self])
         return self.array
 
 
 class _ComputedParts:
-    """Stands in for the `parts` of a retired cell that has deferred ones, so that no reader meets a `Deferred`."""
+    """Stands in for the `parts` of a retired storage that has deferred ones, so that no reader meets a `Deferred`."""
 
-    def __get__(self, cell: "Cell", owner: type) -> list[Component]:
-        if (entries := cell.deferred) is not None:
-            vars(cell).setdefault("parts", [part.read() if type(part) is Deferred else part for part in entries])
-            cell.deferred = None
-        return cell.parts
+    def __get__(self, storage: "Storage", owner: type) -> list[Component]:
+        if (entries := storage.deferred) is not None:
+            vars(storage).setdefault("parts", [part.read() if type(part) is Deferred else part for part in entries])
+            storage.deferred = None
+        return storage.parts
 
 
-class Cell:
+class Storage:
     """Storage for one result: a component per device, filled in by the workers."""
 
     parts: list[Component] = _ComputedParts()  # type: ignore[assignment]
-    # Defaults live on the class: most cells of small ops never set any of them.
+    # Defaults live on the class: most storages of small ops never set any of them.
     step: "Step | None" = None
     """The step that produces it, until that is retired."""
     failure: "Failure | None" = None
     owner: Callable[[], object] | None = None
-    """A weak reference to the host's value. Once that is gone, no new step can read the cell."""
+    """A weak reference to the host's value. Once that is gone, no new step can read the storage."""
     last_use = 0
     """The id of the last step that reads it."""
     holds = 0
     """How many readers, tapes and queues need it to survive a write."""
     moved_to: Any = None
     """Set once a write may reuse its buffers: the reference that holds the newer value."""
-    is_foretold = False
-    """Its shapes and strides were known at dispatch."""
+    is_inferred = False
+    """Whether its shapes and strides were known at dispatch."""
     snapshot_bytes = 0
-    """Host memory copied to make it."""
+    """The bytes of host memory that were copied to make it."""
     is_awaited = False
-    """Somebody has waited for it, or is about to read it."""
+    """Whether somebody has waited for it, or is about to read it."""
     deferred: list[Component] | None = None
-    """Its components, while some may be `Deferred`. Retiring then takes `parts` away until somebody asks."""
+    """Its components, while some may be `Deferred`. Retiring then deletes `parts` until it is next read."""
 
     def __init__(self, parts: list[Component]) -> None:
         self.parts = parts
 
     def entries(self) -> list[Component]:
-        """`parts`, with nothing computed."""
+        """The components, with any `Deferred` ones left uncomputed."""
         return self.deferred or self.parts
 
     def is_deferred(self) -> bool:
         """Whether asking for `parts` would compute something."""
-        return any([type(part) is Deferred and part.recipe is not None for part in self.deferred or ()])
+        return any([type(part) is Deferred and part.rematerializer is not None for part in self.deferred or ()])
 
     def is_doomed(self) -> bool:
-        """Whether it has failed or is going to."""
+        """Whether the step that produces it has failed or is going to."""
         step = self.step  # Read first: retiring sets `failure` before it clears `step`.
         return (step is not None and step.aborted) or self.failure is not None
 
@@ -123,17 +122,17 @@ class Step:
     size = 0
     """The elements in its largest array."""
     seconds = 0.0
-    """How long it should take."""
+    """Its estimated running time."""
     is_led = False
-    """One thread runs it for all the slots."""
+    """Whether one thread runs it for all the slots."""
     reports_due = 0
     salvage: dict[int, Sequence[Component]] | None = None
-    """If it is a write that may be survived: what each device's targets held when it failed."""
+    """For a write whose targets outlive its failure: what each device's targets held when it failed."""
     fused = False
     sent_because = ""
-    """On the last step of a window: why that was sent."""
+    """On the last step of a window: why the window was launched."""
     endings: dict[int, str] | None = None
-    """On the last step of a kernel: why that ended there, by slot."""
+    """On the last step of a kernel: why the kernel ended there, by slot."""
     host_calls: dict[int, int] | None = None
     """How many of its calls NumPy made on the host because the device could not, by slot."""
     aborted = False
@@ -144,15 +143,15 @@ class Step:
     """If its results are not known in advance: the structure and dtypes that each device found."""
     on_retire: tuple[Callable[["Failure | None"], None], ...] = ()
     on_abort: Callable[["Step"], None] | None = None
-    """Tells devices in other processes."""
+    """Called on the first abort, to tell devices in other processes."""
 
     def __init__(self, id: int, name: str, site: Site, context: contextvars.Context) -> None:
         self.id = id
         self.name = name
         self.site = site
         self.context = context
-        self.inputs: list[tuple[Cell, Path]] = []
-        self.outputs: list[Cell] = []
+        self.inputs: list[tuple[Storage, Path]] = []
+        self.outputs: list[Storage] = []
         self.errors: dict[int, BaseException] = {}
         self.waiters: Waiters = set()
         """Woken when it is aborted, and when it is retired."""
@@ -164,7 +163,7 @@ class Step:
         return context
 
     def forget_arguments(self) -> None:
-        """A finished op holds none of its arguments, though a slot or a PendingOp may still hold it."""
+        """Drop a finished step's references to its arguments, since a slot or a PendingOp may still hold the step."""
         self.inputs, self.outputs, self.on_retire = [], [], ()
         self.rendezvous = self.outlines = None
         self.context = _NO_CONTEXT
@@ -182,9 +181,9 @@ class Step:
         self.abort()
 
     def is_doomed(self) -> bool:
-        """Whether there is no point in running it."""
-        for cell, _ in self.inputs:
-            if cell.is_doomed():
+        """Whether the step is aborted, or one of its inputs has failed or is going to."""
+        for storage, _ in self.inputs:
+            if storage.is_doomed():
                 return True
         return self.aborted
 

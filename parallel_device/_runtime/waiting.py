@@ -44,7 +44,7 @@ class _SlicedLock:
 
 
 def interruptible(lock: Any) -> Any:
-    """What to give ``with`` so that Ctrl-C ends the wait for `lock`."""
+    """A context manager that holds `lock`, and whose wait for it Ctrl-C can end."""
     return lock if SLICE_SECONDS is None else _SlicedLock(lock)
 
 
@@ -60,7 +60,7 @@ def atomically(*calls: Callable[[], object]) -> None:
 
 
 def wake(waiters: Waiters) -> None:
-    """Make every waiter look again."""
+    """Wake every waiter, so that it checks its condition again."""
     if waiters:
         atomically(*waiters.copy())
 

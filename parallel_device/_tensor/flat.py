@@ -1,4 +1,4 @@
-"""``x.flat``."""
+"""The iterator that ``x.flat`` returns."""
 
 import math
 import operator
@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._ops.call import set_flat
-from .._program.template import substitute
-from .._program.types import Args, Array, Function, Kwargs
+from .._ir.template import substitute
+from .._ir.types import Args, Array, Function, Kwargs
+from .._ops.callables import set_flat
 from .handle import Flat
 from .operands import as_array, has_tensor, target
 from .views import frozen_copy
@@ -28,7 +28,7 @@ def _comparison(function: Function) -> Function:
 
 
 class FlatIterator(Flat):
-    """Each component as a sequence in C order."""
+    """A view of each component as a flat sequence in C order, like ``np.flatiter``."""
 
     _iterator: Iterator[Any] | None = None
 

@@ -1,15 +1,15 @@
-"""The core of a tensor, which the modules that implement its ops can import."""
+"""Base classes of tensors and devices, which the modules that implement ops can import without a cycle."""
 
 import threading
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .._dispatch import tracing
+from .._dispatch import trace_hook
 from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.results import known_spec, on_host, read, spec_of_value
 from .._dispatch.value import Value
-from .._program.spec import Spec
-from .._program.types import Component
+from .._ir.metadata import TensorSpec
+from .._ir.types import Component
 from .._status import NotReplicatedError
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class DeviceCore(ABC):
-    """The core of a ParallelDevice, which the modules that implement a tensor's ops can import."""
+    """The part of `ParallelDevice` that a tensor's ops need."""
 
     _dispatcher: Dispatcher
     _tensor_type: "type[Handle]"
@@ -32,7 +32,7 @@ class DeviceCore(ABC):
 
     @abstractmethod
     def _wrap(self, value: Value) -> "Handle":
-        """A new tensor."""
+        """A new tensor that holds `value`."""
 
     @abstractmethod
     def replicate(self, x: Any, *, copy: bool = True) -> Any: ...
@@ -42,28 +42,29 @@ class DeviceCore(ABC):
 
 
 class Handle:
-    """A device, and a mutable reference to a value on it."""
+    """The base class of tensors: a device, and a mutable reference to a value on it."""
 
     __slots__ = ("__weakref__", "_device", "_ref")
     _device: DeviceCore
     _ref: "Reference"
     _is_weak = False
-    """Whether it stands for a Python number in a recording."""
+    """Whether the tensor is weakly typed: it represents a Python number during tracing."""
 
-    def _spec(self) -> Spec:
+    def _spec(self) -> TensorSpec:
         """The shapes and dtype, waiting if they are not known yet."""
-        if (mark := self._ref.mark) is not None:
-            return mark.spec
+        if (lazy_node := self._ref.lazy_node) is not None:
+            return lazy_node.spec
         value = self._ref.get()
         return value.spec or spec_of_value(self._device._dispatcher, value)
 
-    def _known_spec(self) -> Spec | None:
-        mark = self._ref.mark
-        return known_spec(self._device._dispatcher, self._ref.get()) if mark is None else mark.spec
+    def _known_spec(self) -> TensorSpec | None:
+        lazy_node = self._ref.lazy_node
+        return known_spec(self._device._dispatcher, self._ref.get()) if lazy_node is None else lazy_node.spec
 
     def _value_on(self, device: DeviceCore) -> Value:
+        """The tensor's current value. Raises `TypeError` if it belongs to another device."""
         if self._device is not device:
-            if (trace := tracing.current()) is not None:
+            if (trace := trace_hook.current()) is not None:
                 trace.meet(self._device._dispatcher)
                 trace.meet(device._dispatcher)
             raise TypeError(
@@ -90,11 +91,11 @@ class Handle:
 
 
 Tensor = TypeVar("Tensor", bound=Handle)
-"""A tensor's own class, which the modules that implement its ops cannot name."""
+"""A tensor's concrete class, which the modules that implement its ops cannot import."""
 
 
 class Flat:
-    """The core of ``x.flat``, which as an operand is the flattened tensor."""
+    """The base class of ``x.flat``. As an operand it means the flattened tensor."""
 
     def __init__(self, base: Any) -> None:
         self.base = base

@@ -1,4 +1,4 @@
-"""``x[key]`` and ``x[key] = value``."""
+"""Indexing of tensors: ``x[key]`` and ``x[key] = value``."""
 
 import copy
 import math
@@ -8,23 +8,23 @@ from typing import Any, cast
 
 import numpy as np
 
-from .._dispatch.recording import open_recorders
-from .._ops.indexing import check_assignable, indexed_form
-from .._program.program import View, view_of
-from .._program.spec import Form, Spec, form_of, spec_of
-from .._program.template import leaves_of, substitute
-from .._program.types import Args
-from . import masked
+from .._dispatch import trace_hook
+from .._dispatch.tape_hook import open_recorders
+from .._ir.metadata import ArrayMeta, TensorSpec, meta_of, spec_of
+from .._ir.program import View, view_of
+from .._ir.template import leaves_of, substitute
+from .._ir.types import Args
+from .._ops.indexing import check_assignable, indexed_meta, is_basic, view_by
+from .._runtime.fallback import note_fallback
+from .._thresholds import thresholds
+from . import masked_writes
 from .apply import apply
-from .contents import SCALARS, wrap
-from .costs import SMALL, SMALL_PARTS
+from .fast_paths.eager import attempt, caught_up
+from .fast_paths.eager_views import indexed, sliced
+from .fast_paths.eager_writes import assigned
+from .fast_paths.unwrapping import SCALARS, wrap
 from .handle import Handle, Tensor
-from .keys import is_basic, view_by
 from .operands import as_array, host_array, is_array_like, target
-from .quick import attempt, caught_up
-from .quick_views import indexed, sliced
-from .quick_writes import assigned
-from .scalars import is_written_whole, write_scalar
 from .views import derive, slice_by_tensors
 from .writes import assign, converted, write
 
@@ -32,12 +32,12 @@ _ndarray = np.ndarray
 
 
 def _basic_view(entries: Args) -> View | None:
-    """The view that a basic index takes, or `None` if it is not plainly one."""
+    """The view op for a basic index, or `None` if the entries are not all ints, slices, `None` or ``...``."""
     return view_by(entries) if is_basic(entries) else None
 
 
-def _tidy(entry: Any) -> object:
-    """An entry of an index as an int, a slice, `None`, ``...``, an array or a tensor."""
+def _convert_entry(entry: Any) -> object:
+    """One entry of an index, converted to an int, a slice, `None`, ``...``, an array or a tensor."""
     if entry is None or entry is Ellipsis or isinstance(entry, Handle):
         return entry
     if isinstance(entry, slice):
@@ -64,25 +64,25 @@ def _parse(key: object, as_view: bool = False) -> tuple[Args, View | None]:
     """The entries of an index, and its view if it is basic. With `as_view`, even one element is a view."""
     entries = tuple(key) if isinstance(key, tuple) else (key,)
     if (view := _basic_view(entries)) is None:
-        view = _basic_view(entries := tuple(map(_tidy, entries)))
+        view = _basic_view(entries := tuple(map(_convert_entry, entries)))
     return entries, _basic_view((*entries, ...)) if view and as_view and Ellipsis not in entries else view
 
 
-def _selected(tensor: Handle, entries: Args) -> Spec | None:
-    """The spec of ``tensor[entries]``, if it can be told without waiting. Raises NumPy's IndexError."""
+def _selected(tensor: Handle, entries: Args) -> TensorSpec | None:
+    """The spec of ``tensor[entries]``, or `None` if knowing it would need a wait. Raises NumPy's IndexError."""
     specs = {id(leaf): leaf._known_spec() for leaf in (tensor, *leaves_of(entries)) if isinstance(leaf, Handle)}
     if None in specs.values():
         return None
-    found: dict[Hashable, Form | None] = {}
-    forms = []
+    found: dict[Hashable, ArrayMeta | None] = {}
+    metas = []
     for index in range(tensor._device._dispatcher.count):
-        here = {place: spec.forms[index] for place, spec in specs.items() if spec is not None}
+        here = {place: spec.metas[index] for place, spec in specs.items() if spec is not None}
         case = tuple(here.values())
         if case not in found:
             key = substitute(entries, lambda leaf: here.get(id(leaf), leaf))  # noqa: B023
-            found[case] = indexed_form(here[id(tensor)], key)
-        forms.append(found[case])
-    return None if None in forms else spec_of([form for form in forms if form is not None])
+            found[case] = indexed_meta(here[id(tensor)], key)
+        metas.append(found[case])
+    return None if None in metas else spec_of([meta for meta in metas if meta is not None])
 
 
 def _may_be_integer(entry: object) -> bool:
@@ -93,25 +93,33 @@ def _may_be_integer(entry: object) -> bool:
 
 
 def getitem(tensor: Tensor, key: Any) -> Any:
+    """``tensor[key]`` on each component: a view where NumPy's would be one. A basic index does not wait."""
     device = tensor._device
     if type(key) is int:
-        found = tensor._ref.loose
+        found = tensor._ref.ndarray
         if type(found) is _ndarray and found.ndim == 1 and -len(found) <= key < len(found):
-            if type(entry := found[key]) in SCALARS and device._dispatcher.allows_quick and not open_recorders:
+            if type(entry := found[key]) in SCALARS and device._dispatcher.allows_eager and not open_recorders:
                 return wrap(device, entry)
     elif not is_basic(key):
         result = attempt(device, indexed, tensor, key)
         if result is None and caught_up(device, (tensor, *(key if type(key) is tuple else (key,)))):
             result = attempt(device, indexed, tensor, key)
         return _dispatch_index(tensor, key) if result is None else result
-    if device._dispatcher.allows_quick and not open_recorders:
+    if tensor._ref.ndarray is None:
+        if (result := attempt(device, sliced, tensor, key)) is not None:
+            return result
+    elif device._dispatcher.allows_eager and not open_recorders:
         # Without the lock, which a view does not need. An element is from before or after another thread's write.
         try:
             if (result := sliced(device, tensor, key)) is not None:
                 return result
-        except Exception:  # The full path meets it again.
-            pass
-    if _is_element(tensor, key) and _finished(tensor) and (result := attempt(device, sliced, tensor, key)) is not None:
+        except Exception as error:
+            note_fallback(error)
+    if (
+        _is_element(tensor, key)
+        and _try_to_finish(tensor)
+        and (result := attempt(device, sliced, tensor, key)) is not None
+    ):
         return result
     result = derive(tensor, view_by(key))
     if result._ref.parent is not None:
@@ -128,14 +136,14 @@ def _is_element(tensor: Handle, key: object) -> bool:
     return spec is not None and len(spec.shapes[0]) == len(entries)
 
 
-def _finished(*operands: object) -> bool:
-    """For a small op on tensors of any size: try to finish the steps that make or read them."""
+def _try_to_finish(*operands: object) -> bool:
+    """Try to finish the steps that compute or read a small op's operands. Returns whether that succeeded."""
     values = [each._ref.get() for each in operands if isinstance(each, Handle)]
     dispatcher = cast(Handle, operands[0])._device._dispatcher
-    if not dispatcher.allows_quick or open_recorders:
+    if not dispatcher.allows_eager or open_recorders:
         return False
     first = dispatcher.locked(lambda: dispatcher.in_flight[0].id if dispatcher.in_flight else math.inf)
-    is_behind = values[0].cell.last_use >= first or any([value.cell.step is not None for value in values])
+    is_behind = values[0].storage.last_use >= first or any([value.storage.step is not None for value in values])
     return is_behind and dispatcher.catch_up()
 
 
@@ -148,32 +156,32 @@ def _dispatch_index(tensor: Tensor, key: object) -> Tensor:
     spec = _selected(tensor, entries)
     if all(map(_may_be_integer, entries)):
         if spec is not None:
-            spec = spec_of([form._replace(strides=None if form.shape else ()) for form in spec.forms])
+            spec = spec_of([meta._replace(strides=None if meta.shape else ()) for meta in spec.metas])
         return slice_by_tensors(tensor, entries, spec)
     result: Tensor = apply(tensor._device, operator.getitem, (tensor, entries), spec=spec)
     return result
 
 
-def check_fits(value: Any, selected: Spec | None) -> None:
-    """Raise if it can be told that `value` does not broadcast to what an index selects."""
+def check_fits(value: Any, selected: TensorSpec | None) -> None:
+    """Raise if `value` is already known not to broadcast to what an index selects."""
     if selected is not None and (known := value._known_spec() if isinstance(value, Handle) else value) is not None:
-        shapes = known.shapes if isinstance(known, Spec) else [np.shape(known)] * len(selected.shapes)
+        shapes = known.shapes if isinstance(known, TensorSpec) else [np.shape(known)] * len(selected.shapes)
         for shape, selection in set(zip(shapes, selected.shapes)):
             check_assignable(shape, selection)
 
 
-def _check_element(selected: Spec, value: object) -> None:
-    """NumPy broadcasts into a view, but into one element it wants a scalar."""
+def _check_element(selected: TensorSpec, value: object) -> None:
+    """Raise NumPy's error if an array is assigned to one element, which takes only a scalar."""
     if selected.shapes[0] or selected.dtype.kind not in "iufc":
         return
-    spec = value._known_spec() if isinstance(value, Handle) else spec_of([form_of(value)])
+    spec = value._known_spec() if isinstance(value, Handle) else spec_of([meta_of(value)])
     if spec is not None and spec.shapes[0]:
         np.empty((), selected.dtype)[()] = np.broadcast_to(0, spec.shapes[0])
 
 
 def _is_small(tensor: Handle) -> bool:
     value = tensor._ref.get()
-    return value.spec is not None and value.size <= (SMALL if value.replicated else SMALL_PARTS)
+    return value.spec is not None and value.size <= (thresholds.eager if value.replicated else thresholds.eager_sharded)
 
 
 def setitem(tensor: Handle, key: object, value: object) -> None:
@@ -182,7 +190,7 @@ def setitem(tensor: Handle, key: object, value: object) -> None:
     is_own_view = isinstance(value, Handle) and value._ref.parent is ref and not value._ref.is_opaque
     if is_own_view and value._ref.key is key and ref.writable and device._dispatcher.closed is None:  # type: ignore[attr-defined]
         return None
-    if type(key) is device._tensor_type and masked.selected(tensor, key, value, takes_arrays=False):
+    if type(key) is device._tensor_type and masked_writes.try_assign(tensor, key, value, takes_arrays=False):
         return None
     if attempt(device, assigned, tensor, key, value):
         return None
@@ -196,25 +204,42 @@ def setitem(tensor: Handle, key: object, value: object) -> None:
         selected = derive(tensor, view)
         if is_own_view and value._ref.view is view_by(entries) and device._dispatcher.closed is None:  # type: ignore[attr-defined]
             return None
-        if _is_small(selected) and _finished(tensor, value) and attempt(device, assigned, tensor, key, value):
+        if _is_small(selected) and _try_to_finish(tensor, value) and attempt(device, assigned, tensor, key, value):
             return None
         if Ellipsis not in entries and isinstance(value, Handle | np.ndarray):
             _check_element(selected._spec(), value)
         return assign(selected, value)
     spec = _selected(tensor, entries)
-    if (
-        spec
-        and spec.total <= SMALL
-        and _finished(tensor, value, *entries)
-        and attempt(device, assigned, tensor, key, value)
-    ):
+    is_small = spec is not None and spec.total <= thresholds.eager
+    if is_small and _try_to_finish(tensor, value, *entries) and attempt(device, assigned, tensor, key, value):
         return None
     value = converted(value, tensor._spec().dtype)
     check_fits(value, spec)
     return write(tensor._device, operator.setitem, (marked, entries, value), {}, touched=spec.total if spec else None)
 
 
-def check_index(tensor: Handle, key: object) -> tuple[Args, Spec | None]:
-    """The entries of an index and what it selects, having raised what can be told to be wrong with it."""
+def check_index(tensor: Handle, key: object) -> tuple[Args, TensorSpec | None]:
+    """The entries of an index, and the spec of what it selects. Raises the errors that are known without waiting."""
     entries, view = _parse(key, as_view=True)
     return entries, _selected(tensor, entries) if view is None else derive(tensor, view)._known_spec()
+
+
+def is_written_whole(tensor: Any, key: object) -> bool:
+    """Whether ``tensor[key] = value`` writes to a numeric scalar as if it were a 0-d array.
+
+    A record is left out, since NumPy's would write through to the array that it came from.
+    """
+    if (spec := tensor._spec()).scalar and spec.dtype.kind in "biufc":
+        return not any(type(entry) in (int, slice, str) for entry in (key if type(key) is tuple else (key,)))
+    return False
+
+
+def write_scalar(tensor: Any, key: object, value: object) -> None:
+    """``tensor[key] = value`` for a scalar. It has no views and no base, so replacing its reference is enough."""
+    if (trace := trace_hook.current()) is not None:
+        trace.refuse_outside(
+            tensor._ref, "A scalar from outside cannot be written", "Make an array of it with dev.numpy.array(x)."
+        )
+    array = tensor[...]
+    array[key] = value
+    tensor._ref = array[()]._ref

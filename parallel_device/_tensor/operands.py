@@ -1,4 +1,4 @@
-"""Turning arguments into the inputs of an op. Host data is snapshotted here."""
+"""Conversion of arguments to the inputs of an op. Host data is snapshotted here."""
 
 import array as stdlib_array
 from collections import deque
@@ -10,16 +10,16 @@ import numpy as np
 from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.results import on_host, read, spec_of_value
 from .._dispatch.value import Value
-from .._ops.call import plain
-from .._ops.retry import retrying_pure
-from .._program.layout import read_only
-from .._program.spec import form_of, spec_of
-from .._program.template import Operand, PerDevice, leaves_of, substitute
-from .._program.types import Array
-from .._program.units import refuse_unit
-from .._runtime.step import Cell
-from .exits import check_exit
+from .._ir.layout import read_only
+from .._ir.metadata import meta_of, spec_of
+from .._ir.template import Operand, PerDevice, leaves_of, substitute
+from .._ir.types import Array
+from .._ops.callables import plain
+from .._ops.quantities import refuse_unit
+from .._runtime.buffer_pool import retrying_pure
+from .._runtime.step import Storage
 from .handle import DeviceCore, Flat, Handle
+from .host_escapes import check_escape
 from .reference import Reference
 
 _DLPACK_CPU = 1
@@ -27,7 +27,7 @@ _CONSTANTS = frozenset({int, float, bool, complex, str, bytes, type(None), type(
 
 
 def is_array_like(thing: object) -> bool:
-    """Whether it is host data other than a scalar or a plain sequence."""
+    """Whether `thing` is host data other than a scalar or a plain sequence."""
     if isinstance(thing, np.ndarray | memoryview | bytearray | stdlib_array.array):
         return True
     return not isinstance(thing, np.generic | type | Handle) and (
@@ -40,14 +40,14 @@ def host_array(data: Any) -> Array:
     refuse_unit(data)
     if isinstance(data, np.ndarray):
         return plain(data)
-    array = _exported(data) if hasattr(data, "__dlpack__") else np.asanyarray(data)
+    array = _from_producer(data) if hasattr(data, "__dlpack__") else np.asanyarray(data)
     if array.dtype.hasobject and hasattr(data, "toarray"):
         raise TypeError(f"A tensor is dense, so a {type(data).__name__} cannot be a component. Pass its toarray().")
     return plain(array)
 
 
-def _exported(data: Any) -> Array:
-    """NumPy's conversion comes first, since DLPack has no nulls, times, small floats or pending negations."""
+def _from_producer(data: Any) -> Array:
+    """A DLPack producer as an array. NumPy's conversion is tried first: DLPack lacks nulls, times and small floats."""
     refusal = None
     if hasattr(data, "__array__") or hasattr(data, "__array_interface__"):
         try:
@@ -72,13 +72,13 @@ def snapshot(dispatcher: Dispatcher, array: Array, copy: bool = True) -> Array:
 
 
 def host_value(dispatcher: Dispatcher, arrays: Sequence[Array], *, replicated: bool, copied: bool = True) -> Value:
-    """A value made of snapshots, one per device. Other devices than CPUs fetch theirs on first use."""
-    cell = Cell(list(map(dispatcher.backend.placed, arrays)))
+    """A value made of snapshots, one per device. Devices other than CPUs fetch theirs on first use."""
+    storage = Storage(list(map(dispatcher.backend.placed, arrays)))
     distinct = arrays[:1] if replicated else arrays
     if copied:
-        cell.snapshot_bytes = sum(array.nbytes for array in distinct)
-    forms = [form_of(array) for array in distinct]
-    return Value(cell, spec_of(forms * len(arrays) if replicated else forms), replicated)
+        storage.snapshot_bytes = sum(array.nbytes for array in distinct)
+    metas = [meta_of(array) for array in distinct]
+    return Value(storage, spec_of(metas * len(arrays) if replicated else metas), replicated)
 
 
 def replicated_snapshot(dispatcher: Dispatcher, data: object) -> Value:
@@ -95,11 +95,12 @@ def as_array(thing: Any) -> Any:
         return thing.copy() if isinstance(thing, Flat) else thing
     if not holds_tensors(thing):
         return np.asarray(thing)
-    return np.stack([_as_stackable(item) for item in thing])
+    items: list[Any] = [item if isinstance(item, Handle) else host_array(item) for item in map(as_array, thing)]
+    return np.stack(items)
 
 
 def holds_tensors(sequence: Sequence[Any]) -> bool:
-    """`has_tensor` for a sequence that is to become one array, which would drop the unit of any quantity in it."""
+    """Whether a sequence that will become one array holds a tensor. Raises if it holds a quantity with a unit."""
     leaves = leaves_of(sequence if type(sequence) in (list, range) else tuple(sequence))
     if set(map(type, leaves)) <= _CONSTANTS:
         return False
@@ -109,18 +110,13 @@ def holds_tensors(sequence: Sequence[Any]) -> bool:
     return any(isinstance(leaf, Handle) for leaf in leaves)
 
 
-def _as_stackable(item: Any) -> Any:
-    item = as_array(item)
-    return item if isinstance(item, Handle) else host_array(item)
-
-
 def concrete(template: Any) -> Any:
     """An argument with its arrays and tensors as Python numbers and lists. Waits for the tensors."""
 
     def convert(leaf: Any) -> Any:
         if not isinstance(leaf, Handle):
             return leaf.tolist() if isinstance(leaf, np.ndarray) else leaf
-        check_exit(leaf, "An argument that is read on the host")
+        check_escape(leaf, "An argument that is read on the host")
         dispatcher, value = leaf._device._dispatcher, leaf._ref.get()
         parts = read(dispatcher, [value], [0] if value.replicated else None)
         numbers = [on_host(dispatcher, part, index).tolist() for index, (part,) in enumerate(parts)]
@@ -130,13 +126,13 @@ def concrete(template: Any) -> Any:
 
 
 class Target(NamedTuple):
-    """In an op's arguments: a tensor that it writes."""
+    """Marks, among an op's arguments, a tensor that the op writes."""
 
     tensor: Handle
 
 
 class Capture:
-    """Replaces each array in some arguments by an `Operand`, and collects their values."""
+    """A callback for `substitute` that replaces each array by an `Operand`, and collects the arrays' values."""
 
     def __init__(self, device: DeviceCore) -> None:
         self.device = device
@@ -144,7 +140,7 @@ class Capture:
         self.values: list[Value] = []
         self.targets: list[tuple[int, Reference]] = []
         self.varies = False
-        """Some constant differs between the devices."""
+        """Whether some constant differs between the devices."""
 
     def add(self, value: Value) -> Operand:
         self.values.append(value)
@@ -174,9 +170,9 @@ class Capture:
 
 
 def target(tensor: Handle) -> Target:
-    """Get a tensor ready to be written, or raise as NumPy does. Waits if its structure is not known yet."""
+    """Mark a tensor as written, or raise as NumPy does if it cannot be. Waits if its metadata is not known yet."""
     dispatcher = tensor._device._dispatcher
-    if not tensor._ref.settle(dispatcher):
+    if not tensor._ref.resolve_views(dispatcher):
         raise ValueError("assignment destination is read-only")
     value = tensor._ref.get()
     if (value.spec or spec_of_value(dispatcher, value)).scalar:

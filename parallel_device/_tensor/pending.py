@@ -1,4 +1,4 @@
-"""Users' functions on every device: ``start``, ``run``, ``op``, and the calls for use inside them."""
+"""Dispatch of a user's function on every device, for ``start``, ``run`` and ``op``."""
 
 import copy
 from collections.abc import Sequence
@@ -7,17 +7,17 @@ from typing import Any, cast
 
 import numpy as np
 
-from .._dispatch.results import wait_cells, wait_step_async
+from .._dispatch.results import wait_for_results, wait_step_async
 from .._dispatch.value import Request, Value
-from .._ops.call import name_of
-from .._ops.functions import Bundle, HostOperand, Invoke, NumberOperand
-from .._ops.retry import retrying_pure
-from .._program.program import Instruction
-from .._program.spec import describe
-from .._program.trees import flatten
-from .._program.types import Function, Kwargs
-from .._program.units import unit_of
-from .._runtime.step import Cell
+from .._ir.metadata import describe
+from .._ir.program import Instruction
+from .._ir.trees import flatten
+from .._ir.types import Function, Kwargs
+from .._ops.callables import name_of
+from .._ops.quantities import unit_of
+from .._ops.user_functions import Bundle, HostOperand, Invoke, NumberOperand
+from .._runtime.buffer_pool import retrying_pure
+from .._runtime.step import Storage
 from .handle import DeviceCore, Handle
 from .operands import Capture, host_array, is_array_like
 
@@ -25,6 +25,7 @@ from .operands import Capture, host_array, is_array_like
 def function_op(
     device: DeviceCore, fn: Function, args: Sequence[object], kwargs: Kwargs, outputs: int | None, *, is_joined: bool
 ) -> Request:
+    """The request that calls `fn` on each device, with its host arguments snapshotted."""
     if not callable(fn):
         raise TypeError(f"The first argument must be a function to call on each device: got {type(fn).__name__}.")
     capture = Capture(device)
@@ -40,17 +41,12 @@ def function_op(
                 leaves[position] = copy.deepcopy(leaf)
                 continue
             array = retrying_pure(host_array(leaf).copy, "K")
-            cell = Cell([array] * dispatcher.count)
-            cell.snapshot_bytes = array.nbytes
-            leaves[position] = HostOperand(capture.add(Value(cell, describe(cell.parts), True)).position)
+            storage = Storage([array] * dispatcher.count)
+            storage.snapshot_bytes = array.nbytes
+            leaves[position] = HostOperand(capture.add(Value(storage, describe(storage.parts), True)).position)
     count = outputs or 1
-    op = Request(
-        name_of(fn),
-        Instruction(Invoke(fn, structure, leaves, outputs), (), {}),
-        capture.values,
-        [None] * count,
-        [False] * count,
-    )
+    instruction = Instruction(Invoke(fn, structure, leaves, outputs), (), {})
+    op = Request(name_of(fn), instruction, capture.values, [None] * count, [False] * count)
     op.on_retire = (partial(dispatcher.queues.function_ended, is_joined),)
     op.is_awaited, op.is_joined = outputs is not None, is_joined
     return op
@@ -69,11 +65,11 @@ class PendingOp:
 
     @property
     def step_id(self) -> int:
-        """The op's number in dispatch order."""
+        """The op's number in dispatch order. Does not wait."""
         return self._step.id
 
     def done(self) -> bool:
-        """Whether it has finished, with a result or an error. Never waits."""
+        """Whether the op has finished, with a result or an error. Never waits."""
         return self._step.done
 
     def cancel(self) -> None:
@@ -85,9 +81,9 @@ class PendingOp:
         dispatcher = self._device._dispatcher
         dispatcher.check_caller()
         if (value := self._value) is not None:
-            wait_cells(dispatcher, [value.cell], timeout)
-            outputs = self._unbundle(value.cell.parts)
-            result = value.cell.parts[0].structure.unflatten(map(self._device._wrap, outputs))
+            wait_for_results(dispatcher, [value.storage], timeout)
+            outputs = self._unbundle(value.storage.parts)
+            result = value.storage.parts[0].structure.unflatten(map(self._device._wrap, outputs))
             if dispatcher.locked(self._keep, result) and (op := self._recorded) is not None:
                 self._recorded = None
                 for recorder in op.recorders:
@@ -95,20 +91,20 @@ class PendingOp:
         return self._result
 
     async def join_async(self) -> Any:
-        """`join` as a checkpoint. Cancelling ends the wait and leaves the op running."""
+        """Await the result of `join`. Cancelling ends the wait and leaves the op running."""
         await wait_step_async(self._device._dispatcher, self._step)
         return self.join()
 
     def _unbundle(self, bundles: Sequence[Bundle]) -> list[Value]:
         values = []
         for parts in zip(*(bundle.leaves for bundle in bundles)):
-            cell = Cell(list(parts))
-            cell.holds = int(self._recorded is not None)
-            values.append(Value(cell, describe(parts), self._replicated))
+            storage = Storage(list(parts))
+            storage.holds = int(self._recorded is not None)
+            values.append(Value(storage, describe(parts), self._replicated))
         return values
 
     def _keep(self, result: object) -> bool:
-        """Of two threads that join at once, the first decides the tensors that both get."""
+        """Store the result, and return whether this call was the first, so threads that join at once get the same."""
         if is_first := self._value is not None:
             self._result, self._value = result, None
         return is_first
@@ -126,7 +122,7 @@ def start(
     is_joined: bool = True,
     is_builtin: bool = False,
 ) -> PendingOp:
-    """Dispatch a function. A built-in one is pure, so replicated inputs give replicated results."""
+    """Dispatch `fn` and return its `PendingOp`. A built-in one is pure: replicated inputs give replicated results."""
     op = function_op(device, fn, args, kwargs, None, is_joined=is_joined)
     op.is_builtin = cast(Invoke, op.instruction.function).is_builtin = is_builtin
     (value,) = device._dispatcher.dispatch(op)

@@ -1,7 +1,7 @@
-"""References: what makes tensors mutable, though values are not.
+"""References: the mutable pointers from tensors to immutable values.
 
 A *base* holds a value, and a write rebinds it. A *view* holds its parent and a view op, and derives its
-value again when the parent has moved on. Two rarer kinds keep NumPy's answer where that is not enough:
+value again when the parent has changed. Two rarer kinds keep NumPy's answer where that is not enough:
 
 - *Undecided*: whether NumPy would give a view depends on something not yet computed. It acts as a base
   until the first write to it or to its parent, which waits and settles it.
@@ -10,7 +10,7 @@ value again when the parent has moved on. Two rarer kinds keep NumPy's answer wh
   be waited for, an undecided reference becomes mixed, and each device tells which it has as it replays.
   A write through it takes several steps, so threads take turns at writing whatever shares its base.
 
-The quick path makes neither values nor specs. Its bases are *loose*: they hold NumPy's result itself. Its
+The eager path makes neither values nor specs. Its bases hold the ndarray that NumPy returned, and its
 views hold only their parent and how to index it. Either builds its value when first asked for one.
 """
 
@@ -21,32 +21,32 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from .._dispatch import tracing
+from .._dispatch import trace_hook
 from .._dispatch.dispatcher import Dispatcher
-from .._dispatch.marks import Mark
-from .._dispatch.results import assumed_spec, spec_of_value, wait_step
-from .._dispatch.tracing import NEVER, open_traces
+from .._dispatch.results import spec_of_value, wait_step
+from .._dispatch.schedule_cache import ScheduleNode
+from .._dispatch.trace_hook import NEVER, open_traces
 from .._dispatch.value import Request, Value
-from .._ops.call import pick
+from .._ir.metadata import ArrayMeta, TensorSpec, describe, meta_of, spec_of
+from .._ir.program import Instruction, View, view_of
+from .._ir.template import Operand, PerDevice
+from .._ir.types import Args, Function
+from .._ops.callables import pick
+from .._ops.indexing import view_by
 from .._ops.views import Outcome, outcome_of, read_through, write_through
-from .._program.program import Instruction, View, view_of
-from .._program.spec import Form, Spec, describe, form_of, spec_of
-from .._program.template import Operand, PerDevice
-from .._program.types import Args, Function
-from .._runtime.step import Cell
+from .._runtime.step import Storage
 from .._runtime.waiting import locked
-from .keys import view_by
 
 T = TypeVar("T")
 
 DEEPEST = 32
-"""A chain of this many views is shortened, or else a step takes the next, so ``x = x[1:]`` in a loop stays linear."""
+"""A chain of this many views is folded, or else materialized, so ``x = x[1:]`` in a loop takes linear time."""
 NO_KEY = object()
 
 
 def is_out_of_turn(dispatcher: Dispatcher) -> bool:
-    """Whether this thread needs `in_turn` to change a mixed reference or its base. A trace changes only its own."""
-    return not dispatcher.mixing._is_owned() and tracing.current() is None
+    """Whether this thread must use `in_turn` to change a mixed reference or its base. A trace never needs to."""
+    return not dispatcher.mixing._is_owned() and trace_hook.current() is None
 
 
 def in_turn(dispatcher: Dispatcher, change: Callable[[], T]) -> T:
@@ -56,11 +56,13 @@ def in_turn(dispatcher: Dispatcher, change: Callable[[], T]) -> T:
 
 
 class Undecided(NamedTuple):
+    """What is needed to decide later whether a reference is a view of `parent`."""
+
     parent: "Reference"
     view: Callable[[], View | None]
-    """May wait, for tensors in an index. `None` if they turn out to be arrays, which select a copy."""
+    """Returns the view op, waiting for tensors in an index. `None` if they are arrays, which select a copy."""
     known: View | None
-    """The view op, if only a layout is in doubt."""
+    """The view op, if only the parent's layout is unknown."""
 
 
 class Key(NamedTuple):
@@ -72,16 +74,18 @@ class Key(NamedTuple):
 
 @dataclass
 class Mixed:
+    """The state of a reference that is a view on some devices and a copy on others."""
+
     dispatcher: Dispatcher
     shares: tuple[bool, ...] | None
-    """`None` if only a replay can tell."""
+    """Whether it is a view, for each device. `None` if that is known only at replay."""
     seen: Value
     """The parent's value when the two last agreed."""
     key: Key | None = None
-    """While recording: the index that gave it, if that has tensors in place of integers."""
+    """During tracing: the index that made the reference, if that has tensors in place of integers."""
 
-    def reading(self, view: View, base: Value, own: Value) -> Request:
-        """For its value, after the parent has changed."""
+    def read_request(self, view: View, base: Value, own: Value) -> Request:
+        """The request that recomputes the reference's value after its parent has changed."""
         if self.key is not None:
             call = Instruction(operator.getitem, (Operand(len(self.key.values)), self.key.template), {})
             return Request("getitem", call, [*self.key.values, base], [own.spec])
@@ -91,8 +95,8 @@ class Mixed:
         call = Instruction(pick, (PerDevice(tuple(map(int, self.shares))), [Operand(0), Operand(1)]), {})
         return Request("view", call, [own, base.seen_through(view, own.spec)], [own.spec], [False])
 
-    def writing(self, view: View, base: Value, own: Value, holder: "Reference") -> Request:
-        """For passing its value on to the parent."""
+    def write_request(self, view: View, base: Value, own: Value, holder: "Reference") -> Request:
+        """The request that writes the reference's value back to its parent."""
         if self.key is not None:
             at = len(self.key.values)
             call = Instruction(operator.setitem, (Operand(at), self.key.template, Operand(at + 1)), {}, 0, (at,))
@@ -102,66 +106,66 @@ class Mixed:
         return Request("view", call, [base, own], (), self._replicated(view), targets=[(0, holder)])
 
     def _index(self, view: View) -> PerDevice | int:
-        """What each device passes to the view op."""
+        """The device index that each device passes to the view op."""
         return PerDevice(tuple(range(self.dispatcher.count))) if view.varies else 0
 
     def _replicated(self, view: View) -> list[bool] | None:
-        """For the requests that keep the two in step."""
+        """The `replicated` field of the requests that keep the reference and its parent equal."""
         return None if self.shares is None and not view.varies else [False]
 
 
 @functools.lru_cache(maxsize=1024)
-def _replicated_spec(form: Form, count: int) -> Spec:
-    return spec_of((form,) * count)
+def _replicated_spec(meta: ArrayMeta, count: int) -> TensorSpec:
+    return spec_of((meta,) * count)
 
 
 class _FirstValue:
-    """Stands in for `Reference.value` until that is set. A property would make setting it interruptible."""
+    """Computes `Reference.value` on first read. A property would make setting it interruptible."""
 
     def __get__(self, ref: "Reference", owner: type) -> Value:
-        return ref.get() if ref.parent is not None else ref.dispatcher.locked(ref._fasten)
+        return ref.get() if ref.parent is not None else ref.dispatcher.locked(ref._build_value)
 
 
 class Reference:
-    # What every quick op reads is in slots, which are several times quicker. The rest has defaults on the class.
-    __slots__ = ("__dict__", "__weakref__", "depth", "dispatcher", "key", "loose", "mark", "parent")
+    # The eager path reads only slots, which are several times faster. The other fields have defaults on the class.
+    __slots__ = ("__dict__", "__weakref__", "depth", "dispatcher", "key", "lazy_node", "ndarray", "parent")
     parent: "Reference | None"
     value: Value = _FirstValue()  # type: ignore[assignment]
-    loose: Any
-    """Until it has a value: a finished array or scalar if it is replicated, or else a list of one per device."""
-    mark: Mark | None
-    """Set while it is the result of a sketched op."""
+    ndarray: Any
+    """Until there is a `value`: a finished array or scalar if replicated, or else a list of one per device."""
+    lazy_node: ScheduleNode | None
+    """The node in the lazy graph that will compute the tensor, if any."""
     dispatcher: Dispatcher
-    """Set if it began loose or sketched."""
+    """Set only if the reference began with an `ndarray` or a `lazy_node`."""
     view: View | None = None
-    """Set once a view has a value."""
+    """The view op, once a view has a value."""
     key: Any
     """For a view by a basic index: that index."""
-    recipe: tuple[Function, Args]
-    """For any other view from the quick path: its function, and the arguments after the array."""
+    view_call: tuple[Function, Args]
+    """For any other view from the eager path: its function, and the arguments after the array."""
     depth: int
     is_opaque = False
-    """It is mixed, or was decided late and may end a very long chain. The quick path leaves it alone."""
+    """Whether the eager path must skip it: it is mixed, or was decided late and may end a very long chain."""
     has_mixed = False
-    """Some mixed reference tells by this one's value whether it has been written."""
+    """Whether some mixed reference detects writes to this one by a change of its value."""
     writable = True
     mixed: Mixed | None = None
     undecided: Undecided | None = None
     waiting: "weakref.WeakSet[Reference] | None" = None
     """The undecided references that may turn out to be views of this one."""
     stamp: object = None
-    """That of the trace in which it was made."""
+    """The stamp of the trace in which the reference was made."""
 
     def __init__(self, value: Value) -> None:
-        self.parent = self.loose = self.mark = None
+        self.parent = self.ndarray = self.lazy_node = None
         self.value, self.key, self.depth = value, NO_KEY, 0
-        if open_traces and (trace := tracing.current()) is not None:
+        if open_traces and (trace := trace_hook.current()) is not None:
             self.stamp = trace.stamp
 
     def get(self) -> Value:
         """The value that the tensor has now."""
         if self.parent is None:
-            return self._as_traced() if open_traces else self.value
+            return trace.value_of(self) if open_traces and (trace := trace_hook.current()) is not None else self.value
         parent = self.parent
         if parent.parent is None:
             return self._follow(parent.get())
@@ -174,58 +178,44 @@ class Reference:
             value = ref._follow(value)
         return value
 
-    def _as_traced(self) -> Value:
-        """A base's value, as this thread's trace has it."""
-        if (trace := tracing.current()) is None or trace.owns(self):
-            return self.value
-        if (value := trace.latest.get(self)) is not None:
-            return value
-        with tracing.within(trace.outer):
-            self.settle(trace.dispatcher)
-            value = self.get()
-            spec = assumed_spec(trace.dispatcher, value)
-        return trace.stand_in(self, value, spec) if self.parent is None else self.get()
-
     def _follow(self, base: Value) -> Value:
         """A view's value, given its parent's."""
         if (view := self.view) is None:
-            view = view_of(*self.recipe, {}) if self.key is NO_KEY else view_by(self.key)
+            view = view_of(*self.view_call, {}) if self.key is NO_KEY else view_by(self.key)
             spec = base.spec and outcome_of(view, base.spec).spec
             self.value = value = base.seen_through(view, spec)
             self.view = view
         elif self.mixed is not None:
-            if self.mixed.seen is not base and is_out_of_turn(self.mixed.dispatcher):
-                return in_turn(self.mixed.dispatcher, self.get)
-            self._refresh(self.mixed, view, base)
+            if self.mixed.seen is not base:
+                if is_out_of_turn(self.mixed.dispatcher):
+                    return in_turn(self.mixed.dispatcher, self.get)
+                self._refresh(self.mixed, view, base)
             return self.value
         elif (value := self.value).parent is not base:
             self.value = value = base.seen_through(view, value.spec)
         return value
 
-    def _fasten(self) -> Value:
-        """Give a loose reference its value, under the dispatch lock."""
-        if self.mark is not None:
-            self.dispatcher.settle()
-        if (loose := self.loose) is not None:
-            if type(loose) is list:
-                value = Value(Cell(loose), describe(loose), False)
+    def _build_value(self) -> Value:
+        """Build and return the value of a reference that holds an ndarray or a lazy node. Needs the dispatch lock."""
+        if self.lazy_node is not None:
+            self.dispatcher.flush_graph()
+        if (ndarray := self.ndarray) is not None:
+            if type(ndarray) is list:
+                value = Value(Storage(ndarray), describe(ndarray), False)
             else:
                 count = self.dispatcher.count
-                value = Value(Cell([loose] * count), _replicated_spec(form_of(loose), count), True)
-            self.value, self.loose = value, None
+                value = Value(Storage([ndarray] * count), _replicated_spec(meta_of(ndarray), count), True)
+            self.value, self.ndarray = value, None
         return self.value
 
     def _refresh(self, mixed: Mixed, view: View, base: Value) -> None:
-        if mixed.seen is not base:
-            if (trace := tracing.current()) is not None and not trace.owns(self):
-                tracing.refuse(
-                    "A reshape that is a view on only some devices cannot be used", "Pass it as an argument."
-                )
-            (self.value,) = mixed.dispatcher.dispatch(mixed.reading(view, base, self.value))
-            mixed.seen = base
+        if (trace := trace_hook.current()) is not None and not trace.owns(self):
+            trace_hook.refuse("A reshape that is a view on only some devices cannot be used", "Pass it as an argument.")
+        (self.value,) = mixed.dispatcher.dispatch(mixed.read_request(view, base, self.value))
+        mixed.seen = base
 
     def top(self) -> "Reference":
-        """The base at the root of its views."""
+        """The base at the root of this reference's chain of views."""
         ref = self
         while ref.parent is not None:
             ref = ref.parent
@@ -243,7 +233,7 @@ class Reference:
     ) -> None:
         """Become what `outcome` says: a view of `parent`, whose value is `base`, a copy, or a mix.
 
-        With no outcome, each replay tells.
+        With no outcome, each replay decides which.
         """
         shares, is_writable = (outcome.shares, outcome.writable) if outcome else (None, True)
         if shares and not any(shares):
@@ -260,6 +250,7 @@ class Reference:
         self.depth, self.parent = parent.depth + 1, parent
 
     def leave_undecided(self, parent: "Reference", view: View | Callable[[], View | None]) -> None:
+        """Put off deciding whether this is a view of `parent` until one of them is written."""
         if isinstance(view, View):
             self.undecided = Undecided(parent, lambda: view, view)
         else:
@@ -267,7 +258,7 @@ class Reference:
         parent.top()._await(self)
 
     def possible_source(self) -> "tuple[Reference, View] | None":
-        """If it has a value of its own, but a layout may make it a view: its parent, and the view op."""
+        """The parent and view op of a reference that has its own value but may be a view, depending on layout."""
         if self.mixed is not None and self.mixed.key is None and self.parent is not None and self.view is not None:
             return self.parent, self.view
         if self.undecided is not None and self.undecided.known is not None:
@@ -275,7 +266,7 @@ class Reference:
         return None
 
     def mirror(self, dispatcher: Dispatcher, parent: "Reference", key: Key) -> None:
-        """Act as the view ``parent[key]``, of which a recording cannot know the place: a copy that is kept in step."""
+        """Emulate the view ``parent[key]`` by a copy that is kept equal to it, as a trace cannot know the index."""
         self.mixed, self.view = Mixed(dispatcher, (True,) * dispatcher.count, parent.get(), key), view_by(...)
         self.is_opaque = True
         self.writable, self.depth, self.parent = parent.writable, parent.depth + 1, parent
@@ -287,7 +278,7 @@ class Reference:
         """
         ref = self.top()
         while (undecided := ref.undecided) is not None:
-            if ref.value.is_ready() and ref.value.cell.failure is None and undecided.view() is None:
+            if ref.value.is_ready() and ref.value.storage.failure is None and undecided.view() is None:
                 ref.undecided = None
                 return
             ref = undecided.parent.top()
@@ -298,19 +289,20 @@ class Reference:
         self.waiting.update(refs)
 
     def _decide(self, dispatcher: Dispatcher) -> None:
+        """Settle whether an undecided reference is a view or a copy. May wait."""
         if (undecided := self.undecided) is None:
             return
-        if (trace := tracing.current()) is not None and not trace.owns(self):
-            with tracing.within(trace.outer):
+        if (trace := trace_hook.current()) is not None and not trace.owns(self):
+            with trace_hook.within(trace.outer):
                 self._decide(dispatcher)
             return
         if self.stamp is None:
-            wait_step(dispatcher, self.value.cell.step)
-        is_alive = self.value.cell.failure is None and (self.stamp is None or trace is not None)
+            wait_step(dispatcher, self.value.storage.step)
+        is_alive = self.value.storage.failure is None and (self.stamp is None or trace is not None)
         if is_alive and (view := undecided.view()) is not None:
             parent = undecided.parent
             base = parent.get()
-            is_told = base.cell.step is not NEVER or any(
+            is_told = base.storage.step is not NEVER or any(
                 each.spec and each.spec.laid_out for each in (base, base.ancestry()[0])
             )
             outcome = outcome_of(view, spec_of_value(dispatcher, base)) if is_told else None
@@ -319,7 +311,7 @@ class Reference:
             self.top()._await(*self.waiting)
         self.undecided = None
 
-    def settle(self, dispatcher: Dispatcher) -> bool:
+    def resolve_views(self, dispatcher: Dispatcher) -> bool:
         """Decide every reference that may share memory with this one. Returns whether this one can be written."""
         top = self.top()
         if top.undecided is None and not top.waiting:
@@ -336,16 +328,16 @@ class Reference:
                 ref._decide(dispatcher)
                 top.waiting.discard(ref)
         ref = self
-        while ref.parent is not None and ref is not top:  # Views taken while a parent was undecided assumed the best.
+        while ref.parent is not None and ref is not top:  # A view of an undecided parent assumed it was writable.
             self.writable &= ref.writable
             ref = ref.parent
         return self.writable
 
     def write_back(self) -> None:
-        """After a write that rebound this reference: pass it on, if this is partly a view."""
+        """After a write to a mixed reference, pass the new value on to its parents."""
         ref = self
         while ref.mixed is not None and ref.parent is not None and ref.view is not None:
             mixed, holder = ref.mixed, ref.parent.holder()
-            mixed.dispatcher.dispatch(mixed.writing(ref.view, ref.parent.get(), ref.value, holder))
+            mixed.dispatcher.dispatch(mixed.write_request(ref.view, ref.parent.get(), ref.value, holder))
             mixed.seen = ref.parent.get()
             ref = holder

@@ -9,26 +9,25 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._dispatch import tracing
-from .._dispatch.results import spec_of_value, wait_cells, wait_value_async
-from .._ops.call import Method
-from .._program.layout import dense_strides, hollow
-from .._program.spec import Spec
-from .._program.types import Args, DType, Function, Kwargs, Shape
+from .._dispatch import trace_hook
+from .._dispatch.results import spec_of_value, wait_for_results, wait_value_async
+from .._ir.layout import dense_strides
+from .._ir.metadata import TensorSpec
+from .._ir.types import Args, DType, Function, Kwargs, Shape
+from .._ops.callables import Method
+from .._ops.dummy_arrays import dummy_array
 from .._status import NotReplicatedError
 from . import indexing, views
-from .apply import dispatch_map
-from .contents import contents
-from .conversions import Conversions
+from .apply import dispatch_elementwise
+from .fast_paths.eager import attempt, operated, product, unary
+from .fast_paths.unwrapping import unwrap
 from .flat import FlatIterator
-from .functions import call_function
-from .methods import Methods
-from .namespace import CREATORS
-from .operators import Operators, is_in_operator
-from .quick import attempt, operated, product, unary
-from .shuffling import guard_numpys_shuffle
-from .standard import ARRAY_API_VERSIONS
-from .ufuncs import call_ufunc
+from .protocols.conversions import Conversions
+from .protocols.functions import ARRAY_API_VERSIONS, CREATORS, call_function
+from .protocols.methods import Methods
+from .protocols.operators import Operators, is_in_operator
+from .protocols.shuffling import guard_numpys_shuffle
+from .protocols.ufuncs import call_ufunc
 from .writes import assign
 
 if TYPE_CHECKING:
@@ -37,24 +36,24 @@ if TYPE_CHECKING:
 guard_numpys_shuffle()
 
 
-def _agreed(rows: Iterable[Shape]) -> tuple[int | None, ...]:
+def _common_entries(rows: Iterable[Shape]) -> tuple[int | None, ...]:
     """The entries that all rows have in common, with `None` where they differ."""
     return tuple(column[0] if len(set(column)) == 1 else None for column in zip(*rows))
 
 
 class _UnevenIteration(NotReplicatedError, ValueError):
-    """Iteration over components that differ in length, for callers that catch either class."""
+    """Raised on iteration over components that differ in length. Callers may catch either base class."""
 
 
 class Flags:
-    """``x.flags``. A layout flag is true if it holds on every device."""
+    """The result of ``x.flags``. A layout flag is true if it holds on every device."""
 
     def __init__(self, tensor: "ParallelTensor") -> None:
         self._tensor = tensor
 
     @property
     def writeable(self) -> bool:
-        return views.settled(self._tensor).writable and not self._tensor._is_scalar
+        return views.resolved_reference(self._tensor).writable and not self._tensor._is_scalar
 
     @writeable.setter
     def writeable(self, allowed: bool) -> None:
@@ -63,8 +62,8 @@ class Flags:
     def __getattr__(self, name: str) -> bool:
         if name == "owndata":
             return self._tensor.base is None
-        forms = set(self._tensor._layout().forms)
-        return all(getattr(hollow(shape, dtype, strides or ()).flags, name) for shape, dtype, strides, _ in forms)
+        metas = set(self._tensor._layout().metas)
+        return all(getattr(dummy_array(shape, dtype, strides or ()).flags, name) for shape, dtype, strides, _ in metas)
 
     def __getitem__(self, key: str) -> bool:
         short = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable", "O": "owndata", "A": "aligned"}
@@ -93,16 +92,16 @@ class ParallelTensor(Operators, Methods, Conversions):
     def device(self) -> "ParallelDevice":
         return cast("ParallelDevice", self._device)
 
-    def _undescribed(self) -> Any:
-        """The contents of a tensor that has no spec yet, which answer sooner than one could be built."""
+    def _unwrapped(self) -> Any:
+        """The unwrapped arrays of a tensor that has no spec yet, or `None`. They are faster than building a spec."""
         ref = self._ref
         if ref.parent is not None and ref.view is None:
-            return self._device._dispatcher.locked(contents, ref)
-        return ref.loose
+            return self._device._dispatcher.locked(unwrap, ref)
+        return ref.ndarray
 
     @property
     def dtype(self) -> DType:
-        if (found := self._undescribed()) is None:
+        if (found := self._unwrapped()) is None:
             return self._spec().dtype
         return (found[0] if type(found) is list else found).dtype  # type: ignore[no-any-return]
 
@@ -112,15 +111,15 @@ class ParallelTensor(Operators, Methods, Conversions):
 
     @property
     def shapes(self) -> tuple[Shape, ...]:
-        """One shape per device."""
-        if (found := self._undescribed()) is None:
+        """One shape per device. Waits only if they are not known yet."""
+        if (found := self._unwrapped()) is None:
             return self._spec().shapes
         return tuple([part.shape for part in found]) if type(found) is list else (found.shape,) * len(self._device)
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """The components' shape, with `None` on axes where they differ."""
-        if (found := self._undescribed()) is not None:
+        """The components' shape, with `None` on axes where they differ. Waits only if it is not known yet."""
+        if (found := self._unwrapped()) is not None:
             if type(found) is not list:
                 return found.shape  # type: ignore[no-any-return]
             if len(shapes := {part.shape for part in found}) == 1:
@@ -129,7 +128,7 @@ class ParallelTensor(Operators, Methods, Conversions):
         if spec.uniform:
             return spec.shapes[0]
         views.common_ndim(self)
-        return _agreed(spec.shapes)
+        return _common_entries(spec.shapes)
 
     @shape.setter
     def shape(self, shape: Any) -> None:
@@ -141,11 +140,13 @@ class ParallelTensor(Operators, Methods, Conversions):
             raise AttributeError("Incompatible shape for in-place modification. Use `.reshape()` for a copy.") from None
 
     def _become(self, function: Function, *args: object, **kwargs: object) -> None:
-        """Turn into a view of what this was. Views taken earlier keep their shapes, and still share its memory."""
+        """Turn this tensor into a view of itself. Earlier views keep their shapes, and still share its memory."""
         if self._layout().scalar:
             raise AttributeError("This tensor is a scalar, so its shape and dtype cannot be set.")
-        if (trace := tracing.current()) is not None and (self._ref in trace.given or not trace.owns(self._ref)):
-            tracing.refuse("The shape or dtype of a tensor from outside cannot be set", "Use reshape() or view().")
+        if (trace := trace_hook.current()) is not None:
+            trace.refuse_outside(
+                self._ref, "The shape or dtype of a tensor from outside cannot be set", "Use reshape() or view()."
+            )
         self._ref = views.take_view(self, function, *args, **kwargs)._ref
 
     @property
@@ -157,7 +158,7 @@ class ParallelTensor(Operators, Methods, Conversions):
 
     @property
     def size(self) -> Any:
-        """The number of elements in a component, or `None` if their shapes differ."""
+        """The number of elements in a component, or `None` if their shapes differ. Waits as `shape` does."""
         return None if None in (shape := self.shape) else math.prod(shape)
 
     @property
@@ -166,24 +167,24 @@ class ParallelTensor(Operators, Methods, Conversions):
 
     @property
     def nbytes(self) -> Any:
-        """The bytes in a component, or `None` if their shapes differ."""
+        """The bytes in a component, or `None` if their shapes differ. Waits as `shape` does."""
         return None if (size := self.size) is None else size * self.itemsize
 
-    def _layout(self) -> Spec:
+    def _layout(self) -> TensorSpec:
         return spec_of_value(self._device._dispatcher, self._ref.get())
 
     @property
     def strides(self) -> tuple[Any, ...]:
-        """The components' strides, with `None` where they differ."""
+        """The components' strides, with `None` where they differ. Waits only if they are not known yet."""
         views.common_ndim(self)
         rows = []
-        for shape, dtype, strides, _ in self._layout().forms:
+        for shape, dtype, strides, _ in self._layout().metas:
             if strides is None:
                 return (None,) * len(shape)
             # NumPy's stride is arbitrary on an axis of length one. Give the one it has in a fresh array.
             usual = tuple(dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
             rows.append(usual if 0 not in shape and strides == dense_strides(shape, dtype.itemsize) else strides)
-        return _agreed(rows)
+        return _common_entries(rows)
 
     @property
     def flags(self) -> Flags:
@@ -191,8 +192,8 @@ class ParallelTensor(Operators, Methods, Conversions):
 
     @property
     def base(self) -> "ParallelTensor | None":
-        """For a view, a tensor that is all of its base. Otherwise `None`."""
-        if (ref := views.settled(self)).parent is None:
+        """The tensor that this is a view of, or `None`. Waits if that depends on an unfinished op."""
+        if (ref := views.resolved_reference(self)).parent is None:
             return None
         base = self.device._wrap(ref.value)
         base._ref = ref.top()
@@ -200,12 +201,12 @@ class ParallelTensor(Operators, Methods, Conversions):
 
     @property
     def ctypes(self) -> NoReturn:
-        """Refused: there is one address per device, and it changes with each write."""
+        """Raises `AttributeError`: there is one address per device, and it changes with each write."""
         raise AttributeError("A tensor has no one address for ctypes. Use array.ctypes inside dev.run(fn, x).")
 
     @property
     def is_replicated(self) -> bool:
-        """Whether every device is known, from how the tensor was made, to hold the same value."""
+        """Whether every device is known, from how the tensor was made, to hold the same value. Does not wait."""
         return self._ref.get().replicated
 
     @property
@@ -213,17 +214,17 @@ class ParallelTensor(Operators, Methods, Conversions):
         return self._spec().scalar
 
     def is_ready(self) -> bool:
-        """Whether it has finished, with a value or an error. Never waits."""
+        """Whether the tensor has finished, with a value or an error. Never waits."""
         return self._ref.get().is_ready()
 
     def wait(self, timeout: float | None = None) -> Self:
-        """Wait for this tensor, and raise its error if it has one."""
+        """Wait for this tensor and return it, or raise its error if it has one."""
         self._device._dispatcher.check_caller()
-        wait_cells(self._device._dispatcher, [self._ref.get().cell], timeout)
+        wait_for_results(self._device._dispatcher, [self._ref.get().storage], timeout)
         return self
 
     async def wait_async(self) -> Self:
-        """`wait` as a checkpoint. Cancelling ends the wait and leaves the op running."""
+        """Await the result of `wait`. Cancelling ends the wait and leaves the op running."""
         await wait_value_async(self._device._dispatcher, self._ref.get)
         return self
 
@@ -268,7 +269,7 @@ class ParallelTensor(Operators, Methods, Conversions):
         raise ValueError("cannot delete array elements. Use np.delete(x, index) for a copy without them.")
 
     def __len__(self) -> int:
-        if type(found := self._undescribed()) is np.ndarray:
+        if type(found := self._unwrapped()) is np.ndarray:
             return len(found)
         shapes = self.shapes
         if shapes[0] and shapes[0][0] is not None and shapes.count(shapes[0]) == len(shapes):
@@ -303,7 +304,7 @@ class ParallelTensor(Operators, Methods, Conversions):
                 return result
         if isinstance(inputs[0], np.number) and not kwargs and is_in_operator(ufunc, sys._getframe(1)):
             result = attempt(self._device, operated, ufunc, inputs)
-            return dispatch_map(self._device, ufunc, inputs, is_operator=True) if result is None else result
+            return dispatch_elementwise(self._device, ufunc, inputs, is_operator=True) if result is None else result
         return call_ufunc(self._device, ufunc, method, inputs, kwargs)
 
     def __array_function__(self, func: Function, types: Collection[type], args: Args, kwargs: Kwargs) -> Any:
@@ -316,7 +317,7 @@ class ParallelTensor(Operators, Methods, Conversions):
 
     @property
     def __array_namespace__(self) -> Function:
-        """Gives ``dev.numpy``. It raises on lookup, since xarray indexes whatever merely has this attribute."""
+        """A method that returns ``dev.numpy``. The lookup itself raises, as xarray only tests for the attribute."""
         self._check_is_one_array()
         return self._namespace
 

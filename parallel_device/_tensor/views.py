@@ -9,22 +9,22 @@ from typing import Any, cast
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from .._dispatch import tracing
+from .._collectives.arithmetic import split_range
+from .._dispatch import trace_hook
 from .._dispatch.results import hold, known_spec
-from .._ops.call import name_of
-from .._ops.collectives import split_range
+from .._ir.metadata import TensorSpec
+from .._ir.program import View, view_of
+from .._ir.template import PerDevice, leaves_of, per_device, substitute
+from .._ir.types import Args, Function, Kwargs
+from .._ops.callables import name_of
 from .._ops.views import outcome_of
-from .._program.program import View, view_of
-from .._program.spec import Spec
-from .._program.template import PerDevice, leaves_of, per_device, substitute
-from .._program.types import Args, Function, Kwargs
 from .apply import apply, materialize
+from .fast_paths.eager import attempt
+from .fast_paths.eager_views import VIEWS, viewed
 from .handle import Handle, Tensor
 from .operands import Capture, concrete
-from .quick import attempt
-from .quick_views import VIEWS, viewed
 from .reference import DEEPEST, Key, Reference
-from .shortening import shorten
+from .view_folding import fold_views
 
 
 def _view(function: Function, args: Args, kwargs: Kwargs) -> View:
@@ -38,26 +38,26 @@ def _plain_view(function: Function, args: Args) -> View:
 
 
 def take_view(tensor: Tensor, function: Function, *args: object, **kwargs: object) -> Tensor:
-    """``function(tensor, *args, **kwargs)``. Tensors among the other arguments are waited for."""
+    """The view ``function(tensor, *args, **kwargs)``. Waits for any tensors among the other arguments."""
     is_plain = not kwargs and all(map(_is_plain, args))
     if is_plain and function in VIEWS and (view := attempt(tensor._device, viewed, tensor, function, args)) is not None:
         return view  # type: ignore[no-any-return]
     return derive(tensor, _plain_view(function, args) if is_plain else _view(function, args, kwargs))
 
 
-def quick_view(tensor: Handle, function: Function, args: Args) -> Any:
-    """The result of one of `VIEWS` by the quick path, or `None`."""
+def eager_view(tensor: Handle, function: Function, args: Args) -> Any:
+    """The result of one of `VIEWS` by the eager path, or `None`."""
     return attempt(tensor._device, viewed, tensor, function, args) if all(map(_is_plain, args)) else None
 
 
 def _is_plain(arg: object) -> bool:
-    """Whether it is an axis or a shape that can serve as a key: 1.0 and True would be equal to 1."""
+    """Whether `arg` is an axis or a shape that is safe as a cache key: 1.0 and True would be equal to 1."""
     return arg is None or type(arg) is int or (type(arg) is tuple and {int}.issuperset(map(type, arg)))
 
 
 def derive(tensor: Tensor, view: View) -> Tensor:
     """The result of a view op: a view or a copy, as NumPy's would be on each device."""
-    shorten(tensor)
+    fold_views(tensor)
     device, parent = tensor._device, tensor._ref
     dispatcher, base = device._dispatcher, parent.get()
     if (spec := base.spec) is None or not (spec.laid_out and spec.regular):
@@ -66,16 +66,14 @@ def derive(tensor: Tensor, view: View) -> Tensor:
     shares, spec = (None, None) if outcome is None else (outcome.shares, outcome.spec)
     if shares and len(base.path) >= DEEPEST and any(shares):
         shares = None
-    is_view = shares is not None and all(shares)
-    result: Any
-    if outcome is not None and is_view:
-        result = device._wrap(base.seen_through(view, spec))
+    if outcome is not None and shares is not None and all(shares):
+        result: Any = device._wrap(base.seen_through(view, spec))
         ref = result._ref
         ref.view, ref.writable = view, outcome.writable and parent.writable
         ref.depth, ref.parent = parent.depth + 1, parent
         return result  # type: ignore[no-any-return]
     if shares and any(shares):
-        parent.top().has_mixed = True  # From here on, a write by another thread must leave a new value to tell by.
+        parent.top().has_mixed = True  # From now on, a write by another thread must make a new value, to be seen.
     result = device._wrap(materialize(device, name_of(view.function), base.seen_through(view, spec), spec))
     if outcome is None or shares is None:
         result._ref.leave_undecided(parent, view)
@@ -84,15 +82,15 @@ def derive(tensor: Tensor, view: View) -> Tensor:
     return result  # type: ignore[no-any-return]
 
 
-def settled(tensor: Handle) -> Reference:
-    """A tensor's reference, once it is known what that shares memory with. May wait."""
-    tensor._ref.settle(tensor._device._dispatcher)
+def resolved_reference(tensor: Handle) -> Reference:
+    """A tensor's reference, once it is known which tensors share its memory. May wait."""
+    tensor._ref.resolve_views(tensor._device._dispatcher)
     return tensor._ref
 
 
-def slice_by_tensors(tensor: Tensor, key: Args, spec: Spec | None) -> Tensor:
-    """Indexing in which tensors may stand for integers. Whether that gives a view is settled only if it matters."""
-    shorten(tensor)
+def slice_by_tensors(tensor: Tensor, key: Args, spec: TensorSpec | None) -> Tensor:
+    """``tensor[key]`` where tensors in `key` may be integers. Whether it is a view is decided only when needed."""
+    fold_views(tensor)
     result: Tensor = apply(tensor._device, operator.getitem, (tensor, key), spec=spec)
     if spec is None or not spec.scalar:
         frozen = substitute(key, lambda leaf: frozen_copy(leaf) if isinstance(leaf, Handle) else leaf)
@@ -102,7 +100,7 @@ def slice_by_tensors(tensor: Tensor, key: Args, spec: Spec | None) -> Tensor:
             specs = [entry._spec() for entry in frozen if isinstance(entry, Handle)]
             if not all(each.scalar and each.dtype.kind in "iu" for each in specs):
                 return None
-            if (trace := tracing.current()) is None or (ref := watched()) is None or not trace.owns(ref):
+            if (trace := trace_hook.current()) is None or (ref := watched()) is None or not trace.owns(ref):
                 return _view(operator.getitem, (frozen,), {})
             capture = Capture(device)
             ref.mirror(device._dispatcher, parent, Key(substitute(frozen, capture), capture.values))
@@ -190,4 +188,4 @@ COMPOSED: dict[Function, Function] = {
     np.atleast_3d: functools.partial(_at_least, 3),
     np.broadcast_arrays: lambda first, _, *others, subok=False: broadcast_arrays(first, *others),
 }
-"""NumPy's functions that give several views, or may give their own argument. Called as `take_view` is."""
+"""Handlers of NumPy's functions that return several views, or their own argument. Each is called like `take_view`."""

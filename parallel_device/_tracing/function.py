@@ -11,25 +11,25 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 import numpy as np
 import optree
 
-from .._dispatch import recording, tracing
-from .._ops.call import name_of
-from .._program.trees import flatten
+from .._dispatch import tape_hook, trace_hook
+from .._ir.trees import flatten
+from .._ops.callables import name_of
 from .._runtime.slot import current
 from .._status import TracingError
 from .._tensor.handle import DeviceCore, Handle
 from .._tensor.operands import is_array_like
-from .calls import Call, described
-from .devices import likeliest_device, on_one_device
+from .capture.calls import TracedCall, assumptions_of
+from .capture.trace import likeliest_device, on_one_device
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 MOST_RECORDINGS = 64
-"""For each function. The one that was used longest ago makes room."""
+"""The most recordings that one function keeps. The least recently used are evicted."""
 _WARNED_AT = 10
 
 
-def _placed(device: DeviceCore, leaf: object) -> Handle:
+def _place(device: DeviceCore, leaf: object) -> Handle:
     if isinstance(leaf, Handle):
         leaf._value_on(device)
         return leaf
@@ -42,15 +42,15 @@ def _is_array(leaf: object) -> bool:
     return isinstance(leaf, Handle) or (is_array_like(leaf) and not callable(leaf))
 
 
-def _keys(leaves: Sequence[Any], tensors: Sequence[Handle]) -> list[Hashable]:
-    """For each leaf, its part of the signature."""
+def _signature_keys(leaves: Sequence[Any], tensors: Sequence[Handle]) -> list[Hashable]:
+    """Each leaf's part of the signature of a call. `tensors` are the leaves that are arrays, placed."""
     keys: list[Any] = []
     arrays, refs, tops = iter(tensors), dict[object, int](), dict[object, int]()
     for leaf in leaves:
         if _is_array(leaf):
             ref = (tensor := next(arrays))._ref
             sharing = refs.setdefault(ref, len(refs)), tops.setdefault(ref.top(), len(tops))
-            keys.append((type(tensor), described(tensor._device, ref.get()), ref.writable, sharing))
+            keys.append((type(tensor), assumptions_of(tensor._device, ref.get()), ref.writable, sharing))
         else:
             keys.append(
                 (type(leaf), np.array(leaf).tobytes() if isinstance(leaf, float | complex | np.number) else leaf)
@@ -58,23 +58,23 @@ def _keys(leaves: Sequence[Any], tensors: Sequence[Handle]) -> list[Hashable]:
     return keys
 
 
-class _Shelf:
+class _RecordingCache:
     """The recordings of one function, or of a method on one instance."""
 
     def __init__(self) -> None:
-        self.calls: dict[Hashable, list[Call]] = {}
+        self.calls: dict[Hashable, list[TracedCall]] = {}
         self.traces = 0
         self.device: Callable[[], DeviceCore | None] = lambda: None
-        """That of the last recording."""
+        """Gives the device of the last recording."""
         self.last: tuple[optree.PyTreeSpec, list[Hashable]] | None = None
 
-    def add(self, key: Hashable, call: Call) -> None:
+    def add(self, key: Hashable, call: TracedCall) -> None:
         self.calls[key] = [call, *self.calls.pop(key, ())][:MOST_RECORDINGS]
         self.traces, self.device = self.traces + 1, call.device
         while sum(map(len, list(self.calls.values()))) > MOST_RECORDINGS:
             self.calls.pop(next(iter(self.calls)), None)
 
-    def find(self, key: Hashable, device: DeviceCore, tensors: Sequence[Handle]) -> Call | None:
+    def find(self, key: Hashable, device: DeviceCore, tensors: Sequence[Handle]) -> TracedCall | None:
         if (calls := self.calls.get(key)) is None:
             return None
         if len(self.calls) > 1:
@@ -85,16 +85,16 @@ class _Shelf:
 class Function(Generic[P, R]):
     """A function that is recorded once for each signature. Later calls replay its ops as one, and do not wait."""
 
-    def __init__(self, fn: Callable[P, R], shelf: _Shelf | None = None) -> None:
+    def __init__(self, fn: Callable[P, R], cache: _RecordingCache | None = None) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._name, self._shelf = fn, name_of(fn), shelf or _Shelf()
-        self._shelves: dict[int, _Shelf] = {}
-        """For a method: each instance's."""
+        self._fn, self._name, self._cache = fn, name_of(fn), cache or _RecordingCache()
+        self._caches: dict[int, _RecordingCache] = {}
+        """For a method: the cache of each instance, by its id."""
 
     @property
     def traces(self) -> int:
         """How many recordings have been made."""
-        return self._shelf.traces + sum(shelf.traces for shelf in list(self._shelves.values()))
+        return self._cache.traces + sum(cache.traces for cache in list(self._caches.values()))
 
     @overload
     def __get__(self, instance: None, owner: type) -> "Function[P, R]": ...
@@ -105,25 +105,25 @@ class Function(Generic[P, R]):
             return self
         if not hasattr(type(instance), "__weakref__"):
             return types.MethodType(self, instance)
-        if id(instance) not in self._shelves:
-            self._shelves[id(instance)] = _Shelf()
-            weakref.finalize(instance, self._shelves.pop, id(instance), None)
-        return Function(types.MethodType(self._fn, instance), self._shelves[id(instance)])
+        if id(instance) not in self._caches:
+            self._caches[id(instance)] = _RecordingCache()
+            weakref.finalize(instance, self._caches.pop, id(instance), None)
+        return Function(types.MethodType(self._fn, instance), self._caches[id(instance)])
 
     def __reduce__(self) -> tuple[object, ...]:
         return Function, (self._fn,)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if current.slot is not None or tracing.current() is not None:
+        if current.slot is not None or trace_hook.current() is not None:
             return self._fn(*args, **kwargs)
         leaves, structure = flatten((args, kwargs))
         given = [leaf for leaf in leaves if isinstance(leaf, Handle)]
-        if recording.open_recorders and recording.interested([tensor._ref.get() for tensor in given]):
+        if tape_hook.open_recorders and tape_hook.interested([tensor._ref.get() for tensor in given]):
             return self._fn(*args, **kwargs)
-        last = self._shelf.device()
+        last = self._cache.device()
         device = given[0]._device if given else likeliest_device(last)
         found = on_one_device(device, not given, functools.partial(self._find, leaves, structure))
-        if found is None or (recording.open_recorders and recording.interested(found[1].inputs(found[2]))):
+        if found is None or (tape_hook.open_recorders and tape_hook.interested(found[1].inputs(found[2]))):
             return self._fn(*args, **kwargs)
         device, call, tensors = found
         result: R = call.replay(device, self._name, tensors)
@@ -131,26 +131,26 @@ class Function(Generic[P, R]):
 
     def _find(
         self, leaves: list[Any], structure: optree.PyTreeSpec, device: DeviceCore
-    ) -> tuple[DeviceCore, Call, list[Handle]] | None:
-        """The recording for a call, made if need be. `None` if a tape is open and there can be none."""
+    ) -> tuple[DeviceCore, TracedCall, list[Handle]] | None:
+        """The device, recording (made if need be) and tensors for a call. `None` if tracing fails under a tape."""
         device._dispatcher.check_open()
-        tensors = [_placed(device, leaf) for leaf in leaves if _is_array(leaf)]
-        key = self._key(device, structure, keys := _keys(leaves, tensors))
-        if (call := self._shelf.find(key, device, tensors)) is not None:
+        tensors = [_place(device, leaf) for leaf in leaves if _is_array(leaf)]
+        key = self._key(device, structure, keys := _signature_keys(leaves, tensors))
+        if (call := self._cache.find(key, device, tensors)) is not None:
             return device, call, tensors
         for tensor in tensors:
-            tensor._ref.settle(device._dispatcher)
-        key = self._key(device, structure, keys := _keys(leaves, tensors))
+            tensor._ref.resolve_views(device._dispatcher)
+        key = self._key(device, structure, keys := _signature_keys(leaves, tensors))
         try:
             call = self._record(device, leaves, structure, tensors)
         except TracingError:
-            if recording.listening():
+            if tape_hook.listening():
                 return None
             raise
-        self._shelf.add(key, call)
-        if self._shelf.traces == _WARNED_AT:
+        self._cache.add(key, call)
+        if self._cache.traces == _WARNED_AT:
             self._warn(structure, keys)
-        self._shelf.last = structure, keys
+        self._cache.last = structure, keys
         return device, call, tensors
 
     def _key(self, device: DeviceCore, structure: optree.PyTreeSpec, keys: list[Hashable]) -> Hashable:
@@ -166,15 +166,15 @@ class Function(Generic[P, R]):
 
     def _record(
         self, device: DeviceCore, leaves: list[Any], structure: optree.PyTreeSpec, tensors: list[Handle]
-    ) -> Call:
+    ) -> TracedCall:
         def run(given: list[Handle]) -> object:
             arrays = iter(given)
             call: Any = structure.unflatten([next(arrays) if _is_array(leaf) else leaf for leaf in leaves])
             return self._fn(*call[0], **call[1])
 
-        call = apart = Call(device, run, tensors, set())
-        if joined := apart.clashes(tensors):
-            call = Call(device, run, tensors, joined)
+        call = apart = TracedCall(device, run, tensors, set())
+        if joined := apart.aliased_arguments(tensors):
+            call = TracedCall(device, run, tensors, joined)
             call.release(tensors, apart.reached)
         return call
 
@@ -187,8 +187,8 @@ class Function(Generic[P, R]):
         return parameters[name] if name < len(parameters) else f"argument {name}"
 
     def _warn(self, structure: optree.PyTreeSpec, keys: list[Hashable]) -> None:
-        assert self._shelf.last is not None
-        paths, before = structure.paths(), dict(zip(self._shelf.last[0].paths(), self._shelf.last[1]))
+        assert self._cache.last is not None
+        paths, before = structure.paths(), dict(zip(self._cache.last[0].paths(), self._cache.last[1]))
         changed = [self._argument(structure, at) for at, key in enumerate(keys) if before.get(paths[at]) != key]
         what = ", ".join(dict.fromkeys(changed)) or "the arguments' structure, or a tensor that it reaches"
         warnings.warn(

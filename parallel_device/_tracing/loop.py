@@ -8,26 +8,26 @@ from typing import Any, TypeVar
 import numpy as np
 import optree
 
-from .._backends.replay import EXIT, Loop
-from .._dispatch import recording
-from .._dispatch.sites import call_site
-from .._dispatch.tracing import Entry, Trace
-from .._dispatch.trials import foretell
+from .._dispatch import tape_hook
+from .._dispatch.trace_hook import current as current_trace
 from .._dispatch.value import Value
+from .._ir.layout import dense_strides, order_of
+from .._ir.metadata import TensorSpec, meta_of
+from .._ir.program import Instruction
+from .._ir.trees import flatten
+from .._ir.types import Component
 from .._ops.record import Op, define
-from .._program.layout import dense_strides, order_of
-from .._program.program import Instruction
-from .._program.spec import Spec, form_of
-from .._program.trees import flatten
-from .._program.types import Component
+from .._runtime.call_sites import call_site
 from .._runtime.slot import current
 from .._status import NotReplicatedError, TracingError
 from .._tensor.apply import apply
 from .._tensor.handle import DeviceCore, Handle
 from .._tensor.writes import assign
-from .calls import stand_in
-from .devices import likeliest_device, on_one_device
-from .finishing import as_result, dispatch, finish
+from .capture.calls import tracer_like
+from .capture.trace import Trace, TracedOp, likeliest_device, on_one_device
+from .optimize.finishing import as_result, dispatch, finish
+from .replay.codegen import EXIT
+from .replay.routines import LoopReplay
 
 State = TypeVar("State")
 
@@ -39,9 +39,9 @@ def _changed(name: str, what: str, before: object, after: object) -> TypeError:
     )
 
 
-def _laid_like(new: Component, old: Component, name: str) -> Component:
+def _with_layout_of(new: Component, old: Component, name: str) -> Component:
     """`new` in the layout of `old`, for which the body was recorded."""
-    after, before = form_of(new), form_of(old)
+    after, before = meta_of(new), meta_of(old)
     if after[:2] != before[:2]:
         raise _changed(name, "shape and dtype", before[:2], after[:2])
     if after == before or before.scalar:
@@ -51,7 +51,7 @@ def _laid_like(new: Component, old: Component, name: str) -> Component:
     return copy
 
 
-define(Op(can_fail=False), _laid_like)
+define(Op(can_fail=False), _with_layout_of)
 
 
 def _tensor(device: DeviceCore, leaf: Any) -> Any:
@@ -77,7 +77,7 @@ def _predicate(device: DeviceCore, answer: object) -> Handle:
 
 
 def _next_state(device: DeviceCore, returned: Any, structure: optree.PyTreeSpec, before: Sequence[Value]) -> list[Any]:
-    """The leaves that a body returned, checked as far as their specs are known."""
+    """The leaves that a body returned, as tensors, checked against the state as far as their specs are known."""
     leaves, found = flatten(returned)
     if found != structure:
         raise _changed("the state", "structure", structure, found)
@@ -99,17 +99,17 @@ def _names(structure: optree.PyTreeSpec) -> list[str]:
 
 
 def _followed(written: Sequence[int], moves: Sequence[int | None]) -> list[int]:
-    """The leaves whose first tensors can come to be written, as the body hands them on."""
+    """The positions of the leaves whose initial tensors may be written, as the body moves them between positions."""
     found = set(written)
     while more := {moves[place] for place in found} - found - {None}:
         found |= {place for place in more if place is not None}
     return sorted(found)
 
 
-def _in_python(condition: Callable[[Any], object], body: Callable[[Any], Any], state: Any, most: int | None) -> Any:
-    turns = 0
-    while turns != most and condition(state):
-        state, turns = body(state), turns + 1
+def _in_python(condition: Callable[[Any], object], body: Callable[[Any], Any], state: State, most: int | None) -> State:
+    iterations = 0
+    while iterations != most and condition(state):
+        state, iterations = body(state), iterations + 1
     return state
 
 
@@ -121,17 +121,18 @@ def _on_devices(
     device: DeviceCore,
     copied: Collection[int] = (),
 ) -> Any:
-    """The leaves at `copied` start as dense copies."""
+    """Record and dispatch a loop, and return its final state. The leaves at `copied` start as dense copies."""
     leaves, structure = flatten(state)
     tensors = [_tensor(device, leaf) for leaf in leaves]
-    if recording.interested([tensor._ref.get() for tensor in tensors]):
+    if tape_hook.interested([tensor._ref.get() for tensor in tensors]):
         return _in_python(condition, body, structure.unflatten(tensors), most)
     for tensor in tensors:
-        tensor._ref.settle(device._dispatcher)
-        foretell(tensor._ref.get().ancestry()[0])
+        tensor._ref.resolve_views(device._dispatcher)
+        if (outer := current_trace()) is not None:
+            outer.infer_spec(tensor._ref.get().ancestry()[0])
     starts = [each.copy("K") if place in copied else each for place, each in enumerate(tensors)]
     trace = Trace(device._dispatcher)
-    given = [stand_in(trace, start, device._tensor_type) for start in starts]
+    given = [tracer_like(trace, start, device._tensor_type) for start in starts]
     firsts = [each._ref.value for each in given]
     try:
         with trace.opened():
@@ -142,13 +143,13 @@ def _on_devices(
             for name, tensor, old in zip(_names(structure), returned, firsts):
                 if (spec := tensor._ref.get().spec) is not old.spec or not (spec and spec.laid_out):
                     tensor = apply(
-                        device, _laid_like, (tensor, device._wrap(old), name), name="while_loop", spec=old.spec
+                        device, _with_layout_of, (tensor, device._wrap(old), name), name="while_loop", spec=old.spec
                     )
                 nexts.append(as_result(device, tensor._ref.get()))
     except TracingError:
-        if not recording.interested([ref.get() for ref in trace.first]):
+        if not tape_hook.interested([ref.get() for ref in trace.first]):
             raise
-    if recording.interested([ref.get() for ref in trace.first]):
+    if tape_hook.interested([ref.get() for ref in trace.first]):
         return _in_python(condition, body, structure.unflatten(tensors), most)
 
     refs = [each._ref for each in given]
@@ -159,9 +160,9 @@ def _on_devices(
     changed = [ref for ref, first in trace.first.items() if trace.latest[ref] is not first]
     fixed = [ref for ref in trace.first if ref not in changed]
     written = [place for place, each in enumerate(given) if each._ref.value is not firsts[place]]
-    _check_apart(trace, tensors, written, changed)
+    _check_writes(trace, tensors, written, changed)
     at_exit += [latest.get(ref, trace.first[ref]) for ref in changed]
-    trace.entries.insert(exit_at, Entry(EXIT, [predicate, *at_exit], (), [], "while_loop", call_site(), (), True, 0))
+    trace.entries.insert(exit_at, TracedOp(EXIT, [predicate, *at_exit], (), [], "while_loop", call_site(), (), True, 0))
     # A tensor that comes back in its own place just takes the last value.
     staying = [place for place in written if moves[place] == place]
     leaving = [place for place in written if place not in staying]
@@ -170,7 +171,7 @@ def _on_devices(
     results = [*nexts, *[trace.latest[ref] for ref in changed], *[refs[place].value for place in leaving]]
     finished = finish(trace, [*carried, *[trace.first[ref] for ref in fixed]], results)
     moves += [None] * len(changed)
-    loop = Loop(finished.recording, True, False, True, most, tuple(leaving), tuple(moves), tuple(followed))
+    loop = LoopReplay(finished.recording, True, False, True, most, tuple(leaving), tuple(moves), tuple(followed))
     outputs = [(value.spec, value.replicated) for value in (*carried, *[firsts[place] for place in followed])]
     sources = [*[start._ref for start in starts], *changed, *fixed]
     rebinds = list(enumerate(changed, len(tensors)))
@@ -181,16 +182,17 @@ def _on_devices(
     return structure.unflatten([tensors[at] if moves[at] == at else ends[at] for at in range(len(tensors))])
 
 
-def _has_gaps(spec: Spec | None) -> bool:
-    """Whether a copy would be laid out otherwise."""
+def _has_gaps(spec: TensorSpec | None) -> bool:
+    """Whether some component is not dense, so that a copy would have other strides."""
     return spec is not None and any(
-        form.strides != dense_strides(form.shape, form.dtype.itemsize, order_of(form.strides))
-        for form in spec.forms
-        if form.strides and 0 not in form.shape
+        meta.strides != dense_strides(meta.shape, meta.dtype.itemsize, order_of(meta.strides))
+        for meta in spec.metas
+        if meta.strides and 0 not in meta.shape
     )
 
 
-def _check_apart(trace: Trace, tensors: Sequence[Handle], written: Sequence[int], changed: Sequence[Any]) -> None:
+def _check_writes(trace: Trace, tensors: Sequence[Handle], written: Sequence[int], changed: Sequence[Any]) -> None:
+    """Raise if a loop's body writes a tensor that shares memory with another input, or changes its replication."""
     tops = [*[tensor._ref.top() for tensor in tensors], *trace.first]
     if any(tops.count(top) > 1 for top in (*[tops[place] for place in written], *changed)):
         raise TracingError(
@@ -212,16 +214,15 @@ def while_loop(
     """``while condition(state): state = body(state)``, recorded once and run on the devices. Does not wait.
 
     `condition` must give a replicated scalar, and `body` must keep the state's tree, shapes, dtypes and replication.
-    Numbers in the state become tensors. It stops quietly after `max_iterations`. Cancelling ends it between turns.
+    Numbers in the state become tensors. Returns the last state, also if `max_iterations` ends the loop. Cancelling ends
+    the loop between iterations.
     """
     most = None if max_iterations is None else operator.index(max_iterations)
     if most is not None and most < 0:
         raise ValueError(f"max_iterations must be None or at least 0: got {most}.")
-    result: State
     if current.slot is not None:
-        result = _in_python(condition, body, state, most)
-        return result
+        return _in_python(condition, body, state, most)
     given = [leaf._device for leaf in flatten(state)[0] if isinstance(leaf, Handle)]
     run = functools.partial(_on_devices, condition, body, state, most)
-    result = on_one_device(given[0] if given else likeliest_device(), not given, run)
+    result: State = on_one_device(given[0] if given else likeliest_device(), not given, run)
     return result

@@ -3,6 +3,6 @@
 Functions that make or read arrays give replicated tensors on `parallel_device.default_device`.
 """
 
-from .._api.stand_in.modules import mirror as _mirror
+from .._numpy.modules import mirror as _mirror
 
 _mirror(__name__)

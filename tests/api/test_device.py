@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 from support import PATIENCE, assert_components, occupied, run_script
 
 import parallel_device as pdev
-from parallel_device._backends import cores
+from parallel_device._runtime import cores
 
 LARGE = 2**17
 

@@ -4,8 +4,8 @@ import threading
 
 import numpy as np
 import pytest
+from paths import patient_window
 from support import PATIENCE, run_script
-from thresholds import patient_window
 
 import parallel_device as pdev
 import parallel_device.numpy as xp

@@ -8,8 +8,8 @@ import threading
 
 import numpy as np
 import pytest
+from paths import patient_window
 from support import PATIENCE, occupied
-from thresholds import patient_window
 
 import parallel_device as pdev
 from parallel_device._dispatch.window import Window
@@ -129,7 +129,7 @@ ENDS = "the program ends, because "
     [
         (lambda x: x * x + 1, [(2, ENDS + "the caller waited")]),
         (lambda x: np.sort(x * x + 1), [(2, ENDS + "the next op cannot be fused"), (1, None)]),
-        (_two_shapes, [(2, "the next map has another shape"), (2, ENDS + "the caller waited")]),
+        (_two_shapes, [(2, "the next op has another shape"), (2, ENDS + "the caller waited")]),
         (_long_loop, [(128, ENDS + "a loop came round"), (72, ENDS + "the caller waited")]),
         (_one_long_formula, [(512, ENDS + "the window holds 512 ops"), (3, ENDS + "the caller waited")]),
     ],
@@ -149,7 +149,7 @@ def test_a_trace_tells_of_silence_and_of_replays(dev, tmp_path):
     x = dev.shard(np.zeros(2**18))
     with dev.profile(tmp_path / "trace"):
         y = x * x + 1
-        step = y._ref.value.cell.step
+        step = y._ref.value.storage.step
         assert step is None or wait_for(lambda: step.done, (step.waiters,), PATIENCE)
         with np.errstate(divide="call", call=lambda *_: None):
             (1 / x + y).wait()

@@ -205,7 +205,7 @@ async def test_long_sketched_work_is_not_done_on_the_loop(lib, call, monkeypatch
         for name in ("compute", "lend_lead"):
             monkeypatch.setattr(backend, name, lambda *args: threads.append(threading.current_thread()))
         y = np.sin(x) + 1
-        assert dev._dispatcher.sketch.entries
+        assert dev._dispatcher.graph.entries
         calls = {"tensor": y.wait_async, "wait": dev.wait_async, "close": dev.aclose}
         calls |= {"run": partial(dev.run_async, np.sum, y), "put": partial(dev.queue("q").put_async, y)}
         await calls[call]()

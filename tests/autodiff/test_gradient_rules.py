@@ -10,12 +10,13 @@ from differences import N, check
 import parallel_device as pdev
 from parallel_device._autodiff import collectives, shaping
 from parallel_device._autodiff.nesting import match_replication
-from parallel_device._autodiff.products import RESTATED
+from parallel_device._autodiff.products import DECOMPOSED
 from parallel_device._autodiff.pullbacks import BUILT_IN
-from parallel_device._ops import adjoints, call, views
-from parallel_device._ops import collectives as kinds
-from parallel_device._ops.call import Cast, Method
-from parallel_device._ops.global_reduce import GlobalReduce
+from parallel_device._collectives import adjoints
+from parallel_device._collectives import arithmetic as kinds
+from parallel_device._collectives.global_reduce import GlobalReduce
+from parallel_device._ops import callables, views
+from parallel_device._ops.callables import Cast, Method
 from parallel_device._ops.views import read_through, write_through
 
 la, M, V, S, Q, T = np.linalg, (N, 3), (3,), (), (3, 3), (N, 2, 3)
@@ -95,7 +96,7 @@ CASES = [
     (np.power, lambda x: (x**3, x**0, 2.0**x, (x - 1) ** np.array([0, 1, 2], np.uint8), 0.0**x), M),
     (np.power, lambda x: (40 * x) ** np.array([0, 0, 0], np.uint8) * x, M),
     (np.arctan2, lambda x: np.arctan2(x, np.array([100, 20, -30], np.int8)), M),
-    (call.scalar_power, lambda a, b: a.sum() ** b.mean(), V, V),
+    (callables.scalar_power, lambda a, b: a.sum() ** b.mean(), V, V),
     (np.nan_to_num, lambda x: np.nan_to_num(with_nan(x)), M),
     (np.clip, lambda x, low: np.clip(x, low / 2, 0.7), M, V),
     (np.clip, lambda x, high: (x.clip(max=high), np.clip(x, min=0.5), x.clip()), M, V),
@@ -140,7 +141,7 @@ CASES = [
     (Method("copy"), lambda x: x.copy("F"), M),
     (Method("astype"), lambda x: x.astype(float, order="F"), M),
     (Cast, lambda x: x.astype(np.longdouble).astype(float), M),
-    (call.identity, lambda x: x.T.reshape(-1), M),
+    (callables.identity, lambda x: x.T.reshape(-1), M),
     (views.contiguous, lambda x: x.device.numpy.ascontiguousarray(x.T), M),
     given(np.squeeze, (N, 1), axis=1),
     given(np.expand_dims, M, axis=(0, 2)),
@@ -170,7 +171,7 @@ CASES = [
     (np.insert, lambda a, b: (np.insert(a, 1, b, 0), np.insert(a, obj=1, values=2.0)), M, V),
     (np.compress, lambda x: (x.compress(MASK, 1), np.compress(MASK, a=x, axis=1)), M),
     (np.choose, lambda a, b: (np.choose([0, 1, 2], [a, b, 2.0]), np.choose([0, 1, 0], choices=[a, b])), M, V),
-    (call.pick, lambda x: x.device.pack([pdev.all_reduce(x) * (i + 1) for i in range(len(x.device))]), V),
+    (callables.pick, lambda x: x.device.pack([pdev.all_reduce(x) * (i + 1) for i in range(len(x.device))]), V),
     (operator.getitem, lambda x: x.device.shard(x.device.replicate(pdev.all_reduce(x))), Q),
     # Products and linalg.
     *[(np.matmul, np.matmul, *pair) for pair in [(M, Q), (M, V), (V, Q), (V, V), (T, Q), (V, (N, 3, 2))]],
@@ -231,7 +232,7 @@ CASES = [
     (np.clip, after(lambda x: np.clip(x, 0.4, 0.7, out=x)), M),
     *[(f, after(lambda x, v, f=f: f(x, [0, 0], v)), M, V) for f in (np.add.at, np.subtract.at)],
     (Method("sort"), after(lambda x: x.sort(axis=0)), M),
-    (call.set_flat, after(lambda x, v: operator.setitem(x.flat, [4, 0, 2], v)), M, V),
+    (callables.set_flat, after(lambda x, v: operator.setitem(x.flat, [4, 0, 2], v)), M, V),
     (np.put, after(lambda x, v: np.put(x, ind=[4, 0, 4], v=v)), M, V),
     *[(f, after(lambda x, v, f=f: f(x, x > 0.5, v)), M, V) for f in (np.putmask, np.place)],
     (np.put_along_axis, after(lambda x, v: np.put_along_axis(x, x.argmax(1)[:, None], v, 1)), M, S),
@@ -272,7 +273,7 @@ GLOBAL_CASES = [
 
 def cases(table):
     rows = [(key, function, shapes) for key, function, *shapes in table]
-    return pytest.mark.parametrize("key, function, shapes", rows, ids=[call.name_of(row[0]) for row in rows])
+    return pytest.mark.parametrize("key, function, shapes", rows, ids=[callables.name_of(row[0]) for row in rows])
 
 
 @pytest.fixture(scope="module")
@@ -290,7 +291,7 @@ def three():
 @pytest.fixture
 def reached(key, monkeypatch):
     """Fails the test unless the rule for `key` was used."""
-    table = next(table for table in (BUILT_IN, RESTATED, collectives.DERIVATIVES) if key in table)
+    table = next(table for table in (BUILT_IN, DECOMPOSED, collectives.DERIVATIVES) if key in table)
     rule, calls = table[key], []
 
     @functools.wraps(rule)
@@ -307,7 +308,7 @@ def test_every_rule_has_a_case():
     tested = {row[0] for row in CASES + UNEVEN_CASES + COLLECTIVE_CASES + GLOBAL_CASES}
     tested.add(read_through)  # Only recordings have it, so its case is in the back ends' conformance suite.
     tested.add(match_replication)  # Only nested devices have it, so its case is among their second-order tests.
-    assert tested == {*BUILT_IN, *RESTATED, *collectives.DERIVATIVES}
+    assert tested == {*BUILT_IN, *DECOMPOSED, *collectives.DERIVATIVES}
 
 
 @cases(CASES)

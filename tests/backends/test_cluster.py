@@ -201,14 +201,14 @@ def test_a_large_all_reduce_sends_about_two_arrays_per_worker(client):
     def bytes_sent(x):
         import pickle
 
-        from parallel_device._backends.dask.group import Post
+        from parallel_device._backends.dask.group import Transport
 
-        sizes, send = [], Post.send
-        Post.send = lambda *message: sizes.append(len(pickle.dumps(message[1:]))) or send(*message)
+        sizes, send = [], Transport.send
+        Transport.send = lambda *message: sizes.append(len(pickle.dumps(message[1:]))) or send(*message)
         try:
             return pdev.all_reduce(x), sum(sizes)
         finally:
-            Post.send = send
+            Transport.send = send
 
     data = np.arange(100_000.0)
     with pdev.ParallelDevice(devices(client)) as dev:

@@ -21,7 +21,7 @@ def client():
 
 def pooled_bytes(client):
     def count(dask_worker):
-        pools = [agent._station._engine._pool for agent in dask_worker.state.actors.values()]
+        pools = [agent._state._engine._buffers for agent in dask_worker.state.actors.values()]
         return sum(size * len(entries) for pool in pools for size, entries in list(pool._entries.items()))
 
     return sum(client.run(count).values())

@@ -7,12 +7,12 @@ import pytest
 from host_kernels import needs_compiler, on_streams
 from numpy.lib import recfunctions
 from numpy.testing import assert_array_equal
-from thresholds import forced, patient_window
+from paths import forced, patient_window
 
 import parallel_device as pdev
 from parallel_device._backends.cuda.launch import _function
-from parallel_device._ops.call import Method
-from parallel_device._program.program import follow, view_of
+from parallel_device._ir.program import follow, view_of
+from parallel_device._ops.callables import Method
 
 NAMES = {"np": np, "recfunctions": recfunctions, "bfloat16": ml_dtypes.bfloat16}
 
@@ -158,7 +158,7 @@ def test_your_own_function_keeps_cupys_settings(dev):
 
 def address_of(tensor):
     tensor.wait()
-    return tensor._ref.get().cell.parts[0].data.ptr
+    return tensor._ref.get().storage.parts[0].data.ptr
 
 
 @pytest.mark.parametrize("source", ["x[1] = 0", "x += 1", "x[1:] *= 2"])

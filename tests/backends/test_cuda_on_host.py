@@ -6,7 +6,7 @@ import fake_cupy
 import numpy as np
 import pytest
 from host_kernels import needs_compiler, on_streams
-from thresholds import forced, patient_window
+from paths import forced, patient_window
 
 import parallel_device as pdev
 import parallel_device.numpy as pnp
@@ -29,7 +29,7 @@ def limited_cupy(monkeypatch):
             raise TypeError("CuPy lacks this.")
         result = launch(function, *args, **kwargs)
         if getattr(result, "dtype", np.dtype(float)).char in "MmSUVgG":
-            raise ValueError("Unsupported dtype")
+            raise ValueError("NoCudaFormula dtype")
         return result
 
     monkeypatch.setattr(fake_cupy, "launch", limited)

@@ -8,16 +8,16 @@ import fake_cupy
 import numpy as np
 import pytest
 from host_kernels import HostCupy, needs_compiler, on_streams
+from paths import patient_window
 from programs import record, run_line
-from thresholds import patient_window
 
 import parallel_device as pdev
 from parallel_device._backends.cuda import launch
 from parallel_device._backends.cuda.launch import launch_kernel
-from parallel_device._compiler.engine import Engine
-from parallel_device._compiler.kernel import Mosaic, lines_of
-from parallel_device._compiler.lower import lower
-from parallel_device._compiler.restating import input_form
+from parallel_device._compiler.kernel import IndexFusion, nodes_of
+from parallel_device._compiler.launch.engine import Engine
+from parallel_device._compiler.passes.lower import lower
+from parallel_device._ir.metadata import input_meta
 
 
 @pytest.mark.skipif(importlib.util.find_spec("cupy") is not None, reason="CuPy is installed")
@@ -36,7 +36,7 @@ def slot_for_host():
 
 def prepared(function, *arrays):
     program, inputs, results = record(function, *arrays)
-    return program, lower(program, tuple(map(input_form, inputs))), program.registers(inputs), results
+    return program, lower(program, tuple(map(input_meta, inputs))), program.registers(inputs), results
 
 
 def launched(cupy, function, *arrays):
@@ -44,9 +44,9 @@ def launched(cupy, function, *arrays):
     assert not all(isinstance(stage, int) for stage in stages)
     for stage in stages:
         if isinstance(stage, int):
-            run_line(program.lines[stage], registers)
+            run_line(program.nodes[stage], registers)
         else:
-            assert launch_kernel(cupy, slot_for_host(), stage, registers), lines_of(stage)
+            assert launch_kernel(cupy, slot_for_host(), stage, registers), nodes_of(stage)
     return [registers[register] for register in results]
 
 
@@ -140,11 +140,11 @@ def test_kernels_compute_what_numpy_does(cupy, name):
         expected = function(*copies)
     for result, wanted in zip(found, expected, strict=True):
         np.testing.assert_array_equal(result, wanted, strict=True)
-        assert input_form(result).strides == input_form(wanted).strides
+        assert input_meta(result).strides == input_meta(wanted).strides
 
 
 def test_index_maps_are_mosaics():
-    assert all(isinstance(prepared(function, GRID)[1][0], Mosaic) for function in (rolled, padded))
+    assert all(isinstance(prepared(function, GRID)[1][0], IndexFusion) for function in (rolled, padded))
 
 
 def test_a_large_box_copies_only_its_border(cupy, monkeypatch):

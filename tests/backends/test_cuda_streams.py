@@ -131,7 +131,7 @@ def test_a_result_is_reported_while_the_worker_is_blocked(dev):
 
 def test_an_input_from_another_stream_lives_until_the_event_and_no_longer(dev):
     x = dev.pack([fake_cupy.asarray(DATA)])
-    memory = weakref.ref(x._ref.value.cell.parts[0].data.mem)
+    memory = weakref.ref(x._ref.value.storage.parts[0].data.mem)
     with held_up(dev):
         with occupied(dev):
             y = x[1:] * 2

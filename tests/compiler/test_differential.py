@@ -9,8 +9,8 @@ import re
 
 import numpy as np
 import pytest
+from paths import forced, open_with_threads, patient_window
 from random_programs import Oracle, listening, namespace, random_program, variables
-from thresholds import forced, open_team, patient_window
 
 import parallel_device as pdev
 
@@ -21,7 +21,7 @@ SETUPS = [  # The path, the devices, and whether the arrays are sharded.
     ("compiled", 2, False),
     ("compiled", 2, True),
     ("compiled", 3, False),
-    ("sketched", 2, False),
+    ("lazy", 2, False),
     ("compiled", 1, False),
     ("compiled", 3, True),
     ("fused", 2, False),
@@ -93,7 +93,7 @@ def check(source, path, count, is_sharded):
     """Compare one program with NumPy. Gives the device's counters."""
     lines, heard, heard_late = source.strip().splitlines(), set(), set()
     oracle, spoiled = run_numpy(lines, count if is_sharded else 1)
-    with forced(path), patient_window(), open_team(count) as dev:
+    with forced(path), patient_window(), open_with_threads(count) as dev:
         with listening(heard):
             tensors, reads, errors = run_ours(lines, dev)
         assert errors <= oracle.errors and bool(errors) == bool(oracle.errors), f"{errors=}, NumPy's {oracle.errors}"
@@ -163,7 +163,7 @@ def test_a_fault_between_scalars_is_reported(mode):
 
 @pytest.mark.parametrize("write", ["v2 -= 1e300", "v2[1:] += 10**60", "np.maximum(v2, 1e300, out=v2)"])
 @pytest.mark.parametrize("mode", ["warn", "raise"])
-@pytest.mark.parametrize("path", ["fused", "compiled", "sketched"])
+@pytest.mark.parametrize("path", ["fused", "compiled", "lazy"])
 def test_a_write_in_place_blames_the_cast_of_a_number_that_is_too_large(write, mode, path):
     source = f"v1 = whole(data(0, (60, 7), 'float32'))\nv2 = v1.sum(-1)\nwith np.errstate(all={mode!r}): {write}"
     check(source, path, 2, False)

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from programs import kernels_of, record, run_line
 
-from parallel_device._compiler import background, native, tiles
-from parallel_device._compiler import engine as engine_module
-from parallel_device._compiler.engine import Engine
-from parallel_device._compiler.lower import lower
-from parallel_device._compiler.pool import Pool
-from parallel_device._program.spec import form_of
+from parallel_device._compiler.launch import background, native
+from parallel_device._compiler.launch.engine import Engine
+from parallel_device._compiler.passes.lower import lower
+from parallel_device._ir.metadata import meta_of
+from parallel_device._runtime.buffer_pool import BufferPool
+from parallel_device._thresholds import thresholds
 
 LENGTH = 2**15 + 4099
 DTYPES = ["bool", "int8", "uint8", "int32", "int64", "uint64", "float16", "float32", "float64", "complex128"]
@@ -28,25 +28,25 @@ def engine(request, monkeypatch):
     """It compiles at first sight, and cuts even these arrays into several tiles."""
     if is_native := "native" in request.param:
         pytest.importorskip("llvmlite")
-    monkeypatch.setattr(engine_module, "HOT", 0)
-    monkeypatch.setattr(tiles, "TILE", 2**13)
+    monkeypatch.setattr(thresholds, "hot", 0)
+    monkeypatch.setattr(thresholds, "tile", 2**13)
     lower.cache_clear()
     engine = Engine(is_native, 2**28, 3 if "team" in request.param else 1)
     engine.is_native = is_native
     engine.launch = functools.partial(engine.launch, together="team" in request.param)
     yield engine
-    engine.team.close()
+    engine.pool.close()
     lower.cache_clear()
 
 
 def prepare(function, *arrays):
     program, inputs, results = record(function, *arrays)
-    schedule = lower(program, tuple(form_of(each) if hasattr(each, "dtype") else type(each) for each in inputs))
+    schedule = lower(program, tuple(meta_of(each) if hasattr(each, "dtype") else type(each) for each in inputs))
     return program, schedule, program.registers(inputs), results
 
 
 def assert_same_bits(got, wanted):
-    assert (type(got), form_of(got)) == (type(wanted), form_of(wanted))
+    assert (type(got), meta_of(got)) == (type(wanted), meta_of(wanted))
     got, wanted = (np.ascontiguousarray(each).reshape(-1) for each in (got, wanted))
     if got.dtype.kind == "c":
         got, wanted = got.view(got.real.dtype), wanted.view(wanted.real.dtype)
@@ -60,15 +60,15 @@ def check(engine, function, *arrays, replays=0):
     program, schedule, registers, results = prepare(function, *arrays)
     expected = registers.copy()
     with np.errstate(all="ignore"):
-        for line in program.lines:
+        for line in program.nodes:
             run_line(line, expected)
         for stage in schedule:
             if isinstance(stage, int):
-                run_line(program.lines[stage], registers)
+                run_line(program.nodes[stage], registers)
             elif not engine.launch(stage, registers, lambda flags: False):
                 replays -= 1
-                for number in stage.lines:
-                    run_line(program.lines[number], registers)
+                for number in stage.nodes:
+                    run_line(program.nodes[number], registers)
         for register in results:
             assert_same_bits(registers[register], expected[register])
     assert replays == 0
@@ -204,7 +204,7 @@ def test_outputs_that_are_written_past_the_cache(engine, tail):
         out[tail:] = a[tail:] * b[tail:] + 1
         return [out]
 
-    a, b = (awkward("float64", seed, native.STREAMED_BYTES // 16 + tail) for seed in (0, 1))
+    a, b = (awkward("float64", seed, thresholds.streamed_bytes // 16 + tail) for seed in (0, 1))
     check(engine, lambda a, b: [a * b - a, (a + b > 0) & (a < 1), (a - b).astype(np.float32)], a, b)
     check(engine, into_slice, a, b, np.zeros_like(a))
 
@@ -327,10 +327,10 @@ def test_numpy_serves_where_llvmlite_cannot(monkeypatch, obstacle):
         monkeypatch.setattr(sys.modules["llvmlite"], "__version__", "0.44.0")
     else:
         monkeypatch.setattr(binding, "check_jit_execution", refuse)
-    monkeypatch.setattr(engine_module, "HOT", 0)
+    monkeypatch.setattr(thresholds, "hot", 0)
     monkeypatch.setattr(background, "_load_compiler", background._load_compiler.__wrapped__)
     native.bind.cache_clear()
-    native.order_for.cache_clear()
+    native.cache_entry_for.cache_clear()
     engine = Engine(True, 0)
     check(engine, lambda a: [a * a + 1], np.ones(LENGTH))
     assert engine.kernels_compiled == 0
@@ -355,7 +355,7 @@ def test_threads_share_an_engine(engine):
 
 
 def test_the_pool_reuses_only_memory_that_nothing_can_see_and_stays_bounded():
-    pool, byte = Pool(2**22), np.dtype(np.uint8)
+    pool, byte = BufferPool(2**22), np.dtype(np.uint8)
     first = pool.allocate((2**20,), byte)
     address, view = first.ctypes.data, np.from_dlpack(first[5:])
     del first

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from paths import forced, open_with_threads, patient_window
 from random_programs import data
-from thresholds import forced, open_team, patient_window
 
 UFUNCS = sorted(
     {each for each in vars(np).values() if isinstance(each, np.ufunc) and each.signature is None},
@@ -64,7 +64,7 @@ def test_every_ufunc_after_an_index_map(name, path):
         pytest.importorskip("llvmlite")
     cases = [(ufunc, array) for ufunc in UFUNCS if (array := operand_for(ufunc, (75, 8))) is not None]
     assert len(cases) > 80
-    with forced(path), patient_window(), open_team(2) as dev, np.errstate(all="ignore"):
+    with forced(path), patient_window(), open_with_threads(2) as dev, np.errstate(all="ignore"):
         for dtype in ("float64", "int64"):
             group = [ufunc for ufunc, array in cases if array.dtype == dtype]
             array = operand_for(group[0], (75, 8))
@@ -84,11 +84,11 @@ def test_every_ufunc_after_an_index_map(name, path):
     assert (stats["kernels_compiled"] > 0) == (path == "compiled")
 
 
-@pytest.mark.parametrize("path", [*RENDERERS, "sketched"])
+@pytest.mark.parametrize("path", [*RENDERERS, "lazy"])
 @pytest.mark.parametrize("ufunc", [np.isnan, np.isfinite, np.isinf, np.signbit, np.negative])
 def test_results_with_different_layouts_in_one_kernel(ufunc, path):
     columns, rows = data(1, (8, 75), "float64", "all", "F"), data(2, (8, 75), "float64")
-    with forced(path), patient_window(), open_team(2) as dev, np.errstate(all="ignore"):
+    with forced(path), patient_window(), open_with_threads(2) as dev, np.errstate(all="ignore"):
         first = ufunc(dev.replicate(columns))
         second = first + dev.replicate(rows)
         assert_same_bits(second, ufunc(columns) + rows, "the sum")
@@ -98,11 +98,11 @@ def test_results_with_different_layouts_in_one_kernel(ufunc, path):
 
 def test_pieces_of_an_array_with_only_short_axes():
     array = data(1, (3, 3, 3, 3, 3, 4), "float64", "all")
-    with forced("divided"), open_team(2, fusion="off") as dev:
+    with forced("parallel"), open_with_threads(2, fusion="off") as dev:
         assert_same_bits(np.isfinite(dev.replicate(array)), np.isfinite(array), "isfinite")
 
 
-@pytest.mark.parametrize("path", [*RENDERERS, "sketched", "divided", "quick"])
+@pytest.mark.parametrize("path", [*RENDERERS, "lazy", "parallel", "eager"])
 @pytest.mark.parametrize("dtype", ["complex128", "complex64", "float64", "float32"])
 @pytest.mark.parametrize("cuts", [np.s_[:-1, 1:], np.s_[1:, :-1], np.s_[:-3, 3:], np.s_[::2, 1::2]], ids=str)
 def test_an_output_that_overlaps_an_operand(cuts, dtype, path):
@@ -115,5 +115,5 @@ def test_an_output_that_overlaps_an_operand(cuts, dtype, path):
         return z
 
     array = data(2, (2000,), dtype)
-    with forced(path), open_team(2) as dev, np.errstate(all="ignore"):
+    with forced(path), open_with_threads(2) as dev, np.errstate(all="ignore"):
         assert_same_bits(update(dev.replicate(array)), update(array.copy()), dtype)

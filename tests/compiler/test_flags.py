@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from thresholds import forced, open_team, patient_window
+from paths import forced, open_with_threads, patient_window
 
 pytest.importorskip("llvmlite")
 
@@ -39,7 +39,7 @@ ENDINGS = {
 
 @pytest.fixture(scope="module")
 def compiling():
-    with forced("compiled"), patient_window(), open_team(2) as dev:
+    with forced("compiled"), patient_window(), open_with_threads(2) as dev:
         yield dev
         assert dev.stats()["kernels_compiled"]
 

@@ -7,11 +7,12 @@ import warnings
 
 import numpy as np
 import pytest
+from paths import patient_window
 from support import PATIENCE, counted_passes, occupied, run_script, tracing_memory
-from thresholds import patient_window
 
 import parallel_device as pdev
-from parallel_device._compiler import engine, native
+from parallel_device._compiler.launch import engine
+from parallel_device._thresholds import thresholds
 
 LENGTH = 2**16 + 4099
 DTYPES = ["bool", "int8", "uint8", "int32", "int64", "uint64", "float16", "float32", "float64", "complex128"]
@@ -24,7 +25,7 @@ BINARY += " bitwise_and bitwise_or bitwise_xor logical_and logical_or logical_xo
 @pytest.fixture(params=["auto", "blocked", "off"])
 def dev(request, monkeypatch):
     """A device on each path, which compiles at first sight."""
-    monkeypatch.setattr(engine, "HOT", 0)
+    monkeypatch.setattr(thresholds, "hot", 0)
     with pdev.ParallelDevice(2, fusion=request.param) as device:
         device.mode = request.param
         yield device
@@ -145,7 +146,7 @@ def test_outputs_that_are_written_past_the_cache(dev, tail):
     def program(a, b):
         return a * b - a, (a + b > 0) & (a < 1), (a - b).astype(np.float32)
 
-    length = 2 * (native.STREAMED_BYTES // 16 + tail)
+    length = 2 * (thresholds.streamed_bytes // 16 + tail)
     a, b = awkward("float64", 0, length), awkward("float64", 1, length)
     check(dev, program, a, b)
 
@@ -298,7 +299,7 @@ def test_a_formula_takes_one_pass(dev, program, unfused, tmp_path):
 
 def test_a_fault_of_the_compiler_costs_one_warning_and_no_result():
     result = run_script("""
-        from parallel_device._compiler.engine import Engine
+        from parallel_device._compiler.launch.engine import Engine
         Engine.launch = lambda *args, **kwargs: {}["bug"]
         with pdev.ParallelDevice(1) as dev:
             x = dev.shard(np.ones(2**18))

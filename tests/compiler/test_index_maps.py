@@ -5,12 +5,12 @@ import random
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
-from thresholds import forced, open_team
+from paths import forced, open_with_threads
 
 import parallel_device as pdev
-from parallel_device._backends import run
-from parallel_device._compiler.kernel import Kernel, Mosaic
+from parallel_device._compiler.kernel import IndexFusion, Kernel
 from parallel_device._dispatch.dispatcher import Dispatcher
+from parallel_device._executor import batch_run
 
 SHAPE = (37, 45)
 
@@ -18,21 +18,20 @@ SHAPE = (37, 45)
 @pytest.fixture
 def stages(monkeypatch):
     """The stages that the first slot runs. A pause in the test does not end a window."""
-    found, stages_of = [], run.Run._stages
+    found, execute = [], batch_run.execute
 
-    def spy(self):
-        planned = stages_of(self)
-        found.extend([stage for stage, _ in planned if self._slot.index == 0])
-        return planned
+    def spy(program, planned, registers, observer, kept):
+        found.extend([stage for stage, _ in planned if observer.slot.index == 0])
+        execute(program, planned, registers, observer, kept)
 
-    monkeypatch.setattr(run.Run, "_stages", spy)
+    monkeypatch.setattr(batch_run, "execute", spy)
     monkeypatch.setattr(Dispatcher, "flush_if_silent", lambda self, seen: 0)
     return found
 
 
 @pytest.fixture
 def dev(stages):
-    with forced("fused"), open_team(2) as device:
+    with forced("fused"), open_with_threads(2) as device:
         yield device
 
 
@@ -112,8 +111,8 @@ def test_one_pass_stores_only_the_result(dev, stages, name):
     result = function(*map(dev.replicate, arrays))
     assert_same(result, function(*arrays))
     (mosaic,) = stages
-    assert isinstance(mosaic, Mosaic) and len(mosaic.stores) == 1
-    assert dev.stats()["ops_fused"] == len(mosaic.lines)
+    assert isinstance(mosaic, IndexFusion) and len(mosaic.stores) == 1
+    assert dev.stats()["ops_fused"] == len(mosaic.nodes)
 
 
 @pytest.mark.parametrize("kind", ["int16", "float32", "complex128", "columns", "shards"])
@@ -132,7 +131,7 @@ def test_other_dtypes_and_layouts(dev, kind):
 @pytest.mark.parametrize(("name", "signatures"), [("laplacian", 1), ("stencil", 1), ("flip", 1), ("stack", 2)])
 def test_thin_boxes_share_the_machine_code_of_the_largest(stages, name, signatures):
     pytest.importorskip("llvmlite")
-    with forced("compiled"), open_team(2) as dev:
+    with forced("compiled"), open_with_threads(2) as dev:
         result = ONE_PASS[name](*map(dev.replicate, grids()))
         assert_same(result, ONE_PASS[name](*grids()))
         assert dev.stats()["kernels_compiled"] == signatures
@@ -146,7 +145,7 @@ def test_each_turn_of_a_stencil_is_one_pass(dev, stages):
 
     result = waves(*map(dev.replicate, grids()))
     assert_same(result, waves(*grids()))
-    assert [(type(stage), len(stage.stores)) for stage in stages] == [(Mosaic, 1)] * 4
+    assert [(type(stage), len(stage.stores)) for stage in stages] == [(IndexFusion, 1)] * 4
 
 
 def test_an_index_map_that_has_a_name_is_stored(dev, stages):
@@ -164,7 +163,7 @@ def test_costly_results_are_stored_and_not_computed_again(dev, stages):
     a, _ = grids()
     result = laplacian(np.exp(dev.replicate(a)))
     assert_same(result, laplacian(np.exp(a)))
-    assert [type(stage) for stage in stages] == [Kernel, Mosaic]
+    assert [type(stage) for stage in stages] == [Kernel, IndexFusion]
 
 
 def test_a_result_that_is_read_against_the_grain_is_stored(dev, stages):
@@ -202,7 +201,7 @@ def test_a_halo_is_not_copied(dev, stages, mode, axis):
     wanted = smoothed(np.pad(a, [(1, 1), (0, 0)] if axis == 0 else [(0, 0), (1, 1)], mode)) * 0.5
     np.testing.assert_array_equal(dev.gather(u, axis), wanted)
     if axis == 0:
-        assert (len(stages[-1].lines), len(stages[-1].stores)) == (4, 1)
+        assert (len(stages[-1].nodes), len(stages[-1].stores)) == (4, 1)
 
 
 def random_op(rng, a, earlier):

@@ -4,9 +4,9 @@ import sys
 
 import numpy as np
 import pytest
-from thresholds import forced, open_team, patient_window
+from paths import forced, open_with_threads, patient_window
 
-from parallel_device._backends import run
+from parallel_device._compiler import schedule
 
 STEPS = {
     "diff": lambda x: np.diff(x),
@@ -28,7 +28,7 @@ STEPS = {
 
 def planning_calls(step, count, monkeypatch):
     """Run a chain beside NumPy, and count the calls that lowering it makes."""
-    calls, lower = [0], run.lower
+    calls, lower = [0], schedule.lower
 
     def count_call(frame, event, arg):
         calls[0] += event == "call"
@@ -42,8 +42,8 @@ def planning_calls(step, count, monkeypatch):
             sys.setprofile(None)
 
     wanted = np.random.default_rng(0).random((150, 150))
-    with monkeypatch.context() as patch, forced("fused"), patient_window(), open_team(2) as dev:
-        patch.setattr(run, "lower", counted)
+    with monkeypatch.context() as patch, forced("fused"), patient_window(), open_with_threads(2) as dev:
+        patch.setattr(schedule, "lower", counted)
         x = dev.replicate(wanted)
         for _ in range(count):
             x, wanted = step(x), step(wanted)

@@ -7,19 +7,19 @@ import pytest
 from programs import record
 from support import run_script
 
-from parallel_device._compiler import native
-from parallel_device._compiler.lower import lower
-from parallel_device._program.spec import dense_form
+from parallel_device._compiler.launch import native
+from parallel_device._compiler.passes.lower import lower
+from parallel_device._ir.metadata import dense_meta
 
 pytest.importorskip("llvmlite")
 
-from parallel_device._compiler import jit
+from parallel_device._compiler.codegen import jit
 
 glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It is about glibc's heaps.")
 
 
 def signature():
-    program, inputs, _ = record(lambda a: [a * a + a], dense_form((2**20,), np.dtype(float)))
+    program, inputs, _ = record(lambda a: [a * a + a], dense_meta((2**20,), np.dtype(float)))
     (kernel,) = lower(program, tuple(inputs))
     return native.bind(kernel, 1, False).signature
 
@@ -48,20 +48,20 @@ def test_each_processor_has_its_own_fence_and_flags(triple, fence, flags):
 def test_a_compilation_leaves_little_behind():
     grown = output_of("""
         import ctypes, gc
-        from parallel_device._compiler import jit
-        from parallel_device._compiler.kernel import Node
-        from parallel_device._compiler.native import Motion, Signature
+        from parallel_device._compiler.codegen import jit
+        from parallel_device._compiler.kernel import Expr
+        from parallel_device._compiler.launch.native import Motion, Signature
 
         class Usage(ctypes.Structure):
             _fields_ = [("before", ctypes.c_int * 7), ("allocated", ctypes.c_int), ("after", ctypes.c_int * 2)]
 
         usage, compile_signature, double = ctypes.CDLL(None).mallinfo, jit.start(), np.dtype(float)
         usage.restype = Usage
-        node = Node(np.add, (~0, ~0), (double,) * 3, double)
+        node = Expr(np.add, (~0, ~0), (double,) * 3, double)
 
         def allocated_after(count):
             for _ in range(count):
-                compile_signature(Signature(1, ((double, Motion.SCALAR),), (node,), (), None, False))
+                compile_signature(Signature(1, ((double, Motion.SCALAR),), (node,), ((0, Motion.DENSE),), None))
             gc.collect()
             return usage().allocated
 
@@ -74,9 +74,11 @@ def test_a_compilation_leaves_little_behind():
 def test_kernels_of_closed_devices_can_be_collected():
     output = output_of("""
         import gc, weakref
-        from parallel_device._compiler import engine, jit, native, shelf
+        from parallel_device._compiler import kernel_cache
+        from parallel_device._compiler.codegen import jit
+        from parallel_device._compiler.launch import native
 
-        engine.HOT, jit._LIBRARIES_EACH, host = 0, 1, np.arange(2.0**18)
+        pdev._thresholds.thresholds.hot, jit._LIBRARIES_EACH, host = 0, 1, np.arange(2.0**18)
         libraries, link = [], jit._link
         jit._link = lambda *args: libraries.append(weakref.ref(library := link(*args))) or library
         for _ in range(2):
@@ -85,9 +87,9 @@ def test_kernels_of_closed_devices_can_be_collected():
                 assert np.array_equal(dev.gather(np.where(x > 1, x, 0)), np.where(host > 1, host, 0))
             dev.cycle = dev  # Only the cyclic collector can free it now.
             del dev, x
-            for cache in filter(None, [reference() for reference in shelf._caches.copy()]):
+            for cache in filter(None, [reference() for reference in kernel_cache._caches.copy()]):
                 cache.cache_clear()
-            native.order_for.cache_clear()
+            native.cache_entry_for.cache_clear()
             gc.collect()
         print(sum(library() is None for library in libraries))
     """)
@@ -98,12 +100,12 @@ def test_kernels_of_closed_devices_can_be_collected():
 def test_numpy_serves_where_the_system_denies_executable_memory():
     output = output_of("""
         import ctypes
-        from parallel_device._compiler import engine
+        from parallel_device._compiler.launch import engine
 
         PR_SET_MDWE, REFUSE_EXEC_GAIN = 65, 1
         if ctypes.CDLL(None).prctl(PR_SET_MDWE, *map(ctypes.c_ulong, (REFUSE_EXEC_GAIN, 0, 0, 0))):
             raise SystemExit
-        engine.HOT, host = 0, np.arange(2.0**18)
+        pdev._thresholds.thresholds.hot, host = 0, np.arange(2.0**18)
         with pdev.ParallelDevice(2) as dev:
             x = dev.shard(host)
             print(np.array_equal(dev.gather(x * x + 1), host * host + 1), dev.stats()["kernels_compiled"])

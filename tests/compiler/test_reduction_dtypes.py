@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from thresholds import patient_window
+from paths import patient_window
 
 X = np.random.default_rng(0).uniform(0.999, 1.001, (2**18, 3))
 

@@ -8,23 +8,25 @@ import pytest
 from support import bytes_of_small_objects, tracing_memory
 from test_engine import LENGTH, awkward, check, flags_of, prepare
 
-from parallel_device._compiler import engine as engine_module
-from parallel_device._compiler import lower, manners, native, shelf
-from parallel_device._compiler.engine import Engine
+from parallel_device._compiler import kernel_cache
+from parallel_device._compiler.launch import gil, native
+from parallel_device._compiler.launch.engine import Engine
+from parallel_device._compiler.passes import lower
+from parallel_device._thresholds import thresholds
 
-jit = pytest.importorskip("parallel_device._compiler.jit")
+jit = pytest.importorskip("parallel_device._compiler.codegen.jit")
 
 
 @pytest.fixture
 def engine(monkeypatch):
-    monkeypatch.setattr(engine_module, "HOT", 0)
+    monkeypatch.setattr(thresholds, "hot", 0)
     engine = Engine(True, 2**26)
     engine.is_native = True
     return engine
 
 
 def block_of(kernel):
-    return native.bind(kernel, 1, False).order.signature.block
+    return native.bind(kernel, 1, False).entry.signature.block
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(2, "f8"), (3, "f4"), (8, "i2"), (26, "f8"), (37, "u1"), (41, "f4")])
@@ -87,7 +89,7 @@ def test_shifts_signs_and_clips_of_integers(engine, dtype):
         return [a << b, a >> b, a << 3, np.sign(a), np.conjugate(a), np.clip(a, 3, 50), np.clip(a, b, 9)]
 
     (kernel,) = check(engine, function, awkward(dtype, 4), awkward(dtype, 5))
-    assert all(node.term for node in kernel.nodes)
+    assert all(node.formula for node in kernel.exprs)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -113,19 +115,19 @@ def formula(length, seed):
 
 
 def test_a_long_formula(engine, monkeypatch):
-    monkeypatch.setattr(lower, "MOST_NODES", 512)
+    monkeypatch.setattr(lower, "MOST_EXPRS", 512)
     rng = np.random.default_rng(7)
     assert len(check(engine, formula(160, 0), rng.random((701, 30)), rng.random(30))) == 1
     assert engine.kernels_compiled == 1
 
 
 def test_kernels_keep_a_bounded_amount_of_memory_and_the_ones_in_use_stay(monkeypatch):
-    monkeypatch.setattr(shelf, "GENERATION_BYTES", budget := 2**18)
+    monkeypatch.setattr(kernel_cache, "GENERATION_BYTES", budget := 2**18)
     array = np.ones(LENGTH)
 
     def order_of(seed):
         _, (kernel,), _, _ = prepare(formula(15, seed), array, array)
-        return native.bind(kernel, 1, False).order
+        return native.bind(kernel, 1, False).entry
 
     used, unused = weakref.ref(order_of(0)), weakref.ref(order_of(1))
     with tracing_memory():
@@ -140,9 +142,9 @@ def test_a_linker_lives_as_long_as_its_code(monkeypatch):
     monkeypatch.setattr(jit, "_LIBRARIES_EACH", 1)
     _, (kernel,), registers, _ = prepare(lambda a: [a * a + 1], np.full(LENGTH, 2.0))
     binding, compile_signature, result = native.bind(kernel, 1, False), jit.start(), np.empty(LENGTH)
-    code = compile_signature(binding.order.signature)
+    code = compile_signature(binding.entry.signature)
     linker = weakref.ref(jit._linker(next(jit._numbers) - 1))
-    compile_signature(binding.order.signature)
+    compile_signature(binding.entry.signature)
     native.run_native(code, binding, registers, [result], None, set())
     assert (result == 5).all()
     assert linker() is not None
@@ -152,15 +154,15 @@ def test_a_linker_lives_as_long_as_its_code(monkeypatch):
 
 def test_only_a_background_thread_gives_way(monkeypatch):
     def work():
-        manners.enter_background()
-        manners.give_way()
+        gil.enter_background()
+        gil.give_way()
 
     sleepers = []
-    monkeypatch.setattr(manners, "_TURN", -1.0)
-    monkeypatch.setattr(manners.time, "sleep", lambda _: sleepers.append(threading.current_thread()))
+    monkeypatch.setattr(gil, "_TURN", -1.0)
+    monkeypatch.setattr(gil.time, "sleep", lambda _: sleepers.append(threading.current_thread()))
     thread = threading.Thread(target=work)
     thread.start()
     thread.join()
-    manners.give_way()
+    gil.give_way()
     assert thread in sleepers
     assert threading.current_thread() not in sleepers

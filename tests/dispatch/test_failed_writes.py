@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
-from thresholds import PATHS, forced, open_team
+from paths import PATHS, forced, open_with_threads
 
 from parallel_device._backends.cpu import CpuSlot
 
@@ -32,7 +32,7 @@ def test_an_array_outlives_a_caught_floating_point_error(write, path, options, e
         x += 1
         return np.array(x), np.array(view)
 
-    with forced(path), open_team(2, **options) as dev:
+    with forced(path), open_with_threads(2, **options) as dev:
         got = attempt(dev.replicate(np.arange(1.0, 1001)), dev.replicate(np.zeros(1000)))
     np.testing.assert_equal(got, attempt(np.arange(1.0, 1001), np.zeros(1000)))
 
@@ -40,7 +40,7 @@ def test_an_array_outlives_a_caught_floating_point_error(write, path, options, e
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("failing", [0, 1])
 def test_a_sharded_tensor_outlives_the_error_of_one_device(path, failing):
-    with forced(path), open_team(2, prompt_errors=True) as dev:
+    with forced(path), open_with_threads(2, prompt_errors=True) as dev:
         for _ in range(20):
             x, y = dev.shard(np.ones(1000)), dev.pack([np.full(500, 2.0 * (index != failing)) for index in range(2)])
             with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
@@ -54,7 +54,7 @@ def test_an_array_outlives_a_write_that_finds_no_memory(monkeypatch):
     def refuse(*args):
         raise MemoryError
 
-    with forced("queued"), open_team(2, prompt_errors=True) as dev:
+    with forced("queued"), open_with_threads(2, prompt_errors=True) as dev:
         x = dev.replicate(np.ones(10))
         with monkeypatch.context() as patch, pytest.raises(MemoryError):
             patch.setattr(CpuSlot, "writable", refuse)

@@ -2,27 +2,29 @@
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import parallel_device as pdev
-from parallel_device._compiler import engine
+from parallel_device._backends import cpu
+from parallel_device._compiler.launch import engine
 from parallel_device._dispatch.dispatcher import Dispatcher
-from parallel_device._tensor import sketching
+from parallel_device._thresholds import thresholds
 
 
-@pytest.fixture(params=["sketched", "steps", "sharded"])
+@pytest.fixture(params=["lazy", "steps", "sharded"])
 def route(request, monkeypatch):
     if request.param == "steps":
-        monkeypatch.setattr(sketching, "LARGEST", 0)
+        monkeypatch.setattr(thresholds, "largest_lazy", 0)
     return request.param
 
 
 @pytest.fixture
 def dev(monkeypatch):
-    monkeypatch.setattr(engine, "HOT", 0)
+    monkeypatch.setattr(thresholds, "hot", 0)
     monkeypatch.setattr(Dispatcher, "flush_if_silent", lambda self, seen: 0)
     with warnings.catch_warnings(), pdev.ParallelDevice(2) as dev:
         warnings.resetwarnings()
@@ -34,12 +36,13 @@ def passes(monkeypatch):
     """For each kernel that has run, its number of lines."""
     launch, lengths = engine.Engine.launch, []
 
-    def counting(self, kernel, *args, **kwargs):
-        if outcome := launch(self, kernel, *args, **kwargs):
-            lengths.append(len(kernel.lines))
+    def counting(launch, owner, kernel, *args, **kwargs):
+        if outcome := launch(owner, kernel, *args, **kwargs):
+            lengths.append(len(kernel.nodes))
         return outcome
 
-    monkeypatch.setattr(engine.Engine, "launch", counting)
+    monkeypatch.setattr(engine.Engine, "launch", lambda *args, **kwargs: counting(launch, *args, **kwargs))
+    monkeypatch.setattr(cpu, "run_fused_reductions", partial(counting, cpu.run_fused_reductions))
     return lengths
 
 
@@ -96,7 +99,7 @@ def test_one_pass(dev, route, passes, program):
 
 @pytest.mark.parametrize("options", [{"order": "F"}, {"dtype": np.float32}, {"dtype": np.int16}], ids=str)
 def test_other_layouts_and_dtypes(dev, route, options, monkeypatch):
-    monkeypatch.setattr(engine, "HOT", 2**60)
+    monkeypatch.setattr(thresholds, "hot", 2**60)
     for program in ONE_PASS:
         check(dev, route, program, **options)
 

@@ -10,8 +10,8 @@ import threading
 
 import numpy as np
 import pytest
+from paths import COUNTS, PATHS, forced, open_with_threads
 from support import PATIENCE, assert_components, occupied
-from thresholds import COUNTS, PATHS, forced, open_team
 
 import parallel_device as pdev
 
@@ -57,7 +57,7 @@ def assert_sound(dev):
     assert not any(thread.execution_mutex.locked() for thread in dispatcher.backend.threads)
     assert (dev.stats()["ops_in_flight"], dev.stats()["queue_depth"]) == (0, [0] * len(dev))
     assert_components(dev.start(lambda: pdev.all_reduce(1)).join(PATIENCE), *[len(dev)] * len(dev))
-    assert dispatcher.admission.snapshot_bytes == 0
+    assert dispatcher.back_pressure.snapshot_bytes == 0
 
 
 def outcome(tensor):
@@ -141,7 +141,7 @@ def read_total(dev, x):
 @pytest.mark.parametrize("path", PATHS)
 def test_an_interrupted_op_on_a_whole_array_is_undone_or_done(path, turn):
     action = [add_in_place, set_slice, read_total][turn]
-    with forced(path), open_team(COUNTS[(PATHS.index(path) + turn) % len(COUNTS)]) as dev:
+    with forced(path), open_with_threads(COUNTS[(PATHS.index(path) + turn) % len(COUNTS)]) as dev:
         assert len(sweep(dev, action, 600, False, [{1}, {2}], is_whole=True)) > 1
 
 
@@ -174,7 +174,7 @@ def test_an_interrupted_wait_on_busy_workers(name):
     }
 
     def stay():
-        watched = y._ref.value.cell.step.waiters, pending._step.waiters, dev._lifecycle._stopped
+        watched = y._ref.value.storage.step.waiters, pending._step.waiters, dev._lifecycle._stopped
         while not (released.wait(0.0002) or any(watched) or (name == "turn" and dev._dispatcher.changed)):
             pass
 

@@ -56,7 +56,7 @@ def assert_all_end(threads):
 
 
 @pytest.mark.parametrize("where", ["function", "small op", "small write"])
-def test_a_dropped_device_closes_and_prints_its_error(capsys, where):
+def test_a_dropped_device_closes_and_prints_its_error(capsys, where, no_hidden_fallback):
     def use_and_drop():
         dev = pdev.ParallelDevice(2)
         x = dev.replicate(np.zeros(2))
@@ -71,6 +71,7 @@ def test_a_dropped_device_closes_and_prints_its_error(capsys, where):
 
     before, ran = set(threading.enumerate()), []
     alive, threads = use_and_drop()
+    no_hidden_fallback.release_frames()
     assert alive() is None
     assert_all_end(threads)
     assert ran == [1, 1]

@@ -15,11 +15,11 @@ from support import occupied, run_script, tracing_memory
 
 import parallel_device as pdev
 import parallel_device.numpy as xp
-from parallel_device._compiler.pool import Pool
 from parallel_device._dispatch.dispatcher import Dispatcher
-from parallel_device._ops.draws import retrying_draw
+from parallel_device._numpy.random.routines import retrying_draw
+from parallel_device._ops.dummy_arrays import dummy_array
 from parallel_device._ops.retry import is_repeatable
-from parallel_device._program.layout import hollow
+from parallel_device._runtime.buffer_pool import BufferPool
 
 BYTE = np.dtype(np.uint8)
 TOO_MANY = 2**58
@@ -28,7 +28,7 @@ HOST = np.ones(3)
 UNDER_A_LIMIT = """
     import resource
     import parallel_device.numpy as xp
-    from parallel_device._compiler.pool import Pool
+    from parallel_device._runtime.buffer_pool import BufferPool
 
     def address_space():
         return int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
@@ -41,7 +41,7 @@ UNDER_A_LIMIT = """
     dev = x.device
     sharded, backwards = dev.shard(host), x[::-1]
     dev.run(np.sort, x), (x + 1).wait()  # Every thread starts.
-    pool = Pool(2**29)  # No idle worker empties this one.
+    pool = BufferPool(2**29)  # No idle worker empties this one.
 
     def overlapping_write():
         np.add(x, backwards, out=x)
@@ -125,7 +125,7 @@ def test_a_write_is_repeated_only_if_it_failed_to_make_an_array(failure, functio
 
 
 def test_a_function_that_runs_out_of_memory_runs_once_and_empties_the_pools():
-    calls, pool = [], Pool(2**22)
+    calls, pool = [], BufferPool(2**22)
     buffer = weakref.ref(pool.allocate((2**20,), BYTE).base)
     assert buffer() is not None
     with pdev.ParallelDevice(1) as dev, pytest.raises(MemoryError):
@@ -144,13 +144,13 @@ def test_a_draw_that_has_advanced_its_generator_is_not_repeated():
 
 
 def test_the_pool_keeps_no_more_free_memory_than_has_been_in_use():
-    pool = Pool(2**29)
+    pool = BufferPool(2**29)
     buffers = [weakref.ref(pool.allocate((megabytes << 20,), BYTE).base) for megabytes in range(16, 64, 4)]
     assert sum(buffer().nbytes for buffer in buffers if buffer() is not None) <= 2 * buffers[-1]().nbytes
 
 
 def test_the_pool_keeps_what_each_turn_of_a_loop_uses():
-    pool = Pool(2**29)
+    pool = BufferPool(2**29)
     turn = [pool.allocate((2**25,), BYTE) for _ in range(6)]
     buffers = [weakref.ref(array.base) for array in turn]
     del turn
@@ -171,7 +171,7 @@ CHUNKS = {
 @pytest.mark.parametrize("source", CHUNKS)
 def test_a_loop_over_chunks_holds_few_of_them(source, count, tmp_path, monkeypatch):
     monkeypatch.setattr(Dispatcher, "flush_if_silent", lambda self, seen: 0)  # As if the caller never paused.
-    monkeypatch.setattr("parallel_device._dispatch.sketch.LONGEST", 1.0)
+    monkeypatch.setattr("parallel_device._dispatch.lazy_graph.LONGEST", 1.0)
     host = np.random.default_rng(0).random(count)
     np.save(path := tmp_path / "chunk.npy", host)
     dev, expected = xp.ones(1).device, np.zeros(count)
@@ -226,7 +226,7 @@ def test_views_of_a_component_that_is_larger_than_memory(dev, monkeypatch):
 
 
 def test_a_layout_of_a_terabyte_can_be_asked_about_and_is_not_kept():
-    array = hollow((2**20, 2**17), np.dtype(float), (2**20, 8))
+    array = dummy_array((2**20, 2**17), np.dtype(float), (2**20, 8))
     assert array[-1, -1] == 0
     assert array.flags.writeable
     mapping = weakref.ref(array.base)

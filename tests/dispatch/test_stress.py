@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 import trio
 from numpy.testing import assert_array_equal
+from paths import forced, open_with_threads
 from support import PATIENCE, assert_components
-from thresholds import forced, open_team
 
 import parallel_device as pdev
 
@@ -320,8 +320,8 @@ def test_everything_at_once(dev):
     assert resident < 2**28
 
 
-@pytest.mark.parametrize(("path", "count"), [("queued", 1), ("divided", 3), ("fused", 8), ("compiled", 2)])
+@pytest.mark.parametrize(("path", "count"), [("queued", 1), ("parallel", 3), ("fused", 8), ("compiled", 2)])
 def test_everything_at_once_above_each_threshold(path, count, monkeypatch):
     monkeypatch.setitem(globals(), "LARGE", 600)
-    with forced(path), open_team(count) as dev:
+    with forced(path), open_with_threads(count) as dev:
         assert play(0, dev, (SMALL, LARGE, 4 * LARGE)) >= OPS_PER_ROUND

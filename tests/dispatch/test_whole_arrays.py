@@ -8,8 +8,8 @@ import warnings
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from paths import patient_window
 from support import PATIENCE, assert_components, occupied, tracing_memory
-from thresholds import patient_window
 
 import parallel_device as pdev
 
@@ -163,7 +163,7 @@ def test_numpy_need_not_copy_the_operands_of_calls_that_only_read(dev, source):
 
 @pytest.mark.parametrize("limit", [1024, None])
 def test_dispatch_runs_only_so_far_ahead_of_slow_work(limit, monkeypatch):
-    monkeypatch.setattr("parallel_device._dispatch.pace.Pace.guess", lambda *args: 0.5)
+    monkeypatch.setattr("parallel_device._dispatch.cost_model.CostModel.guess", lambda *args: 0.5)
     gate, dispatched = threading.Event(), []
 
     def program():

@@ -6,7 +6,7 @@ import inspect
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from thresholds import PATHS, forced
+from paths import PATHS, forced
 
 import parallel_device as pdev
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from thresholds import forced
+from paths import forced
 
 import parallel_device as pdev
 
@@ -51,7 +51,7 @@ def labelled(data):
     return xr.DataArray(data, coords, ("t", "x"), "v")
 
 
-@pytest.mark.parametrize("path", ["quick", "divided"])
+@pytest.mark.parametrize("path", ["eager", "parallel"])
 @pytest.mark.parametrize("name", CALLS)
 def test_results_are_numpys_and_stay_tensors(dev, name, path):
     expected = CALLS[name](labelled(DATA))

@@ -12,9 +12,14 @@ import numpy as np
 import numpy_calls as table
 import pytest
 from numpy.testing import overrides
-from thresholds import COUNTS, PATHS, forced, open_team
+from paths import COUNTS, PATHS, calls_of, forced, open_with_threads
 
 import parallel_device as pdev
+from parallel_device._backends import cpu
+from parallel_device._compiler.launch.engine import Engine
+from parallel_device._dispatch.dispatcher import Dispatcher
+from parallel_device._dispatch.lazy_graph import LazyGraph
+from parallel_device._tensor.fast_paths import eager
 
 for _module in table.FUNCTIONS:  # NumPy lists only the functions of the modules that have been imported.
     importlib.import_module(_module)
@@ -98,7 +103,7 @@ def dev():
 @pytest.fixture(scope="module")
 def teams():
     with contextlib.ExitStack() as stack:
-        yield [stack.enter_context(open_team(count)) for count in COUNTS]
+        yield [stack.enter_context(open_with_threads(count)) for count in COUNTS]
 
 
 @functools.cache
@@ -157,7 +162,7 @@ def assert_same(dev, result, expected, may_round=False):
         else:
             np.testing.assert_array_equal(component, np.asarray(wanted), strict=True)
         if foretold is not None:
-            form = foretold.forms[index]
+            form = foretold.metas[index]
             assert (form.shape, form.dtype) == (component.shape, component.dtype)
             assert form.scalar == (not isinstance(wanted, np.ndarray))
             assert form.strides is None or same_strides(form.strides, component.strides, form.shape)
@@ -242,6 +247,17 @@ def test_agrees_with_numpy_on_each_device(tried, name):
     assert agreed
 
 
+SIGNS = {
+    "eager": (eager, "wrap"),
+    "queued": (Dispatcher, "try_dispatch"),
+    "parallel": (cpu, "call_in_parallel"),
+    "fused": (Engine, "launch"),
+    "compiled": (Engine, "code_for"),
+    "lazy": (LazyGraph, "schedule_node_of"),
+}
+"""For each path, a function that has a result only if an op takes it."""
+
+
 @pytest.mark.parametrize("turn", range(len(COUNTS)))
 @pytest.mark.parametrize("path", PATHS)
 def test_agrees_with_numpy_on_whole_arrays(teams, path, turn, tmp_path_factory):
@@ -251,13 +267,15 @@ def test_agrees_with_numpy_on_whole_arrays(teams, path, turn, tmp_path_factory):
     names = sorted(COMPARED)[turn :: len(teams)]
     if path == "compiled":  # Compiling is slow, and the compiler's own tests try every map.
         names = names[::8]
-    with forced(path):
+    with forced(path), calls_of(*SIGNS[path]) as signs:
         for number, name in enumerate(names):
             variants = ["plain"] if shift < 2 else ["plain", list(TALL)[(number + shift) % len(TALL)]]
             cases = [(source, variant, True) for source in PER_DEVICE.get(name, ()) for variant in variants]
             cases += [(source, "plain", True) for source in REPLICATED.get(name, ())]
             failures += try_calls(dev, name, cases, tmp_path_factory)[1]
     assert not failures, "\n".join(failures)
+    has_run = any(sign is not None and sign is not False and sign is not NotImplemented for sign in signs)
+    assert has_run or (path == "parallel" and len(dev) == 1)
 
 
 @pytest.mark.parametrize("name", sorted(table.REFUSED.keys() & SUBJECTS.keys()))

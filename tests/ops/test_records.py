@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import parallel_device as pdev
+from parallel_device._ir.metadata import dense_meta, spec_of
+from parallel_device._ir.program import instruction_of
+from parallel_device._ir.template import Operand
 from parallel_device._ops import record
-from parallel_device._ops.call import Cast
-from parallel_device._ops.inference import infer
+from parallel_device._ops.abstract_eval import infer
+from parallel_device._ops.callables import Cast
 from parallel_device._ops.record import Kind, Op, define, op_of
-from parallel_device._program.program import instruction_of
-from parallel_device._program.spec import dense_form, spec_of
-from parallel_device._program.template import Operand
 
 
 class Unhashable:
@@ -34,7 +34,7 @@ def test_one_record_makes_a_new_op_known_without_waiting(monkeypatch):
         return np.concatenate([array, array[::-1]])
 
     def twice_as_long(function, args, kwargs):
-        return [dense_form((2 * args[0].shape[0],), args[0].dtype)]
+        return [dense_meta((2 * args[0].shape[0],), args[0].dtype)]
 
     define(Op(infer=twice_as_long, arrays=1), mirrored)
 
@@ -54,7 +54,7 @@ def test_one_record_makes_a_new_op_known_without_waiting(monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "functions"),
     [
-        (Kind.MAP, [np.add, np.exp, np.where, np.clip, Cast(np.dtype("f4")), np.frompyfunc(abs, 1, 1)]),
+        (Kind.ELEMENTWISE, [np.add, np.exp, np.where, np.clip, Cast(np.dtype("f4")), np.frompyfunc(abs, 1, 1)]),
         (Kind.REDUCTION, [np.sum, np.median, np.nanargmax]),
         (Kind.PRODUCT, [np.matmul, np.dot, np.outer]),
         (Kind.VIEW, [np.reshape, np.transpose, np.split]),
@@ -74,7 +74,7 @@ def test_a_ufunc_with_several_outputs_says_so():
 
 def test_scalars_share_an_inference_only_if_they_act_alike():
     add = instruction_of(np.add, (Operand(0), Operand(1)), {})
-    specs = [spec_of([dense_form((3,), np.dtype("i1"))] * 2)]
+    specs = [spec_of([dense_meta((3,), np.dtype("i1"))] * 2)]
     assert infer(add, specs, [100], 2) is infer(add, specs, [101], 2)
     assert [infer(add, specs, [each], 2)[0].dtype for each in (1, 1.0, np.int16(1))] == ["i1", "f8", "i2"]
     for value in (200, 201):

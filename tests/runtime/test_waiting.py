@@ -10,7 +10,7 @@ from support import PATIENCE, occupied
 
 import parallel_device as pdev
 import parallel_device.numpy as pnp
-from parallel_device._api.stand_in.streams import stream_of
+from parallel_device._numpy.random.streams import stream_of
 from parallel_device._runtime import waiting
 
 

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 import pytest
+from paths import forced
 from support import PATIENCE, assert_components
-from thresholds import forced
 
 import parallel_device as pdev
 from parallel_device._tensor.reference import DEEPEST
@@ -92,7 +92,7 @@ def test_a_replay_and_a_write_through_a_partial_view_lose_nothing(dev):
     assert_components(x, [[1] * 150, [150] * 150], [[0] * 150, [150] * 150])
 
 
-@pytest.mark.parametrize("path", ["quick", "queued"])
+@pytest.mark.parametrize("path", ["eager", "queued"])
 def test_threads_lose_no_write_through_a_partial_view(dev, path):
     x = dev.pack([np.zeros((4, 60)), np.zeros((4, 60), order="F")])
     flat, other = x.reshape(-1), x.reshape(-1)
@@ -109,7 +109,7 @@ def test_threads_lose_no_write_through_a_partial_view(dev, path):
     assert_components(flat, np.full(240, 2.0), np.repeat([2.0, 0.0], 120))
 
 
-@pytest.mark.parametrize("path", ["quick", "queued"])
+@pytest.mark.parametrize("path", ["eager", "queued"])
 @pytest.mark.parametrize("rows", [3, 0])
 @pytest.mark.parametrize(
     "step",

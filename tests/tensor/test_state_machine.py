@@ -9,8 +9,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+from paths import forced, open_with_threads
 from support import occupied
-from thresholds import forced, open_team
 
 import parallel_device as pdev
 
@@ -112,7 +112,7 @@ class Programs(RuleBasedStateMachine):
         self.cleanup.enter_context(np.errstate(all="ignore"))
         if self.whole_on:
             rows = [FEW_ROWS[-1 - ROWS.index(rows) % len(FEW_ROWS)] if self.is_tiny else sum(rows)] * self.whole_on
-        self.dev = self.cleanup.enter_context(open_team(len(rows), fusion=self.fusion))
+        self.dev = self.cleanup.enter_context(open_with_threads(len(rows), fusion=self.fusion))
         self.rows, self.rng = rows, np.random.default_rng(0)
         for dtype in ("f8", *dtypes):
             self.place(dtype, "C")
@@ -239,7 +239,7 @@ def test_random_programs(fusion, steps, whole_on):
 
 @pytest.mark.parametrize(
     ("path", "count", "steps"),
-    [("queued", 1, 30), ("divided", 2, 31), ("divided", 8, 32), ("fused", 3, 33), ("compiled", 2, 20)],
+    [("queued", 1, 30), ("parallel", 2, 31), ("parallel", 8, 32), ("fused", 3, 33), ("compiled", 2, 20)],
 )
 def test_random_programs_on_whole_arrays_above_each_threshold(path, count, steps):
     with forced(path):

@@ -5,8 +5,8 @@ import warnings
 
 import numpy as np
 import pytest
+from paths import forced, open_with_threads
 from tensor.test_state_machine import ARITHMETIC, VIEWS, WRITES, assert_same_bits
-from thresholds import forced, open_team
 
 import parallel_device as pdev
 
@@ -155,12 +155,12 @@ def in_python(condition, body, state):
 
 
 @pytest.mark.parametrize("is_whole", [True, False])
-@pytest.mark.parametrize("path", ["quick", "fused"])
+@pytest.mark.parametrize("path", ["eager", "fused"])
 @pytest.mark.parametrize(
     ("check", "layouts"), [(replayed, APART + SHARING), (switched, APART + SHARING), (looped, APART)]
 )
 def test_random_programs(check, layouts, path, is_whole):
-    with forced(path), open_team(2) as dev, np.errstate(all="ignore"), warnings.catch_warnings():
+    with forced(path), open_with_threads(2) as dev, np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore", np.exceptions.ComplexWarning)
         for seed in range(8):
             check(Case(dev, f"{check.__name__} {path} {is_whole} {seed}", is_whole, layouts))

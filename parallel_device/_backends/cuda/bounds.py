@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ..._ir.types import Component, Function, Kwargs
 from ..._ops.arguments import by_name
-from ..._ops.call import set_flat
-from ..._program.types import Component, Function, Kwargs
+from ..._ops.callables import set_flat
+from ..._ops.indexing import axes_taken
 
 Indices = Iterator[tuple[Any, int]]
 """Indices, each with the length of the axis that it selects from."""
@@ -21,20 +22,11 @@ def _as_index(entry: Any) -> Any:
     return np.asarray(entry) if isinstance(entry, list | tuple | range | int) else entry
 
 
-def _axes_taken(entry: Any) -> int:
-    if entry is None or entry is Ellipsis:
-        return 0
-    return 1 if isinstance(entry, slice) or entry.dtype.kind != "b" else int(entry.ndim)
-
-
 def _subscript(a: Component, key: Any, *values: object) -> Indices:
-    entries, axis = list(map(_as_index, key if isinstance(key, tuple) else [key])), 0
-    for entry in entries:
-        if entry is Ellipsis:
-            axis += a.ndim - sum(map(_axes_taken, entries))
-        elif hasattr(entry, "dtype") and entry.dtype.kind != "b":
-            yield entry, a.shape[axis]
-        axis += _axes_taken(entry)
+    entries = list(map(_as_index, key if isinstance(key, tuple) else [key]))
+    for entry, axes in zip(entries, axes_taken(entries, a.ndim)):
+        if hasattr(entry, "dtype") and entry.dtype.kind != "b":
+            yield entry, a.shape[axes.start]
 
 
 def _length(array: Component, axis: int | None) -> int:

@@ -1,10 +1,10 @@
-"""NumPy calls in the forms that CuPy accepts, where its protocols are stricter than NumPy's."""
+"""Rewriting NumPy calls so that CuPy accepts them, where it is stricter than NumPy."""
 
 from typing import Any
 
 import numpy as np
 
-from ..._ops.call import set_flat
+from ..._ops.callables import set_flat
 from ..._ops.record import Kind, functions_of, op_of
 from .bounds import is_out_of_range, repeats_an_index
 from .checks import may_be_refused
@@ -12,11 +12,11 @@ from .checks import may_be_refused
 _ARRAYS_ONLY = {np.where: 1, np.dot: 2}
 """How many of its first arguments CuPy wants as arrays, even if they are scalars."""
 _UNDISPATCHED = frozenset(functions_of("zeros ones empty full eye identity ascontiguousarray asfortranarray"))
-"""NumPy would not hand these over, but make the array on the host."""
+"""Creation functions that NumPy does not dispatch to CuPy: it would make the array on the host."""
 
 
 def call_on_cupy(cupy: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Raises if CuPy cannot give NumPy's result."""
+    """The result of a NumPy call on CuPy arrays. Raises if CuPy cannot give NumPy's result."""
     if is_out_of_range(function, args, kwargs):
         raise IndexError("An index is out of range.")
     if repeats_an_index(cupy, function, args, kwargs):
@@ -47,6 +47,7 @@ def call_on_cupy(cupy: Any, function: Any, args: tuple[Any, ...], kwargs: dict[s
 
 
 def _masked_or_multiple(cupy: Any, ufunc: np.ufunc, args: Any, *, out: Any, where: Any = None, **options: Any) -> Any:
+    """Call a ufunc with a ``where`` mask or several outputs, by copying its results to `out`. Returns `out`."""
     results, mask = ufunc(*args, **options), {} if where is None else {"where": cupy.asarray(where)}
     for target, result in zip(out, results) if ufunc.nout > 1 else [(out, results)]:
         cupy.copyto(target, result, options.get("casting", "same_kind"), **mask)

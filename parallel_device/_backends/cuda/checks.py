@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..._ops.call import scalar_power
+from ..._ir.types import Args, Component, Function, Kwargs
+from ..._ops.callables import scalar_power
 from ..._ops.record import functions_of
-from ..._program.types import Args, Component, Function, Kwargs
 
 
 def _has_negative_integer_power(base: Component, *others: Component, **options: object) -> bool:

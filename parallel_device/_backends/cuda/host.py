@@ -1,4 +1,4 @@
-"""What CuPy lacks runs in NumPy on the host.
+"""The host fallback: calls that CuPy lacks run in NumPy.
 
 An array whose dtype CuPy lacks is never moved to the GPU: the component is a NumPy array. So are its views, whatever
 their dtype, such as a field of a record.
@@ -11,22 +11,22 @@ from typing import Any
 
 import numpy as np
 
-from ..._ops.call import Cast, identity
-from ..._ops.functions import Invoke
-from ..._program.program import Instruction
-from ..._program.template import leaves_of
-from ..._program.types import Array, Component, DType
+from ..._executor.local_slot import LocalSlot
+from ..._ir.program import Instruction
+from ..._ir.template import leaves_of
+from ..._ir.types import Array, Component, DType
+from ..._ops.callables import Cast, identity
+from ..._ops.user_functions import Invoke
 from ..._runtime.slot import Routine
-from ..slot import LocalSlot
-from .layouts import as_numpy_gives
+from .layouts import match_numpy_layouts
 from .views import view_as_numpy_would
 
 _CALLS_BACK = (np.apply_along_axis, np.apply_over_axes, np.piecewise)
-"""Trying CuPy first could call a user's function twice."""
+"""Functions that take a user's callback, which trying CuPy first could call twice."""
 
 
 def stays_on_host(dtype: DType) -> bool:
-    """Whether CuPy cannot compute with it: dates, strings, records, long doubles, and swapped bytes."""
+    """Whether CuPy cannot compute with a dtype: dates, strings, records, long doubles, and swapped bytes."""
     return not dtype.isnative or (dtype.char not in "?bBhHiIlLqQefdFD" and dtype.name != "bfloat16")
 
 
@@ -68,7 +68,7 @@ def _on_gpu(slot: LocalSlot, cupy: Any, instruction: Instruction, operands: list
     results = LocalSlot.apply(slot, instruction, operands)
     if isinstance(instruction.function, Routine):
         return results
-    return as_numpy_gives(cupy, instruction, slot.index, operands, results)
+    return match_numpy_layouts(cupy, instruction, slot.index, operands, results)
 
 
 def apply_or_fall_back(
@@ -101,6 +101,7 @@ def _as_bytes(array: Array) -> Array:
 
 
 def _on_host(slot: LocalSlot, cupy: Any, instruction: Instruction, operands: list[Component]) -> Sequence[Component]:
+    """The results of an instruction, from NumPy on host copies of its operands. Writes are copied back to the GPU."""
     # `to_host` copies on the slot's stream, after the work that made the array, and waits.
     hosts = [slot.to_host(each) if isinstance(each, cupy.ndarray) else each for each in operands]
     if not isinstance(instruction.function, Routine):  # `call_on_cupy` has no rule for a partial.

@@ -1,4 +1,4 @@
-"""CUDA devices, through CuPy.
+"""The slot for a CUDA device: its stream, transfers and calls.
 
 Each slot has a stream of its own, which is current on its worker thread. The worker waits for it only where data
 leaves it. A step is reported, by the slot's watcher, when an event behind its batch has fired, so a finished array
@@ -15,18 +15,18 @@ from typing import Any
 
 import numpy as np
 
-from ..._compiler.kernel import Kernel, Section
-from ..._program.program import Instruction, other_ways_to_view
-from ..._program.types import Args, Component, Function, Kwargs
+from ..._compiler.kernel import Kernel, ReductionCluster
+from ..._executor.local_slot import LocalSlot, Report
+from ..._ir.program import Instruction, other_ways_to_view
+from ..._ir.types import Args, Component, Function, Kwargs
 from ..._runtime.device import Device
 from ..._runtime.step import Step
-from ..slot import LocalSlot, Report
-from ..watcher import Enqueued, Watcher
 from .calls import call_on_cupy
 from .host import apply_or_fall_back, stays_on_host
 from .launch import is_reusable, launch_kernel
-from .layouts import moved
+from .layouts import transfer
 from .views import take_view
+from .watcher import Enqueued, Watcher
 
 
 def _import_cupy() -> tuple[Any, Any]:
@@ -42,6 +42,8 @@ def _import_cupy() -> tuple[Any, Any]:
 
 
 class CudaSlot(LocalSlot):
+    """One GPU with a stream of its own. Its components are CuPy arrays, but for dtypes that CuPy lacks."""
+
     fuses = True
     keeps_layout = True
     runs_ahead = True
@@ -64,7 +66,7 @@ class CudaSlot(LocalSlot):
             self._stream = cupy.cuda.Stream(non_blocking=True)
 
     def selected(self) -> Any:
-        """The current device is per thread. A CuPy Device object is not safe to share, so each use makes one."""
+        """A context that makes this GPU the thread's current one. Always new: a CuPy Device is not safe to share."""
         return self._cupy.cuda.Device(self._number)
 
     @contextlib.contextmanager
@@ -75,7 +77,7 @@ class CudaSlot(LocalSlot):
         del self._watcher  # It refers to the slot.
 
     def _record(self) -> Any:
-        """An event behind all that is on the stream. A blocking one lets the waiting thread sleep, not spin."""
+        """Record and return an event behind the stream's work. It is blocking, so a waiter sleeps and does not spin."""
         event = self._cupy.cuda.Event(block=True, disable_timing=True)
         event.record(self._stream)
         return event
@@ -96,16 +98,16 @@ class CudaSlot(LocalSlot):
     def to_device(self, array: Component) -> Any:
         if stays_on_host(array.dtype):
             return np.array(array)
-        return moved(array, partial(self._cupy.asarray, blocking=True))
+        return transfer(array, partial(self._cupy.asarray, blocking=True))
 
     def send(self, array: Component) -> Any:
-        return np.array(array) if stays_on_host(array.dtype) else moved(array, self._cupy.asarray)
+        return np.array(array) if stays_on_host(array.dtype) else transfer(array, self._cupy.asarray)
 
     def to_host(self, array: Component) -> Any:
         if isinstance(array, np.ndarray | np.generic):
             return array
         with self.selected():
-            return moved(array, self._cupy.ndarray.get)
+            return transfer(array, self._cupy.ndarray.get)
 
     def from_peer(self, array: Component, peer: Device) -> Any:
         if not isinstance(peer, CudaSlot) or isinstance(array, np.ndarray | np.generic):
@@ -113,13 +115,13 @@ class CudaSlot(LocalSlot):
         if peer._number == self._number:
             return array.copy()
         if not array.flags.c_contiguous:
-            array = peer._copied(array, "C")
+            array = peer._copy(array, "C")
         result = self._cupy.empty(array.shape, array.dtype)
         result.data.copy_from_device_async(array.data, array.nbytes, self._stream)
         self.synchronize([result])  # `array` may be a temporary, in the peer's memory.
         return result
 
-    def _copied(self, array: Component, order: str = "K") -> Any:
+    def _copy(self, array: Component, order: str = "K") -> Any:
         """A finished copy, made on the calling thread's stream: after its earlier work, and from its pool."""
         with self.selected():
             copy = array.copy(order)
@@ -127,7 +129,7 @@ class CudaSlot(LocalSlot):
         return copy
 
     # CuPy arrays cannot be marked read-only, so users get copies.
-    private_copy = _copied
+    private_copy = _copy
 
     def writable(self, registers: list[Component], base: int, is_spent: bool) -> Component:
         if is_spent and is_reusable(self._cupy, self, registers, base):
@@ -143,5 +145,7 @@ class CudaSlot(LocalSlot):
     def owns(self, array: Component) -> bool:
         return isinstance(array, self._cupy.ndarray) and array.device.id == self._number
 
-    def launch(self, kernel: Kernel | Section, registers: list[Component], heeds: Callable[[set[str]], bool]) -> bool:
+    def launch(
+        self, kernel: Kernel | ReductionCluster, registers: list[Component], heeds: Callable[[set[str]], bool]
+    ) -> bool:
         return launch_kernel(self._cupy, self, kernel, registers)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._compiler.kernel import Access, Kernel, Scalar
-from ..._program.types import DType, Strides
-from .folds import Fold
-from .spelling import Uncovered, c_type, expression_of
+from ..._ir.types import DType, Strides
+from .formulas import NoCudaFormula, c_type, expression_of
+from .reductions import ThreadReduction
 
 NAME = "parallel_device_fused"
 BLOCK = 256
@@ -22,7 +22,7 @@ _LOADS_IN_FLIGHT = 16
 _MOST_AT_ONCE = 4
 """A thread loads for several elements before it computes any. One load at a time cannot keep the memory busy."""
 _LONG_KERNEL = 64
-"""With more nodes, arithmetic hides the wait for memory, and copies of the code would only slow compiling."""
+"""With more expressions, arithmetic hides the wait for memory, and copies of the code would only slow compiling."""
 _SHORT_INDEX = 2**29
 """Below this many elements, indices have 32 bits, which divide several times faster."""
 _MOST_PARAMETERS = 4096 // 8
@@ -60,7 +60,7 @@ extern "C" __global__ void __launch_bounds__({block}) {name}({parameters}) {{
 
 
 class KernelSource(NamedTuple):
-    """Its arguments are `arrays`, the outputs, a fold's partial results, `numbers` and `geometry`, in that order."""
+    """A CUDA function. It takes `arrays`, the outputs, a reduction's partial results, `numbers`, then `geometry`."""
 
     code: str
     blocks: int
@@ -71,8 +71,8 @@ class KernelSource(NamedTuple):
     geometry: tuple[np.int64, ...]
 
 
-class _Writer:
-    """Gathers parameters and statements."""
+class _SourceWriter:
+    """Collects the parameters and statements of a CUDA function."""
 
     def __init__(self, kernel: Kernel, resident: frozenset[int]) -> None:
         self.kernel, self.resident = kernel, resident
@@ -86,7 +86,7 @@ class _Writer:
 
     def _element(self, array: str, name: str, dtype: DType, offset: int, strides: Strides) -> str:
         if any(each % dtype.itemsize for each in (offset, *strides)):
-            raise Uncovered("A GPU cannot reach an element that is not aligned.")
+            raise NoCudaFormula("A GPU cannot reach an element that is not aligned.")
         self.geometry[f"offset_{name}"] = offset
         walk = f" + walk{self.walks.setdefault(strides, len(self.walks))}" if any(strides) else ""
         return f"*({c_type(dtype)} *)({array} + offset_{name}{walk})"
@@ -97,7 +97,7 @@ class _Writer:
         load = self.kernel.loads[~arg]
         if isinstance(load, Scalar) and load.register not in self.resident:
             if np.dtype(load.dtype).kind not in ("biu" if wanted.kind in "iu" else "biuf"):
-                raise Uncovered("NumPy checks this conversion of a number.")
+                raise NoCudaFormula("NumPy checks this conversion of a number.")
             # A Python number has no dtype until it meets one.
             key = load.register, wanted if isinstance(load.dtype, type) else load.dtype
             return f"number{self.numbers.setdefault(key, len(self.numbers))}"
@@ -111,16 +111,16 @@ class _Writer:
 
     def body(self) -> list[str]:
         lines = []
-        for position, node in enumerate(self.kernel.nodes):
-            value = expression_of(node, list(map(self.argument, node.args, node.loop)))
-            lines.append(f"const {c_type(node.dtype)} t{position} = {value};")
+        for position, expr in enumerate(self.kernel.exprs):
+            value = expression_of(expr, list(map(self.argument, expr.args, expr.loop)))
+            lines.append(f"const {c_type(expr.dtype)} t{position} = {value};")
         for position, (stored, access) in enumerate(self.kernel.outputs):
             name = f"out{position}"
             lines.append(f"{self._element(name, name, access.dtype, access.offset, access.strides)} = t{stored};")
         return lines
 
     def places(self) -> list[str]:
-        """From the number of an element to its bytes along each walk."""
+        """The statements that turn an element's number into a byte offset for each set of strides."""
         lines, loops = ["Index i0 = i;"], range(len(self.kernel.lengths))
         for loop in reversed(loops[1:]):
             self.geometry[f"length{loop}"] = self.kernel.lengths[loop]
@@ -132,20 +132,20 @@ class _Writer:
         return lines
 
 
-def source_of(kernel: Kernel, fold: Fold | None, resident: frozenset[int]) -> KernelSource:
-    """Raises `Uncovered` if there is none. The scalars in the registers `resident` are in the GPU's memory."""
-    writer, total = _Writer(kernel, resident), math.prod(kernel.lengths)
+def source_of(kernel: Kernel, reducer: ThreadReduction | None, resident: frozenset[int]) -> KernelSource:
+    """A kernel's CUDA source. Raises `NoCudaFormula` if there is none. `resident` names the scalars in GPU memory."""
+    writer, total = _SourceWriter(kernel, resident), math.prod(kernel.lengths)
     body, places = writer.body(), writer.places()
     at_once = min(max(_LOADS_IN_FLIGHT // max(len(writer.loads), 1), 1), _MOST_AT_ONCE)
-    at_once = at_once if len(kernel.nodes) <= _LONG_KERNEL else 1
+    at_once = at_once if len(kernel.exprs) <= _LONG_KERNEL else 1
     parameters = [f"const char *in{position}" for position in writer.arrays.values()]
     parameters += [f"char *out{position}" for position in range(len(kernel.outputs))]
-    if fold and kernel.reduction:
-        kind, value = c_type(fold.node.dtype), f"t{kernel.reduction.node}"
+    if reducer and kernel.reduction:
+        kind, value = c_type(reducer.expr.dtype), f"t{kernel.reduction.expr}"
         parameters.append(f"{kind} *partials")
-        body.append(f"partial = i == first ? ({kind}){value} : {expression_of(fold.node, ['partial', value])};")
-        writer.geometry |= {"fold_group": fold.lanes * fold.inner, "fold_span": fold.width * fold.inner}
-        threads, group, span = fold.threads, "fold_group", "fold_span"
+        body.append(f"partial = i == first ? ({kind}){value} : {expression_of(reducer.expr, ['partial', value])};")
+        writer.geometry |= {"reduce_group": reducer.lanes * reducer.inner, "reduce_span": reducer.width * reducer.inner}
+        threads, group, span = reducer.threads, "reduce_group", "reduce_span"
         before, after = f"{kind} partial = 0;", "partials[thread] = partial;"
     else:
         threads, group, span = -(-total // (BLOCK * at_once)) * BLOCK, str(BLOCK), str(BLOCK * at_once)
@@ -154,7 +154,7 @@ def source_of(kernel: Kernel, fold: Fold | None, resident: frozenset[int]) -> Ke
     parameters += [f"{c_type(dtype)} number{position}" for (_, dtype), position in writer.numbers.items()]
     parameters += [f"long long {name}" for name in writer.geometry]
     if len(parameters) > _MOST_PARAMETERS:
-        raise Uncovered("A launch takes 4 KiB of arguments.")
+        raise NoCudaFormula("A launch takes 4 KiB of arguments.")
     code = _TEMPLATE.format(
         name=NAME,
         block=BLOCK,

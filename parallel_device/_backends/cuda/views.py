@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ..._program.layout import hollow
-from ..._program.program import View
-from ..._program.types import Array, Component
+from ..._ir.program import View
+from ..._ir.types import Array, Component
+from ..._ops.dummy_arrays import dummy_array
 
 
 def view_as_numpy_would(cupy: Any, array: Component, take: Callable[[Array], Any]) -> Component:
-    """A view with no `base`. Its memory refers to `array` instead, so that a write does not reuse that."""
-    source = hollow(array.shape, array.dtype, array.strides)
+    """The view that `take` gives in NumPy. It has no `base`; its memory refers to `array`, so no write reuses that."""
+    source = dummy_array(array.shape, array.dtype, array.strides)
     view = np.asarray(take(source))
     if view.size and not np.may_share_memory(view, source):
         raise ValueError("This view would be a copy in the layout that its base has on the GPU. Copy the base first.")

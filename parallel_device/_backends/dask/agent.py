@@ -1,6 +1,6 @@
 """The worker's side of a Dask device: an actor that feeds an ordinary device thread.
 
-The worker's event loop receives messages, and owns the tables of cells and recordings. The device thread runs
+The worker's event loop receives messages, and owns the tables of storages and recordings. The device thread runs
 steps, and appends to the outbox, which the client polls. Neither ever blocks the other.
 """
 
@@ -21,23 +21,22 @@ import cloudpickle
 import distributed
 import numpy as np
 
-from ..._compiler.pool import TOTAL_BYTES
 from ..._dispatch.queues import Entry
-from ..._ops.functions import Bundle
-from ..._program.pools import release_pools
-from ..._program.program import Instruction, Line, Path, Program, follow
-from ..._program.spec import form_of
-from ..._program.types import Component, Number
+from ..._executor.batch_run import BatchRun
+from ..._ir.metadata import meta_of
+from ..._ir.program import Instruction, Node, Path, Program, follow
+from ..._ir.types import Component, Number
+from ..._ops.user_functions import Bundle
 from ..._runtime.batch import Binding
-from ..._runtime.step import Cell, Step
-from ..._runtime.thread import DeviceThread
+from ..._runtime.buffer_pool import TOTAL_BYTES, release_pools
+from ..._runtime.step import Step, Storage
 from ..._runtime.waiting import Waiters, wait_for, wake
+from ..._runtime.worker import Worker
 from ..cpu import CpuSlot
-from ..local import seat
-from ..run import Run
-from .group import Post, RemoteGroup
-from .recordings import Kept
-from .wire import Laid, Order, Parcel, Remark, pack_error, unpack_error
+from ..local import attach_slots
+from .group import RemoteGroup, Transport
+from .recordings import WorkerRecordings
+from .wire import BatchMessage, Payload, StepReport, WithLayout, pack_error, unpack_error
 
 ERRSTATE_KEYS = ("divide", "over", "under", "invalid")
 _POLL_SECONDS = 5.0
@@ -45,13 +44,11 @@ _POOL_SHARE = 1 / 8
 """The most that the buffer pool takes of a worker's memory limit."""
 _CROWDED_SHARE = 1 / 2
 """A worker that uses more of its limit keeps nothing for reuse. Dask starts to spill at 0.6, and pauses at 0.8."""
-
-
 _SKIP = Instruction(int, (), {})
 
 
-def _nobody() -> None:
-    """The owner of a cell that the client has let go."""
+def _no_owner() -> None:
+    """The owner of a storage that the client has freed."""
 
 
 def _raise(error: BaseException) -> None:
@@ -65,28 +62,32 @@ def _context(errstate: tuple[str, ...]) -> contextvars.Context:
     return context
 
 
-class _Station:
+class _AgentState:
+    """The storages, recordings and device thread of one slot on a Dask worker."""
+
     def __init__(self, index: int, addresses: Sequence[str], keys: Sequence[str], fusion: str, timeout: float | None):
         worker: Any = distributed.get_worker()
         self._index = index
         self._loop = worker.loop.asyncio_loop
-        self._cells: dict[int, Cell] = {}
-        self._recordings = Kept()
+        self._storages: dict[int, Storage] = {}
+        self._recordings = WorkerRecordings()
         self._own_keys = itertools.count(-1, -1)
         self._steps: dict[int, Step] = {}
         self._outbox: deque[Any] = deque()
-        self._has_news = asyncio.Event()
+        self._has_events = asyncio.Event()
         self._is_signalled = False
         self._answers: deque[Any] = deque()
         self._answered: Waiters = set()
-        self.post = Post(worker, addresses, keys)
+        self.transport = Transport(worker, addresses, keys)
         self.queues = self
         slots = [CpuSlot(f"dask:{address}") for address in addresses]
         self._monitor, self._memory_limit = worker.monitor, worker.memory_manager.memory_limit or math.inf
         pool_bytes = int(min(TOTAL_BYTES, _POOL_SHARE * self._memory_limit))
-        self._engine = seat(slots, self, partial(RemoteGroup, self.post, timeout), fusion, pool_bytes=pool_bytes)
-        self._thread: DeviceThread[tuple[list[Step], Binding]] = DeviceThread(
-            slots[index], lambda work: Run(slots[index], *work, BaseException).run(self._report), self._engine.rest
+        self._engine = attach_slots(
+            slots, self, partial(RemoteGroup, self.transport, timeout), fusion, pool_bytes=pool_bytes
+        )
+        self._thread: Worker[tuple[list[Step], Binding]] = Worker(
+            slots[index], lambda work: BatchRun(slots[index], *work, BaseException).run(self._report), self._engine.rest
         )
         self._thread.start()
 
@@ -95,11 +96,11 @@ class _Station:
         results = []
         for kind, *content in messages:
             if kind == "run":
-                self._thread.inbox.put(self._bind(Order(*content)))
+                self._thread.inbox.put(self._bind(BatchMessage(*content)))
             elif kind == "put":
-                self._cells[content[0]] = self._cell(content[1])
-            elif kind == "free" and (cell := self._cells.pop(content[0], None)) is not None:
-                cell.owner = _nobody
+                self._storages[content[0]] = self._storage(content[1])
+            elif kind == "free" and (storage := self._storages.pop(content[0], None)) is not None:
+                storage.owner = _no_owner
             elif kind == "keep":
                 self._recordings[content[0]] = content[1]
             elif kind == "forget":
@@ -107,68 +108,71 @@ class _Station:
             elif kind == "cancel" and (step := self._steps.get(content[0])) is not None:
                 step.abort()
             elif kind == "left":
-                self.post.note_return(*content)
+                self.transport.note_return(*content)
             elif kind == "answer":
-                self._answers.append(self._resolved(*content))
+                self._answers.append(self._resolve_answer(*content))
                 wake(self._answered)
             elif kind == "read":
                 results.append([self._fetch(key, path) for key, path in content[0]])
         return results
 
-    def _cell(self, part: Component = None) -> Cell:
+    def _storage(self, part: Component = None) -> Storage:
         parts: Any = {self._index: part}  # Only this device's entry is ever used.
-        return Cell(parts)
+        return Storage(parts)
 
     def _fetch(self, key: int, path: Path) -> Component:
-        return follow(self._cells[key].parts[self._index], path, self._index)
+        return follow(self._storages[key].parts[self._index], path, self._index)
 
-    def _bind(self, order: Order) -> tuple[list[Step], Binding]:
-        steps, lines = [], []
-        for (step_id, name, site, errstate, is_described), line in zip(order.steps, order.lines):
-            packed, operands, results = line
+    def _bind(self, message: BatchMessage) -> tuple[list[Step], Binding]:
+        """The steps of a batch from the client, and its program bound to this worker's storages."""
+        steps, nodes = [], []
+        for (step_id, name, site, errstate, is_described), node in zip(message.steps, message.nodes):
+            packed, operands, results = node
             steps.append(step := self._steps.setdefault(step_id, Step(step_id, name, site, _context(errstate))))
             step.aborted, step.outlines = packed is None, {} if is_described else None
-            step.outputs = [self._cell() for _ in results]
-            self._cells.update({order.kept[r]: cell for r, cell in zip(results, step.outputs) if r in order.kept})
+            step.outputs = [self._storage() for _ in results]
+            self._storages.update(
+                {message.kept[r]: storage for r, storage in zip(results, step.outputs) if r in message.kept}
+            )
             try:
                 instruction = _SKIP if packed is None else self._recordings.unpack(packed)
             except Exception as error:
                 error.add_note("The function could not be unpickled on the worker. Are its modules installed there?")
                 instruction = Instruction(_raise, (error,), {})
-            lines.append(Line(instruction, operands, results))
-        sources: list[tuple[Cell, Path] | Number] = []
-        for source in order.sources:
+            nodes.append(Node(instruction, operands, results))
+        sources: list[tuple[Storage, Path] | Number] = []
+        for source in message.sources:
             if isinstance(source, tuple):
                 key, path, is_needed = source
-                cell = self._cell() if key is None else self._cells[key]
-                cell.last_use, cell.owner = steps[-1].id, cell.owner if is_needed else _nobody
-                sources.append((cell, path))
+                storage = self._storage() if key is None else self._storages[key]
+                storage.last_use, storage.owner = steps[-1].id, storage.owner if is_needed else _no_owner
+                sources.append((storage, path))
             else:
                 sources.append(source)
-        return steps, Binding(Program(tuple(lines), len(sources), frozenset(order.kept)), sources)
+        return steps, Binding(Program(tuple(nodes), len(sources), frozenset(message.kept)), sources)
 
     def _report(self, index: int, steps: list[Step], began: float) -> None:
-        """On the device thread."""
+        """Tell the client that steps have finished. Runs on the device thread."""
         # The reading that Dask takes twice a second will not do, since one batch can fill the pool.
         if self._monitor.get_process_memory() > _CROWDED_SHARE * self._memory_limit:
             release_pools()
-        remarks = {}
+        reports = {}
         for step in steps:
-            rounds = self.post.finish(step.id)
+            rounds = self.transport.finish(step.id)
             if step.outlines is not None and not step.aborted:
                 self._check_structure(step)
             if step.aborted or step.outlines is not None:
                 error = step.errors.get(index)
-                results = None if step.aborted else [self._describe(cell.parts[index]) for cell in step.outputs]
+                results = None if step.aborted else [self._describe(storage.parts[index]) for storage in step.outputs]
                 outline = None if results is None else (step.outlines or {}).get(index)
-                remarks[step.id] = Remark(results is None, error and pack_error(error), outline, results, rounds)
+                reports[step.id] = StepReport(results is None, error and pack_error(error), outline, results, rounds)
             del self._steps[step.id]
             step.errors = {}
             step.forget_arguments()
-        self._tell("finished", len(steps), time.perf_counter() - began, any(step.fused for step in steps), remarks)
+        self._publish("finished", len(steps), time.perf_counter() - began, any(step.fused for step in steps), reports)
 
     def _check_structure(self, step: Step) -> None:
-        """A tree that cannot travel must fail its own op, and not the poll that all ops' news share."""
+        """Fail a step whose result tree cannot be pickled, before it fails the poll that all steps share."""
         try:
             if type(part := step.outputs[0].parts[self._index]) is Bundle:
                 cloudpickle.dumps(part.structure)
@@ -177,24 +181,26 @@ class _Station:
             step.fail(self._index, error)
 
     def _describe(self, part: Any) -> Any:
+        """A result's metadata for the client. Each leaf of a tree is also stored, under a new key."""
         if type(part) is not Bundle:
-            return None if part is None else form_of(part)
+            return None if part is None else meta_of(part)
         keys = [next(self._own_keys) for _ in part.leaves]
-        self._cells.update({key: self._cell(leaf) for key, leaf in zip(keys, part.leaves)})
-        return Bundle(part.structure, [(key, form_of(leaf)) for key, leaf in zip(keys, part.leaves)])
+        self._storages.update({key: self._storage(leaf) for key, leaf in zip(keys, part.leaves)})
+        return Bundle(part.structure, [(key, meta_of(leaf)) for key, leaf in zip(keys, part.leaves)])
 
-    def _tell(self, *news: Any) -> None:
-        self._outbox.append(news)
+    def _publish(self, *event: Any) -> None:
+        self._outbox.append(event)
         if not self._is_signalled:
             self._is_signalled = True
             with contextlib.suppress(RuntimeError):  # The worker is shutting down.
-                self._loop.call_soon_threadsafe(self._has_news.set)
+                self._loop.call_soon_threadsafe(self._has_events.set)
 
-    async def news(self) -> tuple[list[Any], int]:
+    async def take_events(self) -> tuple[list[Any], int]:
+        """The outbox's events, after a bounded wait if there are none, and the number of kernels compiled."""
         if not self._outbox:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._has_news.wait(), _POLL_SECONDS)
-        self._has_news.clear()
+                await asyncio.wait_for(self._has_events.wait(), _POLL_SECONDS)
+        self._has_events.clear()
         self._is_signalled = False
         return [self._outbox.popleft() for _ in range(len(self._outbox))], self._engine.kernels_compiled
 
@@ -202,16 +208,16 @@ class _Station:
         return _RemoteLanes(self, name)
 
     def ask(self, *request: Any) -> Any:
-        """On the device thread: have the client use a queue for this device. It always answers, even if cancelled."""
-        self._tell("request", *request)
+        """The client's answer to a queue request from the device thread. It always answers, even if cancelled."""
+        self._publish("request", *request)
         wait_for(lambda: self._answers, (self._answered,))
         error, result = self._answers.popleft()
         if error is not None:
             raise unpack_error(error)
         return result
 
-    def _resolved(self, error: Any, item: Any) -> tuple[Any, Any]:
-        """An answer, with its keys looked up before the client can free them."""
+    def _resolve_answer(self, error: Any, item: Any) -> tuple[Any, Any]:
+        """The client's answer to a queue request, with its keys looked up before the client can free them."""
         if item is None:
             return error, None
         structure, parts = item
@@ -223,19 +229,19 @@ class _Station:
         self._answers.append((pack_error(ConnectionError("The client has gone.")), None))
         wake(self._answered)
         self._thread.inbox.put(None)
-        self._cells.clear()
+        self._storages.clear()
         self._recordings.clear()
-        self._tell("stopped")
+        self._publish("stopped")
 
 
 class _RemoteLanes:
     """A queue as a function on a worker sees it. The lanes themselves are on the client."""
 
-    def __init__(self, station: _Station, name: str) -> None:
-        self._ask = partial(station.ask, name)
+    def __init__(self, state: _AgentState, name: str) -> None:
+        self._ask = partial(state.ask, name)
 
     def put_entry(self, step: Step, index: int, structure: Any, parts: list[Component], timeout: float | None) -> None:
-        self._ask("put", timeout, cloudpickle.dumps(structure), [Laid(np.asarray(part)) for part in parts])
+        self._ask("put", timeout, cloudpickle.dumps(structure), [WithLayout(np.asarray(part)) for part in parts])
 
     def get_entry(self, step: Step, index: int, timeout: float | None) -> Any:
         return self._ask("get", timeout)
@@ -245,22 +251,22 @@ class _RemoteLanes:
 
 
 class Agent:
-    """The actor. Its methods are async, so they run on the worker's event loop and take no task thread."""
+    """The Dask actor. Its methods are async, so they run on the worker's event loop and take no task thread."""
 
     def __init__(self, *args: Any) -> None:
-        self._station = _Station(*args)
-        self._stop = weakref.finalize(self, self._station.stop)  # Dask drops the actor if its client goes away.
+        self._state = _AgentState(*args)
+        self._stop = weakref.finalize(self, self._state.stop)  # Dask drops the actor if its client goes away.
         self._stop.atexit = False
 
-    async def receive(self, parcel: Parcel) -> Parcel:
-        return Parcel(self._station.receive(parcel.content))
+    async def receive(self, payload: Payload) -> Payload:
+        return Payload(self._state.receive(payload.content))
 
-    async def poll(self, parcel: Parcel) -> Parcel:
-        return Parcel(await self._station.news())
+    async def poll(self, payload: Payload) -> Payload:
+        return Payload(await self._state.take_events())
 
-    async def deliver(self, parcel: Parcel) -> Parcel:
-        self._station.post.deliver(*parcel.content)
-        return Parcel(None)
+    async def deliver(self, payload: Payload) -> Payload:
+        self._state.transport.deliver(*payload.content)
+        return Payload(None)
 
-    async def stop(self, parcel: Parcel) -> Parcel:
-        return Parcel(self._stop())
+    async def stop(self, payload: Payload) -> Payload:
+        return Payload(self._stop())

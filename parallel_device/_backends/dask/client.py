@@ -7,22 +7,21 @@ from typing import Any
 
 import distributed
 
-from ..._dispatch.backend import Backend, Home, Options
+from ..._dispatch.backend import Backend, Options, Owner
 from ..._dispatch.dispatcher import Dispatcher
 from ..._dispatch.lifecycle import close_first_at_exit
-from ..._program.program import Path
-from ..._program.spec import Spec
-from ..._program.types import Array, Component
+from ..._ir.metadata import TensorSpec
+from ..._ir.program import Path
+from ..._ir.types import Array, Component
 from ..._runtime.batch import Batch
 from ..._runtime.device import Device
 from ..._runtime.step import Unplaced
 from ..._status import OK, DeviceLostError, Status, status_of
 from ..cpu import CpuSlot
-from ..slot import RemoteDevice
+from ..registry import RemoteDevice
 from .agent import Agent
 from .hold import hold_worker
 from .link import Link
-from .memory import memory_advice
 
 _START_SECONDS = 60.0
 
@@ -52,7 +51,20 @@ class DaskDevice(RemoteDevice):
         return DaskBackend(self.client, addresses, options)
 
 
+def _memory_advice(worker: dict[str, Any]) -> str:
+    """Text for an error about a worker's memory: its limit, Dask's rule and the remedy. Empty if it has no limit."""
+    if not (limit := worker.get("memory_limit")):
+        return ""
+    return (
+        f" Its memory limit is {limit / 1e6:.0f} MB. Dask cannot spill components, so it pauses a worker that nears "
+        "its limit, and then restarts it. If memory ran out, raise memory_limit, use more workers, or keep fewer "
+        "tensors."
+    )
+
+
 class DaskBackend(Backend):
+    """Starts an agent on each Dask worker, and sends it batches through a `Link`."""
+
     def __init__(self, client: Any, addresses: list[str], options: Options) -> None:
         super().__init__([CpuSlot(f"dask:{address}") for address in addresses], options)  # Reads give NumPy's arrays.
         self._client = client
@@ -60,7 +72,7 @@ class DaskBackend(Backend):
         self._links: list[Link] = []
         self._tasks: list[Any] = []
 
-    def start(self, home: Home) -> None:
+    def start(self, home: Owner) -> None:
         assert isinstance(home, Dispatcher)
         client, addresses = self._client, self._addresses
         workers = self._workers()
@@ -88,7 +100,7 @@ class DaskBackend(Backend):
                 error.add_note(f"Raised while starting dask:{address}. Is parallel_device installed there?")
                 raise error
         for index, (address, actor, hold) in enumerate(zip(addresses, actors, holds)):
-            advice = memory_advice(workers[address])
+            advice = _memory_advice(workers[address])
             self._links.append(Link(home, self._links, index, client, address, actor, hold, advice))
 
     def _workers(self) -> dict[str, dict[str, Any]]:
@@ -99,7 +111,7 @@ class DaskBackend(Backend):
         worker, cause = self._workers().get(address, {}), ""
         if worker.get("status") == "paused":
             cause = f": Dask has paused it, with {worker['metrics']['memory'] / 1e6:.0f} MB of memory in use"
-        return f"dask:{address} did not start within {_START_SECONDS} s{cause}.{memory_advice(worker)}"
+        return f"dask:{address} did not start within {_START_SECONDS} s{cause}.{_memory_advice(worker)}"
 
     def stop(self) -> None:
         for link in self._links:
@@ -133,7 +145,7 @@ class DaskBackend(Backend):
     def can_lend(self, parts: Sequence[Component]) -> bool:
         return True
 
-    def trusted(self, spec: Spec) -> Spec:
+    def trusted(self, spec: TensorSpec) -> TensorSpec:
         return spec
 
 

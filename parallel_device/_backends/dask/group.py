@@ -18,23 +18,25 @@ from .wire import call_agent
 
 T = TypeVar("T")
 
-_VERDICT_SECONDS = 8.0
+_LOSS_SECONDS = 8.0
 """After a send fails, how long to wait for the client to find that the peer is lost, and cancel the step."""
 
 
 class _Mailbox:
-    """What has arrived for one step."""
+    """The messages that have arrived for one step. A round is one exchange among all the devices."""
 
     def __init__(self) -> None:
         self.rounds = 0
-        """How many this device has entered."""
+        """How many rounds this device has entered."""
         self.arrived: dict[int, dict[int, tuple[str, Any]]] = {}
         self.returned: dict[int, int] = {}
         """Peers whose function has returned, and how many rounds each had entered."""
         self.broken: Exception | None = None
 
 
-class Post:
+class Transport:
+    """Sends one device's collective messages, and keeps those that arrive in a mailbox per step."""
+
     def __init__(self, worker: Any, addresses: Sequence[str], keys: Sequence[str]) -> None:
         self._worker = worker
         self._peers = list(zip(addresses, keys))
@@ -44,7 +46,7 @@ class Post:
         self._finished = 0
 
     def box(self, step_id: int) -> _Mailbox:
-        """Called under the lock. Mail for a finished step goes into a box that nothing keeps."""
+        """A step's mailbox. The caller holds the lock. A finished step gets a box that nothing keeps."""
         return self._boxes.setdefault(step_id, _Mailbox()) if step_id > self._finished else _Mailbox()
 
     def deliver(self, step_id: int, number: int, source: int, tag: str, payload: Any) -> None:
@@ -58,7 +60,7 @@ class Post:
         wake(self.changed)
 
     def finish(self, step_id: int) -> int:
-        """Drop a step's mail. Returns how many rounds it entered."""
+        """Drop a step's mailbox. Returns how many rounds the step entered."""
         with self.lock:
             self._finished = step_id
             box = self._boxes.pop(step_id, None)
@@ -78,8 +80,8 @@ class Post:
 class RemoteGroup:
     """The `Group` of a device on a Dask worker."""
 
-    def __init__(self, post: Post, timeout: float | None, slot: Slot) -> None:
-        self._post = post
+    def __init__(self, transport: Transport, timeout: float | None, slot: Slot) -> None:
+        self._transport = transport
         self._timeout = timeout
         self._slot = slot
 
@@ -87,28 +89,30 @@ class RemoteGroup:
         return combine(self.exchange(tag, [payload] * len(self._slot.slots)))
 
     def leave(self) -> None:
-        """The client tells the peers, when it hears that the step has finished here."""
+        """Do nothing: the client tells the peers, when it hears that the step has finished here."""
 
     def exchange(self, tag: str, outgoing: Sequence[Any]) -> list[Any]:
-        post, slot = self._post, self._slot
+        transport, slot = self._transport, self._slot
         step, everyone = slot.step, range(len(slot.slots))
         step.check_cancelled()
-        with post.lock:
-            box = post.box(step.id)
+        with transport.lock:
+            box = transport.box(step.id)
             if box.broken is not None:
                 raise twin(box.broken)
             number, box.rounds = box.rounds, box.rounds + 1
             arrived = box.arrived.setdefault(number, {})
             arrived[slot.index] = tag, outgoing[slot.index]
         sends = {
-            to: post.send(to, step.id, number, slot.index, tag, outgoing[to]) for to in everyone if to != slot.index
+            to: transport.send(to, step.id, number, slot.index, tag, outgoing[to])
+            for to in everyone
+            if to != slot.index
         }
 
         def unreachable() -> list[int]:
             return [to for to, sent in sends.items() if sent.done() and (sent.cancelled() or sent.exception())]
 
         def is_over() -> bool:
-            with post.lock:
+            with transport.lock:
                 tags: dict[int, str | None] = {source: each for source, (each, _) in arrived.items()}
                 tags |= {source: None for source, rounds in box.returned.items() if rounds <= number}
             if len(set(tags.values())) > 1:
@@ -117,14 +121,14 @@ class RemoteGroup:
             is_complete = len(tags) == len(everyone) and all(sent.done() for sent in sends.values())
             return box.broken is not None or is_complete or bool(unreachable())
 
-        if not step.block(is_over, post.changed, self._timeout):
+        if not step.block(is_over, transport.changed, self._timeout):
             missing = [peer for peer in sends if peer not in arrived] or [to for to in sends if not sends[to].done()]
             box.broken = overdue(slot.slots, tag, missing, self._timeout)
         elif box.broken is None and (lost := unreachable()):
-            step.block(bool, post.changed, _VERDICT_SECONDS)
+            step.block(bool, transport.changed, _LOSS_SECONDS)
             box.broken = DeviceLostError(f"{slot.name} cannot reach {slot.slots[lost[0]].name} for {tag}.")
         if box.broken is not None:
             raise twin(box.broken)
-        with post.lock:
+        with transport.lock:
             del box.arrived[number]
         return [arrived[source][1] for source in everyone]

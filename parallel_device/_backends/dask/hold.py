@@ -14,7 +14,7 @@ _CHECK_SECONDS = 0.2
 
 
 async def hold_worker(key: str) -> None:
-    """The task with this key. It runs until its future is released or its client goes away, and takes no thread."""
+    """Run as the task `key` until its future is released or its client goes away. Takes no thread."""
     worker: Any = distributed.get_worker()
     task = worker.state.tasks[key]
     if task.state == "executing":  # distributed.secede works only for a task that has a thread.

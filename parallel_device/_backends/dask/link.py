@@ -1,7 +1,7 @@
 """The client's link to one agent.
 
-It has two threads. The sender takes everything from the slot's inbox, in order, and has one
-call to the agent outstanding at a time, so nothing overtakes. The listener polls for finished steps.
+The sender thread owns the slot's inbox. It takes items in order, and has one call to the agent outstanding at a time,
+so nothing overtakes. The listener thread polls for finished steps. A lock guards the steps in flight, which both use.
 """
 
 import asyncio
@@ -20,18 +20,19 @@ import numpy as np
 
 from ..._dispatch.dispatcher import Dispatcher
 from ..._dispatch.queues import Row
-from ..._ops.functions import Bundle
-from ..._program.program import Instruction, Path
-from ..._program.spec import Form, form_of
-from ..._program.types import Component
+from ..._ir.metadata import ArrayMeta, meta_of
+from ..._ir.program import Instruction, Path
+from ..._ir.types import Component
+from ..._ops.user_functions import Bundle
 from ..._runtime.batch import Batch
+from ..._runtime.call_sites import portable
 from ..._runtime.slot import Routine
-from ..._runtime.step import Cell, Step, Unplaced
+from ..._runtime.step import Step, Storage, Unplaced
 from ..._runtime.waiting import Waiters, wait_for, wake
 from ..._status import DeadlineExceededError, DeviceClosedError, DeviceLostError
 from .agent import ERRSTATE_KEYS
-from .recordings import Sent
-from .wire import Laid, Order, Packed, Remark, Route, call_agent, pack_error, portable, unpack_error
+from .recordings import SentRecordings
+from .wire import BatchMessage, Packed, Route, StepReport, WithLayout, call_agent, pack_error, unpack_error
 
 _CHECK_SECONDS = 0.2
 _ANSWER_SECONDS = 3.0
@@ -41,20 +42,22 @@ _ANSWER_SECONDS = 3.0
 class RemotePart:
     """A component that is on a worker. Dropping this frees it there."""
 
-    def __init__(self, inbox: SimpleQueue[Any], key: int, form: Form | None = None) -> None:
+    def __init__(self, inbox: SimpleQueue[Any], key: int, meta: ArrayMeta | None = None) -> None:
         self._inbox = inbox
         self.key = key
-        if form is not None:
-            self.describe(form)
+        if meta is not None:
+            self.describe(meta)
 
-    def describe(self, form: Form) -> None:
-        self.shape, self.dtype, self.strides, self._is_scalar = form
+    def describe(self, meta: ArrayMeta) -> None:
+        self.shape, self.dtype, self.strides, self._is_scalar = meta
 
     def __del__(self) -> None:
         self._inbox.put(("free", self.key))
 
 
 class Link:
+    """Sends one slot's batches to its agent, and reports the finished steps to the dispatcher."""
+
     def __init__(
         self,
         dispatcher: Dispatcher,
@@ -78,9 +81,9 @@ class Link:
         self._hold = hold
         self._memory_advice = memory_advice
         self._keys = itertools.count()
-        self._recordings = Sent(self.inbox)
+        self._recordings = SentRecordings(self.inbox)
         self._lock = threading.RLock()
-        """Orders reports, and guards the two fields below."""
+        """Orders reports, and guards `_sent` and `_loss`."""
         self._sent: deque[Step] = deque()
         self._loss: str | None = None
         self._is_loss_known = False
@@ -117,8 +120,8 @@ class Link:
                 raise ConnectionError("it does not answer")
         return future.result()
 
-    def _lose(self, cause: BaseException, excused: Step | None = None) -> None:
-        """Fail every step that the worker has not finished. That cancels them on the others, which frees those."""
+    def _mark_lost(self, cause: BaseException, excused: Step | None = None) -> None:
+        """Fail every step that the worker has not finished. That cancels them on the other workers, freeing those."""
         with self._lock:
             self._loss = self._loss or (
                 f"dask:{self._address} was lost ({str(cause) or type(cause).__name__}), with its components. "
@@ -153,9 +156,10 @@ class Link:
         with contextlib.suppress(Exception):
             self._call("stop", timeout=_ANSWER_SECONDS)
         self._has_stopped = True
-        self._lose(ConnectionError("closed"))
+        self._mark_lost(ConnectionError("closed"))
 
     def _send_some(self) -> bool:
+        """Wait for items in the inbox, and send them all in one call. Returns False once told to stop."""
         items = [self.inbox.get()]
         while not self.inbox.empty():
             items.append(self.inbox.get())
@@ -169,56 +173,56 @@ class Link:
                     reply.append(arrays)
                     wake(self._replied)
         except Exception as error:
-            self._lose(error)
+            self._mark_lost(error)
         return None not in items
 
     def _encode(self, items: list[Any]) -> list[Any]:
         messages: list[Any] = []
         for item in items:
             if type(item) is Batch:
-                messages.append(("run", *self._order(item, messages)))
+                messages.append(("run", *self._encode_batch(item, messages)))
             elif item is not None and item[0] == "answer" and item[2] is not None:
                 structure, parts = item[2]
-                messages.append(
-                    ("answer", None, (structure, [(self._key(cell, messages), path) for cell, path in parts]))
-                )
+                keys = [(self._key(storage, messages), path) for storage, path in parts]
+                messages.append(("answer", None, (structure, keys)))
             elif item is not None:
                 messages.append(item[:2] if item[0] == "read" else item)
         return messages
 
-    def _key(self, cell: Cell, messages: list[Any]) -> int | None:
-        """The worker's name for a cell. Data that is still on the host is sent first."""
-        if (part := cell.parts[self._index]) is None:
+    def _key(self, storage: Storage, messages: list[Any]) -> int | None:
+        """The worker's key for a storage. Data that is still on the host is added to `messages`, to go first."""
+        if (part := storage.parts[self._index]) is None:
             return None
         if type(part) is not RemotePart:
             data = part.host if type(part) is Unplaced else part
-            form = form_of(data) if hasattr(data, "shape") else None
-            part = cell.parts[self._index] = RemotePart(self.inbox, next(self._keys), form)
-            messages.append(("put", part.key, Laid(data) if isinstance(data, np.ndarray) else data))
+            meta = meta_of(data) if hasattr(data, "shape") else None
+            part = storage.parts[self._index] = RemotePart(self.inbox, next(self._keys), meta)
+            messages.append(("put", part.key, WithLayout(data) if isinstance(data, np.ndarray) else data))
         return part.key
 
-    def _order(self, batch: Batch, messages: list[Any]) -> Order:
+    def _encode_batch(self, batch: Batch, messages: list[Any]) -> BatchMessage:
         program, sources, _ = batch.bind()
-        order, last_id = Order([], [], {}, []), batch.work[-1][0].id
+        message, last_id = BatchMessage([], [], {}, []), batch.work[-1][0].id
         for source in sources:
             if isinstance(source, tuple):
                 key = None if source[0].is_doomed() else self._key(source[0], messages)
-                order.sources.append((key, source[1], source[0].is_needed_after(last_id)))
+                message.sources.append((key, source[1], source[0].is_needed_after(last_id)))
             else:
-                order.sources.append(source)
-        for (step, _, _), line in zip(batch.work, program.lines):
+                message.sources.append(source)
+        for (step, _, _), node in zip(batch.work, program.nodes):
             step.on_abort = self._cancel_everywhere
-            order.lines.append((None if step.is_doomed() else self._pack(step, line.instruction, messages), *line[1:]))
+            packed = None if step.is_doomed() else self._pack(step, node.instruction, messages)
+            message.nodes.append((packed, *node[1:]))
             is_described = step.outlines is not None
-            for register, cell in zip(line.results, step.outputs):
+            for register, storage in zip(node.results, step.outputs):
                 if register in program.kept:
-                    key = order.kept[register] = next(self._keys)
-                    cell.parts[self._index] = RemotePart(self.inbox, key)
-                    is_described |= not cell.is_foretold
+                    key = message.kept[register] = next(self._keys)
+                    storage.parts[self._index] = RemotePart(self.inbox, key)
+                    is_described |= not storage.is_inferred
             modes: Any = step.context.copy().run(np.geterr)
             errstate = tuple(map(portable(modes).__getitem__, ERRSTATE_KEYS))
-            order.steps.append((step.id, step.name, step.site, errstate, is_described))
-        return order
+            message.steps.append((step.id, step.name, step.site, errstate, is_described))
+        return message
 
     def _pack(self, step: Step, instruction: Instruction, messages: list[Any]) -> Packed | None:
         if isinstance(instruction.function, Routine) and instruction.function.is_function:
@@ -236,14 +240,14 @@ class Link:
 
     def _listen(self) -> None:
         try:
-            while self._hear(*self._call("poll")):
+            while self._handle_events(*self._call("poll")):
                 pass
         except Exception as error:
-            self._lose(error)
+            self._mark_lost(error)
 
-    def _hear(self, news: list[Any], compiled: int) -> bool:
+    def _handle_events(self, events: list[Any], compiled: int) -> bool:
         self.kernels_compiled = compiled
-        for kind, *content in news:
+        for kind, *content in events:
             if kind == "stopped":
                 return False
             if kind == "request":
@@ -254,46 +258,46 @@ class Link:
                         self._finish(*content)
         return True
 
-    def _finish(self, count: int, seconds: float, is_fused: bool, remarks: dict[int, Remark]) -> None:
+    def _finish(self, count: int, seconds: float, is_fused: bool, reports: dict[int, StepReport]) -> None:
         steps = list(itertools.islice(self._sent, count))
         for step in steps:
             step.fused |= is_fused
-            if step.id in remarks:
-                self._note(step, remarks[step.id])
+            if step.id in reports:
+                self._apply_report(step, reports[step.id])
         for _ in steps:
             self._sent.popleft()
         self._dispatcher.report(self._index, steps, time.perf_counter() - seconds)
 
-    def _note(self, step: Step, remark: Remark) -> None:
+    def _apply_report(self, step: Step, report: StepReport) -> None:
         dispatcher, index = self._dispatcher, self._index
         behind = [link for link in self._links if link is not self and dispatcher.progress[link._index] < step.id]
         is_function = step.id in self._functions
         self._functions.discard(step.id)
-        if remark.error is not None:
-            step.fail(index, error := unpack_error(remark.error))
+        if report.error is not None:
+            step.fail(index, error := unpack_error(report.error))
             for link in behind if isinstance(error, DeadlineExceededError) else ():
                 threading.Thread(target=link._probe, args=(step,), daemon=True).start()
-        elif remark.is_aborted:
+        elif report.is_aborted:
             step.abort()
         else:
-            if step.outlines is not None and remark.outline is not None:
-                step.outlines[index] = remark.outline
-            for cell, result in zip(step.outputs, remark.results):
+            if step.outlines is not None and report.outline is not None:
+                step.outlines[index] = report.outline
+            for storage, result in zip(step.outputs, report.results):
                 if type(result) is Bundle:
-                    cell.parts[index] = result._replace(
+                    storage.parts[index] = result._replace(
                         leaves=[RemotePart(self.inbox, *leaf) for leaf in result.leaves]
                     )
-                elif result is not None and cell.parts[index] is not None:
-                    cell.parts[index].describe(result)
+                elif result is not None and storage.parts[index] is not None:
+                    storage.parts[index].describe(result)
             for link in behind if is_function else ():
-                link.inbox.put(("left", step.id, index, remark.rounds))
+                link.inbox.put(("left", step.id, index, report.rounds))
 
     def _probe(self, step: Step) -> None:
-        """A worker that is stopped, and not just slow, would keep the step from ever retiring."""
+        """Mark the worker lost unless it answers: one that is stopped, not just slow, would never retire the step."""
         try:
             self._call("receive", [], _ANSWER_SECONDS)
         except Exception as error:
-            self._lose(error, excused=step)
+            self._mark_lost(error, excused=step)
 
     def _serve(self, name: str, verb: str, timeout: float | None, *item: Any) -> None:
         """Use a queue on behalf of a function that is running on the worker."""
@@ -308,9 +312,9 @@ class Link:
                 structure = cloudpickle.loads(item[0])
                 lanes.put_entry(step, self._index, structure, [Unplaced(part) for part in item[1]], timeout)
             elif type(got := lanes.get_entry(step, self._index, timeout)) is Row:
-                answer = got.structure, [(value.cell, value.path) for value in got.values]
+                answer = got.structure, [(value.storage, value.path) for value in got.values]
             else:
-                answer = got.structure, [(Cell([part] * self._dispatcher.count), ()) for part in got.parts]
+                answer = got.structure, [(Storage([part] * self._dispatcher.count), ()) for part in got.parts]
         except Exception as error:
             self.inbox.put(("answer", pack_error(error), None))
         else:

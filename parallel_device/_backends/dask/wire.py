@@ -1,7 +1,6 @@
-"""What travels between the client and the agents on Dask workers, and the call that carries it."""
+"""The messages between the client and the agents on Dask workers, and the call that carries them."""
 
 import contextlib
-import functools
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -12,25 +11,25 @@ from distributed import Scheduler
 from distributed.core import Status, send_recv
 from distributed.protocol.serialize import Serialize
 
-from ..._program.layout import order_of
-from ..._program.program import Instruction, Path
-from ..._program.types import Array, Number
+from ..._ir.layout import order_of
+from ..._ir.program import Path
+from ..._ir.types import Array, Number
+from ..._runtime.call_sites import Site
 from ..._runtime.exceptions import chain_of, restore_slots, slots_of
-from ..._runtime.step import Site
 
 
-class Parcel:
-    """Has Dask pickle its content whole, with the arrays' buffers sent as they are."""
+class Payload:
+    """A wrapper that makes Dask pickle its content whole, with the arrays' buffers sent as they are."""
 
     def __init__(self, content: Any) -> None:
         self.content = content
 
 
 class Route:
-    """The client's way to a worker: straight there, or through the scheduler.
+    """The client's route to a worker: direct, or through the scheduler.
 
-    Dask hands large messages to a thread pool, which Python stops before pending ops finish at exit. So this does
-    without the pool, and by default without a scheduler in this process, which would use it.
+    Dask hands large messages to a thread pool, which Python stops before pending ops finish at exit. So a route avoids
+    the pool, and by default also a scheduler in this process, which would use it.
     """
 
     def __init__(self, client: Any, address: str) -> None:
@@ -55,19 +54,19 @@ class Route:
 
 
 async def call_agent(connection: Any, key: str, method: str, content: Any = None) -> Any:
-    """Call a method of an agent, through the handler that Dask's own actor handles use.
+    """Call an agent's method, through the handler that Dask's own actor handles use, and return the result.
 
     A handle would go through whichever client is the process's default, and would open one on each worker.
     """
-    parcel = Serialize(Parcel(content))  # type: ignore[no-untyped-call]
-    reply = await connection.actor_execute(actor=key, function=method, args=[parcel], kwargs={})
+    payload = Serialize(Payload(content))  # type: ignore[no-untyped-call]
+    reply = await connection.actor_execute(actor=key, function=method, args=[payload], kwargs={})
     if reply["status"] != "OK":
         raise reply["exception"]
     return reply["result"].content
 
 
-class Laid:
-    """An array that keeps the order of its axes in memory, of which pickle keeps only C and Fortran order."""
+class WithLayout:
+    """Pickles as an array with its axes in the same order in memory. Pickle alone keeps only C and Fortran order."""
 
     def __init__(self, array: Array) -> None:
         self._array = array
@@ -82,7 +81,7 @@ def _lay_out(stored: Array, axes: list[int]) -> Array:
 
 
 class Packed(NamedTuple):
-    """An instruction, pickled by itself so that it can fail by itself."""
+    """An instruction, pickled by itself so that an error in unpickling fails only its own step."""
 
     pickled: bytes
     is_data: bool
@@ -90,50 +89,33 @@ class Packed(NamedTuple):
     """For a replay: the name of its recording, which the worker has."""
 
 
-class Order(NamedTuple):
-    """A batch, with its cells as keys."""
+class BatchMessage(NamedTuple):
+    """A batch, with its storages as keys."""
 
-    lines: list[tuple[Packed | None, tuple[tuple[int, Path], ...], tuple[int, ...]]]
-    """Those of its program, each with its instruction pickled, or `None` if its step has failed already."""
+    nodes: list[tuple[Packed | None, tuple[tuple[int, Path], ...], tuple[int, ...]]]
+    """The program's nodes, each with its instruction pickled, or `None` if its step has failed already."""
     sources: list[tuple[int | None, Path, bool] | Number]
     """For an array: its key, its views, and whether anything needs it afterwards."""
     kept: dict[int, int]
     """The key for each register that is kept."""
     steps: list[tuple[int, str, Site, tuple[str, ...], bool]]
-    """The id, name, site and ``errstate`` of each, and whether the client must be told what its results look like."""
+    """Each step's id, name, call site and ``errstate``, and whether the client needs its results' metadata."""
 
 
-class Remark(NamedTuple):
+class StepReport(NamedTuple):
     """What the client needs to know of a finished step, beyond that it finished."""
 
     is_aborted: bool
     error: Any
     outline: Any
     results: Any
-    """For each output: its form, or a structure with the key and form of each leaf."""
+    """For each output: its metadata, or a tree structure with the key and metadata of each leaf."""
     rounds: int
-    """How many collectives it took part in."""
-
-
-_pack_data = functools.lru_cache(maxsize=1024)(cloudpickle.dumps)
-_unpack_data = functools.lru_cache(maxsize=1024)(cloudpickle.loads)
-
-
-def pack_instruction(instruction: Instruction) -> Packed:
-    return Packed((_pack_data if instruction.is_data else cloudpickle.dumps)(instruction), instruction.is_data)
-
-
-def unpack_instruction(packed: Packed) -> Instruction:
-    instruction: Instruction = (_unpack_data if packed.is_data else cloudpickle.loads)(packed.pickled)
-    return instruction
-
-
-def portable(errstate: dict[str, str]) -> dict[str, str]:
-    """A callback cannot travel, so the modes that use one warn instead."""
-    return {flag: "warn" if mode in ("call", "log") else mode for flag, mode in errstate.items()}
+    """How many collectives the step took part in."""
 
 
 def pack_error(error: BaseException) -> tuple[bytes | None, str, str, Any]:
+    """An exception's pickle (`None` if it has none), class name, text and traceback, for `unpack_error`."""
     pickled, text = None, ""
     with contextlib.suppress(Exception):
         text = str(error)
@@ -152,5 +134,5 @@ def unpack_error(packed: tuple[bytes | None, str, str, Any]) -> BaseException:
         for link, slots in links:
             restore_slots(link, slots)
         return error  # type: ignore[no-any-return]
-    stand_in: BaseException = type(name, (RuntimeError,), {"__module__": "builtins"})(text)
-    return stand_in.with_traceback(traceback and tblib.Traceback.from_dict(traceback).as_traceback())
+    substitute: BaseException = type(name, (RuntimeError,), {"__module__": "builtins"})(text)
+    return substitute.with_traceback(traceback and tblib.Traceback.from_dict(traceback).as_traceback())

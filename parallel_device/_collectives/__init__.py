@@ -1,0 +1,1 @@
+"""The collectives: their arithmetic, their adjoints, and how their data moves."""

@@ -1,0 +1,1 @@
+"""Writing kernels as LLVM IR, and compiling that. Only this folder imports llvmlite."""

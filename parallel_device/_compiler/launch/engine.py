@@ -1,0 +1,232 @@
+"""The engine: it allocates kernels' outputs, runs them compiled or with NumPy, and says whether results are valid."""
+
+import functools
+import importlib.util
+import math
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..._ir.layout import empty_as, normalized, order_of
+from ..._ir.metadata import ArrayMeta
+from ..._ir.types import Array, Component, DType, Shape
+from ..._parallel.partition import copy_into
+from ..._runtime.buffer_pool import BufferPool
+from ..._runtime.thread_pool import ThreadPool
+from ..._runtime.waiting import locked
+from ..._thresholds import thresholds
+from ..kernel import IndexFusion, Kernel, Outcome, RegionKernel
+from ..kernel_cache import holds_kernels
+from ..passes.borders import bordered
+from ..passes.tiles import join
+from . import background
+from .blocked import run_blocked
+from .flags import collecting, report_flags
+from .native import CacheEntry, Code, KernelBinding, bind, run_native, run_reducing
+from .native_pool import NativePool
+
+HUGE = 2**29
+"""One run of this many element operations repays compiling by itself, importing the compiler included."""
+
+_FIRST = 8
+"""A process's first compilation imports the compiler, so all kernels together have to be this many times hotter."""
+_USUAL_EXPRS = 32
+"""A longer kernel takes longer to compile, and has to be hotter in proportion."""
+
+
+def is_installed() -> bool:
+    """Whether llvmlite is there, without importing it."""
+    return importlib.util.find_spec("llvmlite") is not None
+
+
+@dataclass
+class _UseCount:
+    """How much an engine has run the kernels of one signature, until it asks for their code."""
+
+    work: float = 0
+    is_requested: bool = False
+
+
+def has_meta(array: Component, meta: ArrayMeta) -> bool:
+    """Whether a value is a plain ndarray with this shape, dtype and layout."""
+    if type(array) is not np.ndarray or array.shape != meta.shape or array.dtype != meta.dtype:
+        return False
+    return array.strides == meta.strides or normalized(array.shape, array.strides) == meta.strides
+
+
+class Engine:
+    """Launches one ParallelDevice's kernels. All workers use it at once, but one at a time leads its thread pool."""
+
+    def __init__(self, compiles: bool, pool_bytes: int, threads: int = 1) -> None:
+        self.kernels_compiled = 0
+        self._compiles = compiles and is_installed()
+        self._buffers = BufferPool(pool_bytes)
+        self.is_pooled = self._buffers.holds
+        self.allocate: Callable[[Shape, DType], Array] = self._buffers.allocate
+        """Like ``np.empty``, from the pool."""
+        self.pool = ThreadPool(threads, self.allocate)
+        self._alone = ThreadPool(1, self.allocate)
+        self._native_pool: NativePool | None = None
+        self._work = 0.0
+        """The element operations spent on all kernels."""
+        self._lock = threading.RLock()
+        self._use_count: Callable[[Hashable], _UseCount] = holds_kernels(
+            functools.lru_cache(512)(lambda key: _UseCount())
+        )
+
+    def rest(self) -> None:
+        """Free the pooled buffers."""
+        self._buffers.clear()
+
+    def is_exclusive(self, registers: list[Component], position: int) -> bool:
+        """Whether ``registers[position]`` is the only reference to its memory. The caller must hold no other."""
+        return self._buffers.is_exclusive(registers, position)
+
+    def copy(self, array: Array, together: bool = False) -> Array:
+        """A copy with the same layout, gaps included, for a write to change."""
+        copy = empty_as(array, self.allocate)
+        copy_into(self.pool_for(together), copy, array)
+        return copy
+
+    def launch(
+        self,
+        kernel: Kernel,
+        registers: list[Component],
+        heeds: Callable[[set[str]], object],
+        together: bool = False,
+        is_granted: bool = False,
+    ) -> Outcome:
+        """Run a kernel and set its `stores`. With `together`, this thread leads the thread pool.
+
+        `heeds` says whether any of the nodes cares about some floating-point flags, named as in ``np.errstate``.
+        If a write in place breaks off, the error takes the place of its base in `registers`.
+        With `is_granted`, it writes the base itself, and only by machine code, which Ctrl-C cannot break off.
+        """
+        for register, meta in kernel.metas:
+            if not has_meta(registers[register], meta):
+                return False
+        if isinstance(kernel, IndexFusion):
+            return kernel.launch(registers, self.new, lambda part, own: self.launch(part, own, heeds, together))
+        pool = self.pool_for(together)
+        write, is_free, in_place = kernel.write, False, False
+        if write is not None:
+            # A replay writes the same elements again, so the base's own buffer will do even if this run fails.
+            may_reuse = write.is_last_read and not write.needs_original
+            is_free = is_granted or (may_reuse and self.is_exclusive(registers, write.base))
+            in_place = is_free and write.updated is not None
+        is_idle = in_place and kernel.is_copy  # As ``x[1:] += y`` ends, by assigning a view to itself.
+        binding = bind(kernel, pool.size, in_place) if self._compiles and not is_idle else None
+        code = binding and self.code_for(binding.entry, math.prod(kernel.shape) * len(kernel.exprs), len(kernel.exprs))
+        if is_granted and not code:
+            return False
+        try:
+            results = self._outputs(kernel, registers, is_free, together)
+        except MemoryError:
+            return False
+        flags: set[str] = set()
+        try:
+            if not (is_idle or self._compute(kernel, binding, code, registers, results, pool, flags)):
+                return False
+        except OverflowError:  # A Python int fits no loop, so no tile got as far as its write.
+            return False
+        except BaseException as error:
+            if write is not None and in_place:
+                registers[write.base] = error
+            if isinstance(error, MemoryError):
+                return False
+            raise
+        is_heeded = bool(flags and heeds(flags))
+        if is_heeded and not in_place:
+            return False
+        for register, result in zip(kernel.stores, results):
+            registers[register] = result
+        if write is not None and write.is_last_read:
+            registers[write.base] = None
+        return functools.partial(report_flags, kernel.exprs[-1], flags) if is_heeded else True
+
+    def _outputs(self, kernel: Kernel, registers: list[Component], is_free: bool, together: bool) -> list[Component]:
+        if isinstance(kernel, RegionKernel):
+            return [registers[register] for register in kernel.stores]
+        if kernel.write is None:
+            return [self.new(access.meta) for _, access in kernel.outputs]
+        target = registers[kernel.write.base]
+        if not is_free and kernel.write.region:
+            target, _ = bordered(target, kernel.write.region, self.allocate)
+        elif not is_free:
+            target = empty_as(target, self.allocate) if kernel.write.covers else self.copy(target, together)
+        return [*[self.new(access.meta) for _, access in kernel.outputs[:-1]], target]
+
+    def new(self, meta: ArrayMeta) -> Array:
+        """Memory for a result, laid out as NumPy would."""
+        array = self.allocate(meta.shape, meta.dtype)
+        if array.strides == meta.strides or has_meta(array, meta):
+            return array
+        axes = order_of(meta.strides or ())
+        return array.reshape([meta.shape[axis] for axis in axes]).transpose(np.argsort(axes))
+
+    def _compute(
+        self,
+        kernel: Kernel,
+        binding: KernelBinding | None,
+        code: Code | None,
+        registers: list[Component],
+        results: list[Component],
+        pool: ThreadPool,
+        flags: set[str],
+    ) -> bool:
+        """Compute `results`, and append the reduction's. Return False if the tiles do not decide the reduction."""
+        partials = None
+        if binding and code and kernel.reduction:
+            partials = run_reducing(code, kernel, binding, registers, results, pool, flags)
+        elif binding and code and run_native(code, binding, registers, results, self.native_pool_of(pool, code), flags):
+            return True
+        with collecting(flags):
+            if partials is None:
+                partials = run_blocked(kernel, [registers[load.register] for load in kernel.loads], results, pool)
+            if kernel.reduction is None:
+                return True
+            results.append(join(kernel, partials))
+        return results[-1] is not None
+
+    def pool_for(self, together: bool) -> ThreadPool:
+        """The shared thread pool if `together` and it is free, or else a pool of just this thread."""
+        return self.pool if together and not self.pool.is_busy else self._alone
+
+    def native_pool_of(self, pool: ThreadPool, code: Code) -> NativePool | None:
+        """The native side of a thread pool, or `None` if it has only one thread."""
+        if pool.size > 1 and self._native_pool is None:
+            native_pool = NativePool(code.pool_code, pool.size)
+            pool.move_to(native_pool)
+            self._native_pool = native_pool
+        return self._native_pool if pool.size > 1 else None
+
+    def is_hot(self, key: Hashable, work: float, exprs: int = 1) -> bool:
+        """Add `work` element operations to the use count of `key`, and return whether it is worth compiling."""
+        count = self._use_count(key)
+        spent, length = count.work, max(exprs / _USUAL_EXPRS, 1)
+        may_start = background.has_started() or self._work >= _FIRST * thresholds.hot
+        count.work += work
+        self._work += work
+        return self._compiles and (
+            (may_start and spent >= thresholds.hot * length) or (work >= HUGE * length and spent >= 0)
+        )
+
+    def postpone(self, key: Hashable, work: float) -> None:
+        """Set back the use count of `key`, so that it needs `work` more element operations to be hot."""
+        self._use_count(key).work = -work
+
+    def code_for(self, entry: CacheEntry, work: float, exprs: int = 1) -> Code | None:
+        """Return an entry's machine code if it is ready. Count the work, and request compiling once it is hot."""
+        if not self._use_count(entry).is_requested and self.is_hot(entry, work, exprs):
+            locked(self._lock, self._request, entry)
+        if entry.errors:
+            raise entry.errors.pop()
+        return entry.code
+
+    def _request(self, entry: CacheEntry) -> None:
+        if not (count := self._use_count(entry)).is_requested:
+            (background.compile_later if thresholds.hot else background.compile_now)(entry)
+            count.is_requested = True
+            self.kernels_compiled += bool(thresholds.hot or entry.code)

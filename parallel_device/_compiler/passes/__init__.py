@@ -1,0 +1,1 @@
+"""Pure functions from a program, and the metadata of its inputs, to kernels."""

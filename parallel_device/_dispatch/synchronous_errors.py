@@ -1,0 +1,72 @@
+"""Synchronous errors: which ops a device with ``prompt_errors`` waits for, and what a failed write leaves."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._ir.types import Component, Function
+from .._ops.index_maps import cannot_fail
+from .._ops.record import Kind, op_of
+from .._runtime.slot import Routine
+from .value import Request, Value
+
+_UFUNC_METHODS = ("reduce", "accumulate", "outer")
+_SAFE_KINDS = (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.PRODUCT, Kind.VIEW, Kind.JOIN)
+_QUIET_MODES = frozenset({"ignore", "warn", "print"})
+
+warning_filters: Callable[[], Sequence[Any]] = getattr(warnings, "_get_filters", lambda: warnings.filters)
+"""From Python 3.14, a context may have filters of its own, which ``warnings.filters`` does not show."""
+
+
+def may_raise(function: Function, inputs: Sequence[Value]) -> bool:
+    """Whether a call can raise on some data, floating-point errors aside."""
+    if isinstance(function, Routine):
+        return function.can_fail
+    if function is np.power:
+        return all(value.spec is None or value.spec.dtype.kind in "biu" for value in inputs)
+    if isinstance(ufunc := getattr(function, "__self__", function), np.ufunc):
+        return ufunc is not function and function.__name__ not in _UFUNC_METHODS
+    op = op_of(function)
+    return op.kind not in _SAFE_KINDS if op.can_fail is None else op.can_fail
+
+
+def request_may_raise(request: Request, inputs: Sequence[Value]) -> bool:
+    """`may_raise`, but False for an index map whose arguments are known to be valid, so that it can still fuse."""
+    instruction = request.instruction
+    if not may_raise(instruction.function, inputs):
+        return False
+    if None in request.specs or not inputs or inputs[0].spec is None:
+        return True
+    return not cannot_fail(instruction.function, inputs[0].spec, instruction.args, instruction.kwargs)
+
+
+def is_strict() -> bool:
+    """Whether a floating-point error would be an exception or a callback."""
+    if not _QUIET_MODES.issuperset(np.geterr().values()):
+        return True
+    for action, _, category, _, _ in warning_filters():
+        if action == "error" and (
+            issubclass(RuntimeWarning, category) or RuntimeWarning in getattr(category, "__mro__", ())
+        ):
+            return True
+    return False
+
+
+def must_wait(request: Request) -> bool:
+    """Whether an op can fail in a way that must be raised at the call, so that the caller has to wait for it."""
+    function = request.instruction.function
+    is_function = isinstance(function, Routine) and function.is_function
+    return request_may_raise(request, request.inputs) or (not is_function and is_strict())
+
+
+def restore_targets(outputs: list[Value], salvage: dict[int, Sequence[Component]], is_led: bool) -> None:
+    """Give the targets of a failed write the components that they had when it failed, and clear their failure."""
+    for position, value in enumerate(outputs):
+        # A slot on which the write succeeded has delivered its component.
+        parts = [salvage[at][position] if at in salvage else part for at, part in enumerate(value.storage.parts)]
+        parts = parts[:1] * len(parts) if is_led and value.replicated else parts
+        is_variable = value.lineage is not None and value.lineage.is_variable  # It keeps its last good value.
+        if not is_variable and all(part is not None for part in parts):
+            value.storage.parts, value.storage.failure = parts, None

@@ -1,0 +1,1 @@
+"""The intermediate representation: array metadata, instructions and programs, as immutable data."""

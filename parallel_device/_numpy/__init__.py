@@ -1,0 +1,1 @@
+"""NumPy's namespace on a device: ``dev.numpy``, and ``parallel_device.numpy`` on the default device."""

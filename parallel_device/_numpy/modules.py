@@ -1,0 +1,85 @@
+"""Modules that mirror NumPy's, wrapping each name on first use, and the importer that makes them."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from .classes import classifying
+from .convert import is_plain, placed
+from .functions import giving_tensors, taking_tensors, vectorize
+from .namespace import DISPATCHER, INDEX_TRICKS, IndexTrick
+
+PREFIX = "parallel_device."
+
+_GIVE_TENSORS = frozenset(
+    """numpy numpy.linalg numpy.fft numpy.strings numpy.lib.stride_tricks numpy.lib.scimath numpy.lib.npyio""".split()
+)
+"""The functions of other modules, such as ``ma``, ``polynomial`` and ``testing``, give NumPy's own results."""
+
+_CALL_THEIR_ARGUMENTS = frozenset("assert_raises assert_raises_regex assert_warns assert_no_warnings".split())
+
+
+def _wrap_attribute(source: ModuleType, name: str, found: Any) -> Any:
+    """The object that the one import exposes for the attribute `name` of a NumPy module."""
+    if name.startswith("_") or name in _CALL_THEIR_ARGUMENTS:
+        return found
+    if isinstance(found, ModuleType):
+        return importlib.import_module(PREFIX + found.__name__) if found.__name__.startswith("numpy.") else found
+    if source is np and name in INDEX_TRICKS:
+        return IndexTrick(name, lambda box: box[0] if is_plain() else placed(box))
+    if found is np.vectorize:
+        return vectorize
+    if source.__name__ == "numpy.random":
+        from .random.generators import wrap_attribute
+
+        return wrap_attribute(name, found)
+    if isinstance(found, type):
+        return classifying(found) if source is np else found
+    if not (inspect.isfunction(found) or inspect.isbuiltin(found) or isinstance(found, DISPATCHER)):
+        return found
+    return (giving_tensors if source.__name__ in _GIVE_TENSORS else taking_tensors)(found)
+
+
+def mirror(name: str) -> None:
+    """Make the module `name` mirror the NumPy module that its name ends with."""
+    module, source = sys.modules[name], importlib.import_module(name.removeprefix(PREFIX))
+
+    def look_up(attribute: str) -> Any:
+        if attribute == "__path__":
+            raise AttributeError(f"module {name!r} is not a package")
+        found = getattr(source, attribute)
+        if (wrapped := _wrap_attribute(source, attribute, found)) is not found and inspect.isfunction(wrapped):
+            wrapped.__module__, wrapped.__qualname__ = name, attribute  # So that it pickles.
+        return vars(module).setdefault(attribute, wrapped)
+
+    public = getattr(source, "__all__", None) or [each for each in vars(source) if not each.startswith("_")]
+    vars(module).update(__getattr__=look_up, __dir__=lambda: dir(source), __all__=list(public))
+
+
+class _Importer(MetaPathFinder, Loader):
+    """An importer that gives ``parallel_device.numpy`` a submodule for each of the installed NumPy's."""
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if not fullname.startswith(f"{PREFIX}numpy."):
+            return None
+        name = fullname.removeprefix(PREFIX)
+        if name not in sys.modules and importlib.util.find_spec(name) is None:
+            return None
+        return ModuleSpec(fullname, self, is_package=hasattr(importlib.import_module(name), "__path__"))
+
+    def exec_module(self, module: ModuleType) -> None:
+        mirror(module.__name__)
+
+
+# It goes first, or the folders of type stubs would be imported as empty packages.
+sys.meta_path.insert(0, _Importer())

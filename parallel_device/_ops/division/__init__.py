@@ -1,1 +1,0 @@
-"""How the team divides the work of an op, with NumPy's bits."""

@@ -1,1 +1,0 @@
-"""What to compute, as frozen data: specs, instructions and programs."""

@@ -1,0 +1,91 @@
+"""Warnings that name the user's line, however deep in the package they arise. Any thread may warn.
+
+NumPy blames its caller, which is our code, often on a worker thread. Catching warnings around each call would be slow,
+and is not safe between threads. So this wraps the hook through which Python shows every warning, and issues ours again
+at the user's line. All other warnings pass through unchanged.
+"""
+
+import contextvars
+import functools
+import os
+import sys
+import warnings
+from collections.abc import Hashable
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+Site = tuple[str, int]
+"""The file and line that dispatched an op."""
+
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+LIBRARIES = (PACKAGE, os.path.dirname(np.__file__) + os.sep)
+GENERATED = PACKAGE + "<recording>"
+"""The file name of generated code. Its global ``sites`` has the site of each of its lines."""
+
+running_site: contextvars.ContextVar[Site | None] = contextvars.ContextVar("running_site", default=None)
+"""The call site of the running op. Set wherever an op runs after its call has returned."""
+
+_show = warnings._showwarnmsg  # type: ignore[attr-defined]
+
+
+def _library_frames(frame: FrameType | None) -> tuple[list[FrameType], FrameType | None]:
+    """The innermost frames that are ours or NumPy's, and the frame that called them."""
+    frames = []
+    while frame is not None and frame.f_code.co_filename.startswith(LIBRARIES):
+        frames.append(frame)
+        frame = frame.f_back
+    return frames, frame
+
+
+def _site_of(frames: list[FrameType], caller: FrameType | None) -> Site | None:
+    """The line to blame, or `None` if the package had no part in the call."""
+    for frame in frames:
+        if frame.f_code.co_filename == GENERATED and frame.f_lineno in frame.f_globals["sites"]:
+            site: Site = frame.f_globals["sites"][frame.f_lineno]
+            return site
+    if caller is None or not any(frame.f_code.co_filename.startswith(PACKAGE) for frame in frames):
+        return None
+    return running_site.get() or (caller.f_code.co_filename, caller.f_lineno)
+
+
+@functools.lru_cache(maxsize=256)
+def _module_at(file: str) -> dict[str, Any]:
+    """What `warnings.warn_explicit` needs to know of a file: its module's name, and the warnings that it has had."""
+    names = [
+        name for name, module in sys.modules.copy().items() if getattr(module, "__dict__", {}).get("__file__") == file
+    ]
+    return {"module": names[0] if names else "__main__", "registry": {}}
+
+
+def _show_at_users_line(warning: warnings.WarningMessage) -> None:
+    frames, caller = _library_frames(sys._getframe(1))
+    site = _site_of(frames, caller) if warning.filename.startswith(LIBRARIES) else None
+    if site is None or site[0].startswith(LIBRARIES):
+        _show(warning)
+        return
+    for frame in frames:  # Python has noted the warning against the library's line, and would not show it again.
+        if frame.f_code.co_filename == warning.filename:
+            frame.f_globals.get("__warningregistry__", {}).clear()
+    warnings.warn_explicit(warning.message, warning.category, *site, **_module_at(site[0]))
+
+
+warnings._showwarnmsg = _show_at_users_line  # type: ignore[attr-defined]
+
+
+def portable(errstate: dict[str, str]) -> dict[str, str]:
+    """An ``np.errstate`` for another process. A callback cannot be sent, so the modes that use one warn instead."""
+    return {flag: "warn" if mode in ("call", "log") else mode for flag, mode in errstate.items()}
+
+
+def locate() -> tuple[Site, Hashable]:
+    """The user's innermost call site, and a key for the bytecode instruction that is running there."""
+    frame = sys._getframe(2)
+    while (code := frame.f_code).co_filename.startswith(LIBRARIES) and (caller := frame.f_back) is not None:
+        frame = caller
+    return (code.co_filename, frame.f_lineno), (id(code), frame.f_lasti)
+
+
+def call_site() -> Site:
+    return locate()[0]

@@ -1,0 +1,69 @@
+"""The sizes and times at which an op changes its path. They affect speed, and never results.
+
+Sizes count elements unless their names say bytes. The tests lower them, to send tiny arrays down every path.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Thresholds:
+    """The tuning constants. The package reads them from the one instance, `thresholds`."""
+
+    eager: int = 2**17
+    """Up to this much work, NumPy on the caller's thread is done in about the time that a step takes to dispatch."""
+    eager_sharded: int = 2**14
+    """`eager` for a sharded tensor, summed over its components, since each costs the caller a NumPy call."""
+    lazy: int = 2**14
+    """Above this size, fusing gains more than recording in the lazy graph costs."""
+    largest_lazy: int = 2**20 + 2**17
+    """Above this size, the cost of a step hardly shows, and steps fuse more kinds of op."""
+    inline_step: int = 2**16
+    """Up to this size on all devices together, a step that visits each element once runs on the caller's thread."""
+    inline_call: int = 2**13
+    """Up to this size on all devices together, any other built-in call runs on the caller's thread."""
+    inline_seconds: float = 0.004
+    """A batch this short is run by the caller, since a worker would spend longer waiting for the GIL."""
+
+    parallel: int = 2**16
+    """From this size, a call is offered to the thread pool."""
+    parallel_bytes: int = 2**21
+    """One pass over less memory than this is done before a second thread has paid for waking."""
+    parallel_vector: int = 2**17
+    """A 1-D array this long is sorted by several threads."""
+    parallel_product_nanoseconds: int = 400_000
+    """A matrix product that should take less time than this is not split between threads."""
+    block: int = 2**16
+    """The size of a piece whose temporaries should stay in the cache."""
+    piece_bytes: int = 2**20
+    """A piece of a reduction or a sort: large enough to hide the Python around it."""
+    scan_block_bytes: int = 2**18
+    """NumPy scans one column after another, so a block and its result must stay in the nearest caches."""
+    run_bytes: int = 1024
+    """A piece whose contiguous runs are shorter than this costs about as much as the whole array."""
+    run: int = 16
+    """Assignment is slow where contiguous runs have fewer elements than this."""
+
+    kernel: int = 2**14
+    """Below this size, a kernel costs more than it saves."""
+    tile: int = 2**17
+    """The size of a tile. Smaller ones fit the cache better, but NumPy calls on them contend for the GIL."""
+    native_tile: int = 2**12
+    """The smallest tile that threads share in machine code."""
+    numpy_tile: int = 2**15
+    """The smallest tile that is worth waking a thread for NumPy calls."""
+    tile_grain: int = 1024
+    """Long rows are cut at multiples of this, so that vector loops meet the same tail as on the whole array."""
+    group_bytes: int = 2**15
+    """The bytes of its widest array that a tiled group processes at a time."""
+    long_search: int = 128
+    """From this length, NumPy's own ``argmax`` searches a row with whole vectors, and is quicker than ours."""
+    hot: int = 2**24
+    """A kernel is compiled after this many element operations. With 0 it is compiled at once, by its caller."""
+    streamed_bytes: int = 2**24
+    """A kernel that touches this much memory evicts its own output, so it writes past the cache."""
+    streamed_row: int = 512
+    """Rows shorter than this are never written past the cache."""
+
+
+thresholds = Thresholds()

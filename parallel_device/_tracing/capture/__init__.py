@@ -1,0 +1,1 @@
+"""Running a function's Python once, and recording its ops."""

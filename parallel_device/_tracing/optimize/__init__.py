@@ -1,0 +1,1 @@
+"""Turning a trace into a recording that is cheap to replay."""

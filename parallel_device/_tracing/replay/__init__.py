@@ -1,0 +1,1 @@
+"""Running a recording on the devices, as one step."""

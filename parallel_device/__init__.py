@@ -1,24 +1,10 @@
 """Run plain NumPy code on many devices at once."""
 
-from ._api.collectives import (
-    all_gather,
-    all_reduce,
-    all_to_all,
-    barrier,
-    broadcast,
-    collective_permute,
-    global_reduce,
-    halo,
-    reduce_scatter,
-)
+import typing as _typing
+
 from ._api.default import default_device, set_default_device
 from ._api.device import ParallelDevice
-from ._api.functions import check_cancelled, device_count, device_index, op
-from ._api.variable import Variable, assign
-from ._autodiff.forward import ForwardAccumulator
-from ._autodiff.tape import GradientTape
-from ._autodiff.transforms import custom_gradient, register_gradient, stop_gradient, value_and_grad
-from ._checkpoint.tree import CheckpointReader, load, save
+from ._runtime.imports import load as _load
 from ._status import (
     CancelledError,
     CheckpointError,
@@ -33,12 +19,33 @@ from ._status import (
     StatusCode,
     TracingError,
 )
-from ._tensor.pending import PendingOp
+from ._tensor.array import Array
 from ._tensor.tensor import ParallelTensor
-from ._tracing.function import function
-from ._tracing.loop import while_loop
+
+if _typing.TYPE_CHECKING:
+    from ._api.collectives import (
+        all_gather,
+        all_reduce,
+        all_to_all,
+        barrier,
+        broadcast,
+        collective_permute,
+        global_reduce,
+        halo,
+        reduce_scatter,
+    )
+    from ._api.functions import check_cancelled, device_count, device_index, op
+    from ._api.variable import Variable, assign
+    from ._autodiff.forward import ForwardAccumulator
+    from ._autodiff.tape import GradientTape
+    from ._autodiff.transforms import custom_gradient, register_gradient, stop_gradient, value_and_grad
+    from ._checkpoint.tree import CheckpointReader, load, save
+    from ._tensor.pending import PendingOp
+    from ._tracing.function import function
+    from ._tracing.loop import while_loop
 
 __all__ = [
+    "Array",
     "CancelledError",
     "CheckpointError",
     "CheckpointReader",
@@ -83,3 +90,30 @@ __all__ = [
     "value_and_grad",
     "while_loop",
 ]
+
+_ON_FIRST_USE = {
+    "._api.collectives": (
+        "all_gather all_reduce all_to_all barrier broadcast collective_permute global_reduce halo reduce_scatter"
+    ),
+    "._api.functions": "check_cancelled device_count device_index op",
+    "._api.variable": "Variable assign",
+    "._autodiff.forward": "ForwardAccumulator",
+    "._autodiff.tape": "GradientTape",
+    "._autodiff.transforms": "custom_gradient register_gradient stop_gradient value_and_grad",
+    "._checkpoint.tree": "CheckpointReader load save",
+    "._tensor.pending": "PendingOp",
+    "._tracing.function": "function",
+    "._tracing.loop": "while_loop",
+}
+"""The modules that most programs never need, each with its public names."""
+
+if not _typing.TYPE_CHECKING:  # A type checker would take any misspelt name for valid.
+
+    def __getattr__(name: str) -> object:
+        for module, names in _ON_FIRST_USE.items():
+            if name in names.split():
+                return globals().setdefault(name, getattr(_load(module, __name__), name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

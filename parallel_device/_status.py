@@ -2,7 +2,7 @@
 
 import enum
 import importlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -136,3 +136,9 @@ def import_extra(module: str, extra: str) -> Any:
             f"This needs {module}, which could not be imported ({error}). "
             f'Install the extra {extra}: pip install "parallel-device[{extra}]".'
         ) from error
+
+
+def check_choice(what: str, value: object, choices: Collection[str]) -> None:
+    """Raise `ValueError` unless the argument `what` is one of `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{what} must be one of {', '.join(choices)}: got {value!r}.")

@@ -3,21 +3,29 @@
 Sizes count elements unless their names say bytes. The tests lower them, to send tiny arrays down every path.
 """
 
-from dataclasses import dataclass
+from ._native.core import CoreThresholds
 
 
-@dataclass(slots=True)
-class Thresholds:
+class Thresholds(CoreThresholds):
     """The tuning constants. The package reads them from the one instance, `thresholds`."""
 
-    eager: int = 2**17
-    """Up to this much work, NumPy on the caller's thread is done in about the time that a step takes to dispatch."""
-    eager_sharded: int = 2**14
-    """`eager` for a sharded tensor, summed over its components, since each costs the caller a NumPy call."""
-    lazy: int = 2**14
-    """Above this size, fusing gains more than recording in the lazy graph costs."""
-    largest_lazy: int = 2**20 + 2**17
-    """Above this size, the cost of a step hardly shows, and steps fuse more kinds of op."""
+    def __init__(self) -> None:
+        super().__init__()
+        self.eager = 2**17
+        """Up to this much work, NumPy on the caller's thread is done in about the time that a step takes."""
+        self.eager_sharded = 2**14
+        """The same for all the components of a tensor that is not replicated, each of which costs the caller a call."""
+        self.lazy = 2**12
+        """Above this size, elementwise ops are recorded in the lazy graph."""
+        self.largest_lazy = 2**20 + 2**17
+        """Above this size, the cost of a step hardly shows, and steps fuse more kinds of op."""
+        self.tile_bytes = 2**13
+        """The size of the interpreter's tiles, several of which must fit the nearest cache."""
+        self.shared_seconds = 1e-5
+        """The interpreter shares a longer job with the thread pool."""
+        self.asking_seconds = 0.02
+        """The lazy graph asks for a program's machine code each time that it has interpreted it for this long."""
+
     inline_step: int = 2**16
     """Up to this size on all devices together, a step that visits each element once runs on the caller's thread."""
     inline_call: int = 2**13

@@ -19,7 +19,7 @@ PACKAGE = os.path.dirname(parallel_device.__file__) + os.sep
 def entry_frame():
     """The call through which this thread last entered the package."""
     entry = None
-    for frame, _ in traceback.walk_stack(sys._getframe(2)):
+    for frame, _ in traceback.walk_stack(sys._getframe(3)):
         if frame.f_code.co_filename.startswith(PACKAGE):
             entry = frame
         elif entry is not None and "numpy" not in frame.f_code.co_filename:
@@ -34,7 +34,17 @@ class Fallbacks:
         self.open_calls, self.returned, self.step_errors = [], [], set()
 
     def note(self, error):
-        self.open_calls.append((entry_frame(), type(error), "".join(traceback.format_exception(error))))
+        found = type(error), "".join(traceback.format_exception(error))
+        if (frame := entry_frame()) is not None:
+            self.open_calls.append((frame, *found))
+            return
+
+        def on_entry(frame, event, _):
+            if event == "call" and frame.f_code.co_filename.startswith(PACKAGE):
+                sys.setprofile(None)
+                self.open_calls.append((frame, *found))
+
+        sys.setprofile(on_entry)  # The core was called by the user's code, and is about to call the full path.
 
     def release_frames(self, *_):
         """A finished frame keeps its variables alive, which tests of lifetimes would notice."""

@@ -23,6 +23,7 @@ _FUSED = _PARALLEL | {
     **{"kernel": 16, "group_bytes": 256, "long_search": 2**62},
     # NumPy sums up to 128 values without halving, so no tile may be shorter.
     **{"tile": 256, "native_tile": 128, "numpy_tile": 128, "tile_grain": 64},
+    **{"tile_bytes": 0, "shared_seconds": 0, "asking_seconds": 0},
 }
 _SETTINGS = {
     "eager": {},

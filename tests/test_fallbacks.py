@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 from fallbacks import watching_fallbacks
 
-from parallel_device._tensor.fast_paths import eager
+from parallel_device._native.core import hooks
 
 
 def test_a_bug_in_a_fast_path_is_found(dev, monkeypatch):
     x = dev.replicate(np.ones(3))
-    monkeypatch.setattr(eager, "wrap", lambda *args: {}["bug"])
+    monkeypatch.setattr(hooks, "as_component", lambda *args: {}["bug"])
     with watching_fallbacks() as fallbacks:
-        assert (x + 1).tolist() == [2, 2, 2]
+        assert x.any()
     assert "KeyError: 'bug'" in fallbacks.hidden()[0]
 
 

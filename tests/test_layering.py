@@ -7,17 +7,25 @@ import pytest
 from support import ROOT, run_script
 
 PACKAGE = ROOT / "parallel_device"
-LAYERS = """_status _thresholds _ir _runtime _ops _parallel _compiler _executor _collectives _dispatch _backends
+LAYERS = """_status _native _thresholds _ir _runtime _ops _parallel _compiler _executor _collectives _dispatch _backends
     _tensor _numpy _api _autodiff _checkpoint _tracing""".split()
 ALSO_ALLOWED = {"_numpy": {"_api"}}
 """A device has a namespace, and the one import has a default device."""
 
 
 def imports_of(path):
-    """The dotted name of everything that a module imports when it runs."""
+    """The dotted name of everything that a module imports when it runs, at once or on first use."""
     parents = path.relative_to(ROOT).parts[:-1]
     tree = ast.parse(path.read_text())
-    tree.body = [node for node in tree.body if not (type(node) is ast.If and ast.unparse(node.test) == "TYPE_CHECKING")]
+    tree.body = [
+        node for node in tree.body if not (type(node) is ast.If and ast.unparse(node.test) == "TYPE_CHECKING")
+    ] + [
+        ast.parse(f"from {module} import {name}" if module else f"import {name}")
+        for node in ast.walk(tree)
+        if type(node) is ast.Call and ast.unparse(node.func) == "import_on_use"
+        for module, names in [map(ast.literal_eval, node.args[1:])]
+        for name in names.split()
+    ]
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

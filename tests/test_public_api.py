@@ -89,7 +89,7 @@ ATTRIBUTES = """
 ParallelDevice.devices ParallelDevice.device_ids ParallelDevice.numpy PendingOp.step_id ParallelTensor.shapes
 ParallelTensor.is_replicated Status StatusCode ParallelDeviceError CancelledError DeadlineExceededError
 CollectiveMismatchError DeviceClosedError QueueClosedError DeviceLostError CheckpointError NotReplicatedError
-TracingError
+TracingError Array
 """.split()
 
 NAMES = {line.partition("(")[0] for line in SIGNATURES} | set(ATTRIBUTES)

@@ -3,6 +3,7 @@
 import os
 import threading
 
+from .._native.core import hooks
 from .._runtime.waiting import interruptible
 from .device import ParallelDevice
 
@@ -22,6 +23,7 @@ def default_device() -> ParallelDevice:
     global _automatic
     for device in (_chosen, _automatic):
         if device is not None and device._dispatcher.closed is None:
+            hooks.default_device = device
             return device
     with interruptible(_opening):
         if _automatic is None or _automatic._dispatcher.closed is not None:
@@ -39,7 +41,7 @@ def set_default_device(dev: ParallelDevice | None) -> None:
         if not isinstance(dev, ParallelDevice):
             raise TypeError(f"The default device must be a ParallelDevice or None: got {dev!r}.")
         dev._dispatcher.check_open()
-    _chosen = dev
+    _chosen, hooks.default_device = dev, None
 
 
 def _open(setting: str) -> ParallelDevice:

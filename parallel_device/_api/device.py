@@ -1,7 +1,6 @@
 """ParallelDevice: the public interface to a dispatcher and its workers."""
 
 import contextlib
-import json
 import math
 import numbers
 import os
@@ -10,36 +9,47 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import TracebackType
-from typing import Any, Self, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 
 from .._backends.registry import backend_for
-from .._collectives.arithmetic import check_choice
 from .._dispatch import results, trace_hook
 from .._dispatch.back_pressure import BackPressure
 from .._dispatch.backend import Options
 from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.lifecycle import Anchor, Lifecycle
 from .._dispatch.monitor import Profile
-from .._dispatch.queues import Queues
 from .._dispatch.value import Value
-from .._numpy.namespace import Namespace
-from .._numpy.random.per_device import Generator, spawn
 from .._runtime import event_loops
 from .._runtime.device import Device
 from .._runtime.exceptions import add_note
+from .._runtime.imports import import_on_use
 from .._runtime.slot import label
-from .._status import Status
-from .._tensor import pending
+from .._status import Status, check_choice
 from .._tensor.handle import DeviceCore
 from .._tensor.operands import host_value
-from .._tensor.pending import PendingOp
 from .._tensor.reference import Reference
 from .._tensor.tensor import ParallelTensor
-from . import functions, placement
-from .prefetch import Prefetcher
-from .queues import Queue
+
+if TYPE_CHECKING:
+    import json
+
+    from .._numpy.namespace import Namespace
+    from .._numpy.random.per_device import Generator, spawn
+    from .._tensor import pending
+    from .._tensor.pending import PendingOp
+    from . import functions, placement
+    from .prefetch import Prefetcher
+    from .queues import Queue
+else:
+    import_on_use(globals(), "", "json")
+    import_on_use(globals(), ".._numpy.namespace", "Namespace")
+    import_on_use(globals(), ".._numpy.random.per_device", "Generator spawn")
+    import_on_use(globals(), ".._tensor", "pending")
+    import_on_use(globals(), ".", "functions placement")
+    import_on_use(globals(), ".prefetch", "Prefetcher")
+    import_on_use(globals(), ".queues", "Queue")
 
 Tree = dict[Any, Any] | tuple[Any, ...] | list[Any]
 """For type hints: the arguments that may give a tree of results. Any other is one array, and gives one tensor."""
@@ -49,7 +59,7 @@ FUSION_MODES = ("auto", "blocked", "off")
 opened: "weakref.WeakValueDictionary[int, ParallelDevice]" = weakref.WeakValueDictionary()
 """The live devices in the order of opening, keyed by the id of their dispatcher."""
 
-_new_tensor = partial(object.__new__, ParallelTensor)
+_new_tensor = partial(ParallelTensor.__new__, ParallelTensor)
 
 
 def _limit(name: str, value: object, kind: type = numbers.Integral) -> float:
@@ -101,7 +111,6 @@ class ParallelDevice(DeviceCore):
         self._dispatcher = dispatcher = Dispatcher(
             backend, BackPressure(op_limit, byte_limit), is_async=bool(is_async), is_prompt=bool(prompt_errors)
         )
-        dispatcher.queues = Queues(dispatcher)
         self._names = tuple(slot.name for slot in backend.slots)
         self._assigning = threading.RLock()
         # These refer to the device, which must be freed, and so closed, as soon as it is dropped.
@@ -150,14 +159,14 @@ class ParallelDevice(DeviceCore):
     def numpy(self) -> Any:
         """NumPy's namespace, with creation functions that make replicated tensors on this device. Does not wait."""
 
-        def cached() -> Namespace:
+        def cached() -> "Namespace":
             if (namespace := self._namespace()) is None:
                 self._namespace = weakref.ref(namespace := Namespace(self))
             return namespace
 
         return self._dispatcher.locked(cached)
 
-    def default_rng(self, seed: Any = None) -> Generator:
+    def default_rng(self, seed: Any = None) -> "Generator":
         """A generator whose device `i` draws from ``default_rng(SeedSequence(seed).spawn(n)[i])``. Does not wait."""
         trace_hook.refuse("A generator cannot be made")
         return Generator(self, spawn(seed, len(self)))
@@ -201,7 +210,7 @@ class ParallelDevice(DeviceCore):
         """Wait for `x`, and join its components in a new NumPy array. A replicated tensor gives its one value."""
         return placement.gather(self, x, axis)
 
-    def start(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> PendingOp:
+    def start(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "PendingOp":
         """Call `fn` on each device's worker, with components in place of tensors. Returns a handle without waiting."""
         return pending.start(self, fn, args, kwargs, is_joined=False)
 
@@ -229,7 +238,7 @@ class ParallelDevice(DeviceCore):
 
     async def wait_async(self) -> None:
         """The async version of `wait`. Cancelling ends the wait and leaves the ops running."""
-        results.shed_lazy_graph(self._dispatcher)
+        await results.flush_graph_async(self._dispatcher)
         step, through = results.last_step(self._dispatcher)
         await results.wait_step_async(self._dispatcher, step)
         _raise(results.status_after_waiting(self._dispatcher, through))
@@ -263,13 +272,13 @@ class ParallelDevice(DeviceCore):
             with event_loops.lasting_cancellation():  # The body's exception propagates.
                 _leave(error, await self._lifecycle.aclose(cancel=True))
 
-    def queue(self, name: str, capacity: int = 16) -> Queue:
+    def queue(self, name: str, capacity: int = 16) -> "Queue":
         """The FIFO queue of this name, with one lane per device. The first call sets its capacity. Does not wait."""
         if not isinstance(name, str):
             raise TypeError(f"A queue's name must be a string: got {name!r}.")
         limit = _limit("capacity", capacity)
 
-        def named() -> Queue:
+        def named() -> "Queue":
             if name not in self._dispatcher.queues:
                 self._dispatcher.check_open()
             lanes = self._dispatcher.queues.named(name, limit)
@@ -277,7 +286,7 @@ class ParallelDevice(DeviceCore):
 
         return self._dispatcher.locked(named)
 
-    def prefetch(self, batches: Iterable[Any], depth: int = 2, axis: int = 0) -> Prefetcher:
+    def prefetch(self, batches: Iterable[Any], depth: int = 2, axis: int = 0) -> "Prefetcher":
         """An iterator over `batches`, sharded, that reads up to `depth` ahead in the background.
 
         This call does not wait. Iterating, with ``for`` or ``async for``, waits for each batch.
@@ -295,10 +304,13 @@ class ParallelDevice(DeviceCore):
                 "ops_dispatched": dispatcher.last_id,
                 "ops_failed": dispatcher.monitor.ops_failed,
                 "ops_in_flight": len(dispatcher.in_flight),
-                "ops_fused": dispatcher.monitor.ops_fused,
+                "ops_fused": dispatcher.monitor.ops_fused + dispatcher.graph.ops_fused,
                 "ops_on_host": dispatcher.monitor.ops_on_host,
                 **dispatcher.backend.counters(),
-                "busy_seconds": [own + dispatcher.monitor.shared_seconds for own in dispatcher.monitor.busy_seconds],
+                "busy_seconds": [
+                    own + dispatcher.monitor.shared_seconds + dispatcher.graph.busy_seconds
+                    for own in dispatcher.monitor.busy_seconds
+                ],
                 "queue_depth": [
                     min(dispatcher.last_id - done, len(dispatcher.in_flight)) for done in dispatcher.progress
                 ],

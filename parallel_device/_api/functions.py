@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, overload
 
-from .._dispatch.results import shed_lazy_graph, wait_step_async
+from .._dispatch.results import flush_graph_async, wait_step_async
 from .._dispatch.value import Request, Value
 from .._ir.trees import flatten
 from .._ir.types import Args, Function, Kwargs
@@ -21,7 +21,6 @@ async def _start_in_turn(device: DeviceCore, op: Request) -> PendingOp:
     dispatcher, site = device._dispatcher, call_site()
 
     def attempt() -> list[Value] | None:
-        shed_lazy_graph(dispatcher)  # Other tasks may have added lazy ops meanwhile.
         return dispatcher.try_dispatch(op, site)
 
     (value,) = await wait_in_turn(id(dispatcher), attempt, (dispatcher.changed,))
@@ -31,7 +30,7 @@ async def _start_in_turn(device: DeviceCore, op: Request) -> PendingOp:
 async def run_async(device: DeviceCore, fn: Function, args: Args, kwargs: Kwargs) -> Any:
     """Run `fn` on each device and await its result. Cancelling cancels the op."""
     dispatcher = device._dispatcher
-    shed_lazy_graph(dispatcher)
+    await flush_graph_async(dispatcher)
     pending = await _start_in_turn(device, function_op(device, fn, args, kwargs, None, is_joined=True))
     try:
         await wait_step_async(dispatcher, pending._step)

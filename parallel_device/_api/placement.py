@@ -18,10 +18,12 @@ from .._ir.program import Instruction
 from .._ir.template import PerDevice
 from .._ir.trees import flatten, is_number_list
 from .._ir.types import Function
+from .._native.core import try_unwrap
 from .._ops.callables import pick
 from .._ops.retry import retrying
 from .._runtime.step import Storage, Unplaced
 from .._tensor.apply import apply, materialize
+from .._tensor.array import as_plain
 from .._tensor.handle import DeviceCore, Handle
 from .._tensor.host_escapes import is_watched
 from .._tensor.operands import host_array, host_value, snapshot
@@ -46,7 +48,8 @@ def _own_replicated(device: DeviceCore, tensor: Handle, verb: str) -> Any:
     """`tensor`, checked to be replicated and on `device`, and as a 0-d array if it acts as a scalar."""
     tensor._value_on(device)
     tensor._replicated_value(f"{verb}()")
-    return tensor[...] if tensor._spec().scalar else tensor  # type: ignore[index]
+    tensor = as_plain(tensor)
+    return tensor[...] if tensor._spec().scalar else tensor
 
 
 def replicate(device: DeviceCore, leaf: Any, copy: bool) -> Any:
@@ -179,6 +182,10 @@ def _link_to_outer(part: Any, whole: Handle, index: int) -> Any:
 
 
 def gather(device: DeviceCore, tree: object, axis: int) -> Any:
+    if isinstance(tree, Handle) and tree._device is device and type(parts := try_unwrap(tree)) is list:
+        first = parts[0]
+        if type(axis) is int and 0 <= axis < first.ndim and all([part.shape == first.shape for part in parts]):
+            return retrying(np.concatenate, parts, axis, dtype=first.dtype)
     dispatcher = device._dispatcher
     values, structure = _tensors_in(device, tree, "gather")
     indices = [0] if all(value.replicated for value in values) else None

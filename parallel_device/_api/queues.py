@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from .._dispatch import trace_hook
 from .._dispatch.queues import Entry, Lanes, Row
-from .._dispatch.results import hold, on_host, read, shed_lazy_graph
+from .._dispatch.results import flush_graph_async, hold, on_host, read
 from .._dispatch.value import Value
 from .._ir.metadata import common_dtype, describe, listing
 from .._ir.trees import flatten, is_number_list
@@ -68,7 +68,7 @@ class Queue:
     async def put_async(self, x: object) -> None:
         """The async version of `put`, for the host. If it is cancelled, the item was not added."""
         device, lanes = self._on_host()
-        shed_lazy_graph(device._dispatcher)
+        await flush_graph_async(device._dispatcher)
         await lanes.put_row_async(_row(device, x))
 
     def get(self, timeout: float | None = None) -> Any:

@@ -7,7 +7,7 @@ lock, so that two threads that add to one variable both count.
 from collections import deque
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -17,9 +17,9 @@ from .._dispatch.value import Lineage, Request, Value
 from .._ir.metadata import TensorSpec, dense_meta, spec_of
 from .._ir.program import Instruction, instruction_of
 from .._ir.template import Operand, per_device
-from .._ir.trees import flatten
 from .._ir.types import Component, DType, Function, Shape
 from .._ops.record import Op, define
+from .._runtime.imports import import_on_use
 from .._runtime.waiting import atomically, locked
 from .._status import NotReplicatedError
 from .._tensor import weak_types
@@ -28,6 +28,11 @@ from .._tensor.operands import as_array, host_array
 from .._tensor.reference import Reference
 from .._tensor.tensor import ParallelTensor
 from .._thresholds import thresholds
+
+if TYPE_CHECKING:
+    from .._ir.trees import flatten
+else:
+    import_on_use(globals(), ".._ir.trees", "flatten")
 
 
 class History(Reference):

@@ -11,6 +11,7 @@ from .._dispatch import tape_hook
 from .._dispatch.value import Request, Value
 from .._ir.trees import flatten
 from .._status import NotReplicatedError
+from .._tensor.array import like_inputs
 from .._tensor.host_escapes import CARRIERS
 from .._tensor.operands import as_array
 from .engine import ByValue, Cotangent, Gradients, Pullback, backpropagate, sum_shares
@@ -224,7 +225,8 @@ class GradientTape(Tracker):
                 cotangents[end] = Cotangent(seed).plus(cotangents.get(end))
             del ends, likes, targets, target
             found = backpropagate(self._take_pullbacks(), cotangents, set().union(*starts))
-            return structure.unflatten(_source_gradients(leaves, starts, found, unconnected == "zero"))
+            gradients = _source_gradients(leaves, starts, found, unconnected == "zero")
+            return structure.unflatten(like_inputs(gradients, leaves))
 
     def _take_pullbacks(self) -> list[Pullback]:
         if self._persistent:

@@ -11,6 +11,7 @@ from .._ir.template import Operand
 from .._ir.trees import flatten, is_number_list
 from .._ir.types import Args, Function, Kwargs
 from .._ops.callables import name_of
+from .._tensor.array import like_inputs
 from .engine import Gradients, Pullback
 from .pullbacks import filled_in, from_user, registered
 from .shaping import Tensor, Unsupported, copy_of, hold_value, value_of
@@ -45,7 +46,8 @@ def value_and_grad(fn: Function, has_aux: bool = False) -> Callable[..., tuple[A
             result = fn(structure.unflatten(own), *args, **kwargs)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"With has_aux=True, {name_of(fn)} must return (target, aux): got {type(result).__name__}.")
-        return result, structure.unflatten(tape.gradient(result[0] if has_aux else result, own, unconnected="zero"))
+        gradients = tape.gradient(result[0] if has_aux else result, own, unconnected="zero")
+        return like_inputs((result, structure.unflatten(gradients)), (first, args, kwargs))  # type: ignore[no-any-return]
 
     return evaluate
 

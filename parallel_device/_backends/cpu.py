@@ -11,30 +11,24 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._compiler.kernel import Kernel, Outcome, ReductionCluster
-from .._compiler.schedule import Stages, schedule_for
-from .._dispatch.backend import Flush, Options, Owner
-from .._executor.batch_run import BatchRun
-from .._executor.execute import Abandoned, Observer, Speculation, execute
-from .._executor.fused_reductions import run_fused_reductions
+from .._dispatch.backend import Options, Owner
 from .._executor.local_slot import LocalSlot
 from .._ir.layout import read_only
 from .._ir.metadata import TensorSpec
-from .._ir.program import Instruction, Program
+from .._ir.program import Instruction
 from .._ir.types import Args, Array, Component, Function, Kwargs
 from .._ops.callables import as_component
 from .._ops.record import op_of
-from .._parallel import call_in_parallel
-from .._parallel.copies import copied
 from .._runtime.batch import Batch
-from .._runtime.blas import blas_limit
-from .._runtime.call_sites import Site, running_site
 from .._runtime.cores import usable_cores
 from .._runtime.device import Device
 from .._runtime.exceptions import caught
+from .._runtime.imports import import_on_use
+from .._runtime.ownership import is_exclusive
 from .._runtime.slot import Routine, Slot, current
 from .._runtime.step import Step
 from .._runtime.thread_pool import ThreadPool
@@ -44,7 +38,23 @@ from .._status import CancelledError
 from .._thresholds import thresholds
 from .local import LocalBackend
 
-_POOLED_PRODUCT = 2**14
+if TYPE_CHECKING:
+    from .._compiler.kernel import Kernel, Outcome, ReductionCluster
+    from .._compiler.launch.graph_code import find_code
+    from .._executor.batch_run import BatchRun
+    from .._executor.fused_reductions import run_fused_reductions
+    from .._parallel import call_in_parallel
+    from .._parallel.copies import copied
+    from .._runtime.blas import blas_limit
+else:
+    import_on_use(globals(), ".._compiler.kernel", "ReductionCluster")
+    import_on_use(globals(), ".._compiler.launch.graph_code", "find_code")
+    import_on_use(globals(), ".._executor.batch_run", "BatchRun")
+    import_on_use(globals(), ".._executor.fused_reductions", "run_fused_reductions")
+    import_on_use(globals(), ".._parallel", "call_in_parallel")
+    import_on_use(globals(), ".._parallel.copies", "copied")
+    import_on_use(globals(), ".._runtime.blas", "blas_limit")
+
 _PARALLEL_COPY_BYTES = 2**22
 
 
@@ -80,52 +90,28 @@ class CpuSlot(LocalSlot):
         return super().apply(instruction, operands)
 
     def call(self, function: Function, args: Args, kwargs: Kwargs) -> Component:
+        buffers = self.engine.buffers
         if self.leads and self.size >= thresholds.parallel:
-            if (result := call_in_parallel(self.engine.pool, function, args, kwargs)) is not NotImplemented:
+            if (
+                result := buffers.call(call_in_parallel, self.engine.pool, function, args, kwargs)
+            ) is not NotImplemented:
                 return result
-        if function is np.matmul and not kwargs and all(type(each) is np.ndarray and each.ndim == 2 for each in args):
-            shape, dtype = (len(args[0]), args[1].shape[1]), np.result_type(*args)
-            if shape[0] * shape[1] >= _POOLED_PRODUCT and dtype.kind in "fc":
-                kwargs = {"out": self.allocate(shape, dtype)}
-        return function(*args, **kwargs)
+        return buffers.call(function, *args, **kwargs)
 
     def launch(
-        self, kernel: Kernel | ReductionCluster, registers: list[Component], heeds: Callable[[set[str]], bool]
-    ) -> Outcome:
+        self, kernel: "Kernel | ReductionCluster", registers: list[Component], heeds: Callable[[set[str]], bool]
+    ) -> "Outcome":
         if isinstance(kernel, ReductionCluster):
             return run_fused_reductions(self, kernel, registers, heeds)
         return self.engine.launch(kernel, registers, heeds, self.leads)
 
     def writable(self, registers: list[Component], base: int, is_spent: bool) -> Component:
-        if is_spent and self.engine.is_exclusive(registers, base):
+        if is_spent and is_exclusive(registers, base):
             return registers[base]
         return self.engine.copy(np.asarray(registers[base]), self.leads)
 
     def is_detached(self, view: Component, base: Component) -> bool:
         return bool(view.size) and not np.may_share_memory(view, base)
-
-
-class _WriteInPlace(Speculation):
-    """A speculative run whose last kernel writes in place, to an array that the caller has found to be private."""
-
-    def launch(self, stage: Kernel | ReductionCluster, registers: list[Component]) -> Outcome:
-        if isinstance(stage, ReductionCluster) or stage.write is None:
-            return super().launch(stage, registers)
-        outcome = self.slot.engine.launch(stage, registers, self._heeds, together=True, is_granted=True)
-        if callable(outcome):
-            outcome()
-        return bool(outcome)
-
-
-class _WarnAtCallSites(Observer):
-    """An observer that makes each warning name the line of the user's code that recorded the op."""
-
-    def __init__(self, slot: LocalSlot, site_of: Callable[[int], Site]) -> None:
-        self.slot, self._site_of = slot, site_of
-
-    def guard(self, node: int, work: Callable[..., None], *args: object) -> None:
-        running_site.set(self._site_of(node))
-        work(*args)
 
 
 def _ignore_report(index: int, steps: list[Step], began: float) -> None:
@@ -149,6 +135,8 @@ class CpuBackend(LocalBackend):
 
     def start(self, home: Owner) -> None:
         super().start(home)
+        compiler = partial(find_code, self.engine) if self.options.fusion == "auto" else None
+        home.graph.attach(self.engine.pool, self.engine.buffers, compiler)
         self._lead = list(map(copy.copy, self.slots))
         for lead, slot in zip(self._lead, self.slots):
             lead.leads, slot.lead = True, self._lead[0]
@@ -166,7 +154,7 @@ class CpuBackend(LocalBackend):
         finally:
             current.slot = slot
 
-    def _runs(self, batch: Batch, catch: type[BaseException]) -> list[BatchRun]:
+    def _runs(self, batch: Batch, catch: type[BaseException]) -> "list[BatchRun]":
         steps, binding = batch.steps(), batch.bind()
         if batch.is_whole:
             return [BatchRun(self._lead[0], steps, binding, catch, len(self.slots))]
@@ -233,21 +221,9 @@ class CpuBackend(LocalBackend):
                 thread.execution_mutex.release()
             self.home.report(0, steps, began)
 
-    def compute(self, program: Program, stages: Stages, inputs: list[Component], how: Flush) -> list[Component] | None:
-        last, _ = stages[-1]
-        if how.is_write and not (isinstance(last, Kernel) and last.write and not last.write.needs_original):
-            return None
-        speculation = (_WriteInPlace if how.is_write else Speculation)(self._lead[0], how.heeded.intersection)
-        try:
-            execute(program, stages, registers := program.registers(inputs), speculation, program.kept)
-        except Abandoned:
-            if how.is_write:
-                return None
-            registers, observer = program.registers(inputs), _WarnAtCallSites(self._lead[0], how.site_of)
-            execute(program, schedule_for(program, None), registers, observer, program.kept)
-        else:
-            how.count_fused(speculation.fused)
-        return registers
+    def call_with_pool(self, function: Function, args: Args, kwargs: Kwargs) -> object:
+        result = self.engine.buffers.call(call_in_parallel, self.engine.pool, function, args, kwargs)
+        return self.engine.buffers.call(function, *args, **kwargs) if result is NotImplemented else result
 
     def snapshot(self, array: Array, copy: bool) -> Array:
         if not copy:
@@ -258,9 +234,6 @@ class CpuBackend(LocalBackend):
 
     def placed(self, array: Array) -> Component:
         return array
-
-    def is_pooled(self, buffer: Array) -> bool:
-        return self.engine.is_pooled(buffer)
 
     def trusted(self, spec: TensorSpec) -> TensorSpec:
         return spec

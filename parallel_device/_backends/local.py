@@ -3,32 +3,43 @@
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .._compiler.launch.engine import Engine
 from .._dispatch.backend import Backend, Owner
-from .._executor.batch_run import BatchRun
 from .._executor.local_slot import LocalSlot
 from .._ir.program import Path, follow
 from .._ir.types import Array, Component
 from .._ops.record import Kind, op_of
 from .._runtime.batch import Batch
-from .._runtime.blas import blas_limit
 from .._runtime.buffer_pool import TOTAL_BYTES
 from .._runtime.cores import usable_cores
 from .._runtime.heap import Heaps
-from .._runtime.rendezvous import Group, LocalGroup
+from .._runtime.imports import import_on_use, load
 from .._runtime.slot import Slot
 from .._runtime.worker import Worker
 
+if TYPE_CHECKING:
+    from .._executor.batch_run import BatchRun
+    from .._runtime.blas import blas_limit
+    from .._runtime.rendezvous import Group, LocalGroup
+else:
+    import_on_use(globals(), ".._executor.batch_run", "BatchRun")
+    import_on_use(globals(), ".._runtime.blas", "blas_limit")
+    import_on_use(globals(), ".._runtime.rendezvous", "LocalGroup")
+
 _WITHOUT_BLAS = (Kind.ELEMENTWISE, Kind.REDUCTION)
+_FOR_STEPS = """.._executor.batch_run .._executor.fused_reductions .._compiler.launch.interpreted
+    .._compiler.passes.borders .._parallel .._runtime.rendezvous threadpoolctl""".split()
+"""With what they import, all that a worker may need."""
 
 
 def attach_slots(
     slots: Sequence[LocalSlot],
     home: object,
-    meet: Callable[[Slot], Group],
+    meet: "Callable[[Slot], Group]",
     fusion: str,
     threads: int = 1,
     pool_bytes: int = TOTAL_BYTES,
@@ -58,6 +69,10 @@ class LocalBackend(Backend):
         for thread in self.threads:
             thread.start()
 
+    def prepare(self) -> None:
+        for module in _FOR_STEPS:
+            load(module, __package__)
+
     def execute(self, slot: LocalSlot, batch: Batch) -> Callable[[], None]:
         """Run a batch, on the slot's worker. Returns a call that makes the batch's last report."""
         run = BatchRun(slot, batch.steps(), batch.bind(), BaseException)
@@ -65,6 +80,9 @@ class LocalBackend(Backend):
             return run.run(self.home.report)
         with blas_limit(self._blas_threads):
             return run.run(self.home.report)
+
+    def rest(self) -> None:
+        self.engine.rest()
 
     def _on_idle(self) -> None:
         """Let the engine rest, on a worker that is idle or ending. One that is ending adds its heap for trimming."""

@@ -7,7 +7,7 @@ assembles its pieces. They use only NumPy calls, so they work on any back end's 
 import bisect
 import functools
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import ClassVar
 
@@ -17,6 +17,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from .._ir.layout import along
 from .._ir.metadata import listing
 from .._ir.types import Array, Component, DType, Shape
+from .._status import check_choice
 
 REDUCTIONS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -32,11 +33,6 @@ HALO_MODES = ("constant", "edge", "wrap", "reflect", "symmetric")
 Shapes = Sequence[Shape]
 Pieces = Sequence[Component]
 """The pieces that one device has received, in the order of `Collective.sources`."""
-
-
-def check_choice(what: str, value: object, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{what} must be one of {', '.join(choices)}: got {value!r}.")
 
 
 def split_range(length: int, count: int, index: int) -> slice:

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from .._ir.types import Component, DType, Kwargs, Shape
-from .arithmetic import REDUCTIONS, Collective, Pieces, Shapes, check_choice, reduce_in_order, resized
+from .._status import check_choice
+from .arithmetic import REDUCTIONS, Collective, Pieces, Shapes, reduce_in_order, resized
 
 _SEARCHES = {"argmin": np.min, "argmax": np.max}
 _MOMENTS = ("mean", "var", "std")

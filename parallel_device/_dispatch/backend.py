@@ -6,12 +6,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from .._compiler.schedule import Stages
 from .._ir.metadata import TensorSpec, without_layout
-from .._ir.program import Path, Program
-from .._ir.types import Array, Component
+from .._ir.program import Path
+from .._ir.types import Args, Array, Component, Function, Kwargs
+from .._native.core import LazyGraph
 from .._runtime.batch import Batch
-from .._runtime.call_sites import Site
 from .._runtime.slot import Slot
 from .._runtime.step import Step, Unplaced
 from .._status import OK, Status
@@ -24,20 +23,10 @@ class Options(NamedTuple):
     collective_timeout: float | None
 
 
-class Flush(NamedTuple):
-    """How to run the ops of a lazy graph."""
-
-    heeded: set[str]
-    """The floating-point flags that must be reported."""
-    is_write: bool
-    """The last node writes its target in place."""
-    site_of: Callable[[int], Site]
-    """Where each node was recorded."""
-    count_fused: Callable[[int], None]
-
-
 class Owner(Protocol):
     """The object that a back end reports to, usually the dispatcher."""
+
+    graph: LazyGraph
 
     def report(self, index: int, steps: list[Step], began: float) -> None:
         """Note that slot `index` has finished `steps`, in order, having started them at time `began`."""
@@ -60,6 +49,9 @@ class Backend(ABC):
     def start(self, home: Owner) -> None:
         """Start the workers. `stop` is called even if this raises."""
 
+    def prepare(self) -> None:  # noqa: B027
+        """Import what running steps takes. Called before the first one, so that closing never has to import."""
+
     @abstractmethod
     def stop(self) -> None:
         """End the workers once they have reported every step, and wait for that."""
@@ -76,8 +68,8 @@ class Backend(ABC):
         """Hold later batches back, and return a call that runs `batch` and then releases them. Only while idle."""
         raise NotImplementedError
 
-    def compute(self, program: Program, stages: Stages, inputs: list[Component], how: Flush) -> list[Component] | None:
-        """Run a program on replicated arrays, while idle. Returns its registers, or `None` if a write was not made."""
+    def call_with_pool(self, function: Function, args: Args, kwargs: Kwargs) -> object:
+        """Make a NumPy call on whole arrays with the thread pool's help. Only while the back end is idle."""
         raise NotImplementedError
 
     @abstractmethod
@@ -87,6 +79,9 @@ class Backend(ABC):
     @abstractmethod
     def counters(self) -> dict[str, int]:
         """The back end's entries in ``stats()``."""
+
+    def rest(self) -> None:  # noqa: B027
+        """Give up the memory that it keeps for reuse."""
 
     def unreported_loss(self) -> Status:
         """The status, once, of a device that was lost while it had nothing to do."""
@@ -107,10 +102,6 @@ class Backend(ABC):
     def can_lend(self, parts: Sequence[Component]) -> bool:
         """Whether users can be given these components without a step to place them first."""
         return Unplaced not in map(type, parts)
-
-    def is_pooled(self, buffer: Array) -> bool:
-        """Whether one of the references to a buffer is that of a pool."""
-        return False
 
     def trusted(self, spec: TensorSpec) -> TensorSpec:
         """The part of NumPy's predicted `spec` that also holds for this back end's results."""

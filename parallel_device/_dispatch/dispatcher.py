@@ -5,6 +5,7 @@ Workers take it to report. Ctrl-C can land between any two lines on the host, so
 not be seen half made is one `atomically` call.
 """
 
+import contextlib
 import contextvars
 import math
 import sys
@@ -14,11 +15,15 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from .._ir.types import Args, Function, Kwargs
+from .._native.core import DispatcherBase, DispatchLock, LazyGraph
+from .._runtime import fallback  # noqa: F401  # It sets a hook of the core.
 from .._runtime.batch import Batch, Work
 from .._runtime.call_sites import Site, locate
 from .._runtime.failure import ErrorLog
+from .._runtime.imports import import_on_use
 from .._runtime.slot import Routine, current
 from .._runtime.step import Step, Storage
 from .._runtime.waiting import Waiters, atomically, shielded, wait_for, wake
@@ -28,17 +33,21 @@ from . import mapped_files, publish, synchronous_errors, tape_hook, trace_hook
 from .back_pressure import BackPressure
 from .backend import Backend
 from .cost_model import AHEAD, AWAITED, CostModel
-from .lazy_graph import LazyGraph
 from .monitor import Monitor
 from .value import Request, Value
 from .window import MOST_STEPS, UNFUSIBLE, WAITED, Changes, Window
+
+if TYPE_CHECKING:
+    from .queues import Queues
+else:
+    import_on_use(globals(), ".queues", "Queues")
 
 T = TypeVar("T")
 
 _HEAD_START_SECONDS = 1e-4
 
 
-class Dispatcher:
+class Dispatcher(DispatcherBase):
     """The ordered stream of steps of one ParallelDevice."""
 
     def __init__(self, backend: Backend, back_pressure: BackPressure, *, is_async: bool, is_prompt: bool) -> None:
@@ -48,7 +57,7 @@ class Dispatcher:
         self.is_async = is_async
         self._sync_errors = is_prompt
         self._fuses = is_async and backend.options.fusion != "off"
-        self.lock: Any = threading.RLock()  # A finaliser may run, and read, inside a dispatch.
+        self.lock = DispatchLock()  # A finaliser may run, and read, inside a dispatch.
         self.mixing: Any = threading.RLock()
         """Held across the steps that keep a tensor and a mixed view of it in sync. Taken before `lock`."""
         self.in_flight: deque[Step] = deque()
@@ -61,24 +70,33 @@ class Dispatcher:
         """Woken when a step retires, and when the device closes."""
         self.closed: str | None = None
         """Why no more ops are accepted."""
-        self.is_forked = False
+        self.wants_flush = False
+        """Whether a task is waiting for the housekeeping thread to flush the lazy graph."""
         self.housekeeping: SimpleQueue[bool] = SimpleQueue()
         """Tells the housekeeping thread that steps are being held back (True), or to shut down (False)."""
-        self.queues: Any = None
+        self._queues: Queues | None = None
+        self._is_prepared = False
         self.allows_eager = backend.runs_inline
         """Whether a caller that holds the lock may compute on finished storages with no step. False while a function
         is unfinished, a profile is open, or the device is closed."""
         self.functions: set[Step] = set()
         """The unfinished steps that run a user's code."""
-        self.graph = LazyGraph(backend, self.monitor, self._publish_lazy)
+        self.graph = LazyGraph()
         self.can_be_lazy = self._fuses and back_pressure.op_limit >= MOST_STEPS
         self._window = Window(backend)
         self._cost_model = CostModel()
 
-    def locked(self, function: Callable[..., T], *args: object) -> T:
-        """Call `function` while no step is being published or retired."""
-        # On one line, so that no trace function can raise between the body and the release.
-        with self.lock: return function(*args)  # noqa: E701 # fmt: skip
+    @property
+    def queues(self) -> "Queues":
+        """The named queues, which are made on first use."""
+        if self._queues is None:
+            made = Queues(self)
+            self.locked(lambda: setattr(self, "_queues", self._queues or made))
+        return self._queues  # type: ignore[return-value]
+
+    def close_queues(self) -> None:
+        if self._queues is not None:
+            self._queues.close_all()
 
     def check_open(self) -> None:
         if self.closed is not None:
@@ -99,17 +117,15 @@ class Dispatcher:
         self.flush_graph()
         self.allows_eager = self.backend.runs_inline and not (self.functions or self.closed or self.monitor.profiles)
 
-    def flush_graph(self) -> None:
-        """Under the lock: compute the lazy ops, or make steps of them."""
-        if self.graph.entries:
-            if self.is_forked:
-                self.check_open()
-            self.graph.flush()
+    def call_with_pool(self, function: Function, args: Args, kwargs: Kwargs) -> object:
+        """Make an eager call, with the thread pool's help unless a step may be using it. Needs the lock."""
+        self.watch()
+        return function(*args, **kwargs) if self.in_flight else self.backend.call_with_pool(function, args, kwargs)
 
     def watch(self) -> None:
         """Under the lock: have the housekeeping thread start what is held back, after a moment of silence."""
-        if not self._window.is_watched:
-            atomically(partial(self.housekeeping.put, True), partial(setattr, self._window, "is_watched", True))
+        if not self.is_watched:
+            atomically(partial(self.housekeeping.put, True), partial(setattr, self, "is_watched", True))
 
     def dispatch(self, op: Request) -> list[Value]:
         """Give an op to every device. Waits only at the in-flight limits, or if its error has to be raised here."""
@@ -171,8 +187,11 @@ class Dispatcher:
 
     def try_dispatch(self, op: Request, site: Site, can_wait: bool = False) -> list[Value] | None:
         """Publish an op, and return its outputs, or `None` at a limit. With `can_wait`, it may be held for fusion."""
-        if current.slot is not None or self.is_forked or self.lock._is_owned():
+        if current.slot is not None or self.is_forked or self.lock.is_owned():
             self.check_can_wait()
+        if not self._is_prepared:
+            self.backend.prepare()
+            self._is_prepared = True
         if tape_hook.open_recorders:
             trace_hook.refuse("A function cannot be awaited")
             op.recorders = tape_hook.interested(op.inputs)
@@ -181,8 +200,7 @@ class Dispatcher:
     def _publish(self, op: Request, site: Site, can_wait: bool) -> list[Value] | None:
         if self.closed is not None:
             raise DeviceClosedError(self.closed)
-        if self.graph.entries:
-            self.flush_graph()
+        self.flush_graph()
         if self.back_pressure.is_full(len(self.in_flight), self.last_id):
             atomically(*self._window.sends("an in-flight limit was reached"))
             return None
@@ -211,10 +229,6 @@ class Dispatcher:
         window.seconds += seconds
         self._cost_model.backlog += seconds
         return [result]
-
-    def _publish_lazy(self, op: Request, site: Site, context: contextvars.Context) -> list[Value]:
-        self.back_pressure.note_inputs(op.inputs)
-        return self._add_step(op, site, context, True)
 
     def _add_step(self, op: Request, site: Site, context: contextvars.Context, can_wait: bool) -> list[Value]:
         """Make an op's step and return its outputs. A small step runs at once if the devices are idle."""
@@ -281,7 +295,7 @@ class Dispatcher:
         Inside a dispatch this does nothing, and the housekeeping thread launches them.
         """
         window = self._window
-        if not window.work or self.lock._is_owned():
+        if not window.work or self.lock.is_owned():
             return
         is_alone = len(window.work) == len(self.in_flight)
         # A debugger's trace function can raise at any line, and no signal handler holds that back.
@@ -318,16 +332,19 @@ class Dispatcher:
     def flush_if_silent(self, seen: int) -> int:
         """Start what is held back if op `seen` is still the last. Returns the last one's id, or 0 if none is held."""
         held = self._window.work[-1:]
-        last = held[0][0].id if held else self.last_id if self.graph.entries else 0
-        if self._window.has_waited(bool(last) and last == seen):
-            self.locked(self.flush_graph)
+        last = held[0][0].id if held else self.last_id if self.graph.ops else 0
+        if self._window.has_waited(bool(last) and last == seen) or self.wants_flush:
+            with contextlib.suppress(MemoryError):  # Whoever needs a result meets it again.
+                self.flush_graph()
+            self.wants_flush = False
+            wake(self.changed)
             self.flush(0.0, "no op came for a moment")
         return last
 
     def stop_watching(self) -> bool:
         """End the housekeeping thread's polling, under the lock. Returns False if ops are still held back."""
-        self._window.is_watched = bool(self._window.work or self.graph.entries)
-        return not self._window.is_watched
+        self.is_watched = bool(self._window.work or self.graph.ops)
+        return not self.is_watched
 
     def _run_here(self, batch: Batch) -> None:
         """Run a small step that writes nothing on the caller's thread. If Ctrl-C stops it, nothing has changed."""
@@ -401,7 +418,7 @@ class Dispatcher:
 
     def interrupt(self) -> None:
         """After Ctrl-C: cancel the unfinished functions, and so what depends on them. Other ops finish."""
-        if self.functions and not self.lock._is_owned() and current.slot is None:
+        if self.functions and not self.lock.is_owned() and current.slot is None:
             self.cancel(self.locked(list, self.functions))
 
     def abort_doomed(self) -> None:
@@ -426,7 +443,7 @@ class Dispatcher:
             self.check_caller()
         if self.is_forked:
             self.check_open()
-        if self.lock._is_owned():
+        if self.lock.is_owned():
             raise RuntimeError(
                 "A finaliser, signal handler or callback that runs inside a dispatch cannot dispatch to the same "
                 "device or wait for it. Set a flag there, and use the device afterwards."

@@ -6,6 +6,7 @@ task cannot leave the job half done.
 """
 
 import atexit
+import contextlib
 import itertools
 import os
 import sys
@@ -13,13 +14,17 @@ import threading
 import time
 import traceback
 import weakref
+from functools import partial
+from queue import Empty
 
+from .._native.core import DispatchLock
+from .._runtime import worker
 from .._runtime.event_loops import at_most, checkpoint, wait_for_async
 from .._runtime.failure import Errors
-from .._runtime.waiting import Waiters, shielded, wait_for, wake
+from .._runtime.waiting import Waiters, atomically, shielded, wait_for, wake
 from .._status import OK, Status
 from .dispatcher import Dispatcher
-from .results import shed_lazy_graph, take_status
+from .results import take_status
 
 SILENCE_SECONDS = 0.002
 _IDLE_POLLS = 10
@@ -77,7 +82,7 @@ class Lifecycle:
     def _keep_house(self) -> None:
         """Launch held-back steps until asked to close, then wait for the unfinished ones and stop the workers."""
         dispatcher = self._dispatcher
-        while dispatcher.housekeeping.get():
+        while self._next_request():
             seen = idle = 0
             # This thread keeps polling for a while: waking it for each window would cost the caller more.
             while dispatcher.housekeeping.empty() and not (
@@ -87,6 +92,9 @@ class Lifecycle:
                 seen = dispatcher.flush_if_silent(seen)
                 idle = 0 if seen else idle + 1
         self._refuse_ops()
+        with contextlib.suppress(MemoryError):  # Whoever needs a result meets it again.
+            dispatcher.flush_graph()
+        wake(dispatcher.changed)
         wait_for(lambda: not dispatcher.in_flight, (dispatcher.changed,))
         self._has_drained = True
         try:
@@ -97,11 +105,20 @@ class Lifecycle:
             self._has_stopped = True
             wake(self._stopped)
 
+    def _next_request(self) -> bool:
+        """Wait for something to watch, or for the request to close. Meanwhile an idle device gives up its buffers."""
+        try:
+            return self._dispatcher.housekeeping.get(timeout=worker.IDLE_SECONDS)
+        except Empty:
+            if not self._dispatcher.in_flight:
+                self._dispatcher.backend.rest()
+        return self._dispatcher.housekeeping.get()
+
     def _refuse_ops(self) -> None:
         dispatcher = self._dispatcher
-        dispatcher.locked(vars(dispatcher).update, {"closed": _CLOSED, "allows_eager": False})
-        dispatcher.locked(dispatcher.flush_graph)
-        dispatcher.queues.close_all()
+        changes = partial(setattr, dispatcher, "closed", _CLOSED), partial(setattr, dispatcher, "allows_eager", False)
+        dispatcher.locked(atomically, *changes)
+        dispatcher.close_queues()
         dispatcher.flush(0.0, "the device was closed")
         wake(dispatcher.changed)
 
@@ -147,7 +164,6 @@ class Lifecycle:
     def close_soon(self, *, cancel: bool) -> None:
         """Begin to close, and leave all the work to other threads."""
         if not self._dispatcher.is_forked:
-            shed_lazy_graph(self._dispatcher)
             self._begin_closing(cancel)
 
     async def aclose(self, *, cancel: bool = False) -> Status:
@@ -217,7 +233,7 @@ def close_first_at_exit() -> None:
 def _disown_in_child() -> None:
     """Close every device in a forked child, which has none of the threads, and perhaps locks that they held."""
     for dispatcher in (lifecycle._dispatcher for lifecycle in _alive()):
-        dispatcher.lock = threading.RLock()
+        dispatcher.lock = DispatchLock()
         dispatcher.closed, dispatcher.is_forked, dispatcher.allows_eager = _FORKED, True, False
     _lifecycles.clear()
 

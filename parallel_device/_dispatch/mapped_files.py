@@ -5,7 +5,6 @@ or else reads a snapshot.
 """
 
 import weakref
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -32,14 +31,10 @@ def add(array: Array) -> None:
     weakref.finalize(owner, _ids.discard, id(owner))
 
 
-def is_behind_any(arrays: Iterable[Component]) -> bool:
-    """Whether any of `arrays` is a view of a mapped file."""
-    return bool(_ids) and any(id(_owner(each.host if type(each) is Unplaced else each)) in _ids for each in arrays)
-
-
 def is_read_by(value: Value) -> bool:
     """Whether a value is a view of a mapped file. An unfinished one never is, since its op would have waited."""
-    return bool(_ids) and is_behind_any(value.storage.entries())
+    parts = value.storage.entries() if _ids else ()
+    return any(id(_owner(each.host if type(each) is Unplaced else each)) in _ids for each in parts)
 
 
 def snapshot(value: Value) -> Storage:

@@ -63,9 +63,6 @@ class Monitor:
         """The time spent on steps that all the devices worked on together."""
         self.profiles: list[Profile] = []
 
-    def count_fused(self, count: int) -> None:
-        self.ops_fused += count
-
     def add_span(self, index: int, steps: list[Step], began: float, ended: float) -> None:
         if is_shared := steps[0].is_led:
             self.shared_seconds += ended - began

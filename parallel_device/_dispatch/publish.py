@@ -2,17 +2,22 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._ir.program import Path
-from .._ops.user_functions import check_outlines
 from .._runtime.failure import ErrorLog, Failure, resolve
+from .._runtime.imports import import_on_use
 from .._runtime.slot import Slot, label
 from .._runtime.step import Step, Storage
 from . import mapped_files
 from .monitor import Monitor
 from .value import Holder, Request, Value
 from .window import Changes
+
+if TYPE_CHECKING:
+    from .._ops.user_functions import check_outlines
+else:
+    import_on_use(globals(), ".._ops.user_functions", "check_outlines")
 
 
 def read_inputs(request: Request, step: Step) -> bool:

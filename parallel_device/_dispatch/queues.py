@@ -8,9 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
-
-import optree
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from .._runtime.event_loops import wait_in_turn
 from .._runtime.failure import Failure
@@ -21,20 +19,23 @@ from .dispatcher import Dispatcher
 from .results import block_async, wait_for_results
 from .value import Value
 
+if TYPE_CHECKING:
+    import optree
+
 T = TypeVar("T")
 
 
 class Row(NamedTuple):
     """An item from the host. The same row is in every lane."""
 
-    structure: optree.PyTreeSpec
+    structure: "optree.PyTreeSpec"
     values: list[Value]
 
 
 class Entry(NamedTuple):
     """One device's item from a function."""
 
-    structure: optree.PyTreeSpec
+    structure: "optree.PyTreeSpec"
     parts: list[Any]
     origin: tuple[int, int]
     """The step that put it, and how many that step had put in this lane before."""
@@ -76,7 +77,7 @@ class Queues:
     def __contains__(self, name: str) -> bool:
         return name in self._by_name or name in self._drained
 
-    def named(self, name: str, capacity: int) -> "Lanes":
+    def named(self, name: str, capacity: float) -> "Lanes":
         if name not in self:
             self._by_name.setdefault(name, Lanes(self, name, capacity))
         return self.lanes(name)
@@ -111,7 +112,7 @@ class Queues:
 class Lanes:
     """One named queue: a bounded FIFO, called a lane, for each device."""
 
-    def __init__(self, queues: Queues, name: str, capacity: int, *, is_closed: bool = False) -> None:
+    def __init__(self, queues: Queues, name: str, capacity: float, *, is_closed: bool = False) -> None:
         self._queues = queues
         self._dispatcher = queues.dispatcher
         self.name = name

@@ -72,15 +72,18 @@ def wait_step(dispatcher: Dispatcher, step: Step | None, timeout: float | None =
         raise _overdue(dispatcher, step, timeout)
 
 
-def shed_lazy_graph(dispatcher: Dispatcher) -> None:
-    """Turn a slow lazy graph into steps, so that reading one of its results does not compute it on the event loop."""
+async def flush_graph_async(dispatcher: Dispatcher) -> None:
+    """Have the housekeeping thread flush a long lazy graph, which the caller would otherwise do on the event loop."""
     dispatcher.check_can_wait()
-    dispatcher.locked(dispatcher.graph.give_up_if_longer, ON_LOOP)
+    graph = dispatcher.graph
+    if graph.seconds > ON_LOOP and dispatcher.closed is None:
+        flushes, dispatcher.wants_flush = graph.flushes, True
+        await wait_for_async(lambda: graph.flushes != flushes or not dispatcher.wants_flush, (dispatcher.changed,))
 
 
 async def block_async(dispatcher: Dispatcher, wait: Callable[..., Awaitable[T]], *args: object) -> T:
     """`Dispatcher.block` for a task, which awaits ``wait(*args)``."""
-    shed_lazy_graph(dispatcher)
+    await flush_graph_async(dispatcher)
     dispatcher.flush()
     try:
         return await wait(*args)
@@ -97,7 +100,7 @@ async def wait_step_async(dispatcher: Dispatcher, step: Step | None) -> None:
 
 async def wait_value_async(dispatcher: Dispatcher, get: Callable[[], Value]) -> None:
     """Wait for the value that `get` gives, and raise its error."""
-    shed_lazy_graph(dispatcher)
+    await flush_graph_async(dispatcher)
     storage = get().storage
     storage.is_awaited = True
     await wait_step_async(dispatcher, storage.step)
@@ -116,7 +119,7 @@ def wait_for_results(dispatcher: Dispatcher, storages: Sequence[Storage], timeou
 
 def last_step(dispatcher: Dispatcher) -> tuple[Step | None, int]:
     """The last unfinished step, and the id of the last dispatched. Steps retire in order."""
-    dispatcher.locked(dispatcher.flush_graph)
+    dispatcher.flush_graph()
     return dispatcher.locked(lambda: (dispatcher.in_flight[-1] if dispatcher.in_flight else None, dispatcher.last_id))
 
 

@@ -2,21 +2,28 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._ir.types import Component, Function
-from .._ops.index_maps import cannot_fail
+from .._native.core import hooks
 from .._ops.record import Kind, op_of
+from .._runtime.imports import import_on_use
 from .._runtime.slot import Routine
 from .value import Request, Value
+
+if TYPE_CHECKING:
+    from .._ops.index_maps import cannot_fail
+else:
+    import_on_use(globals(), ".._ops.index_maps", "cannot_fail")
 
 _UFUNC_METHODS = ("reduce", "accumulate", "outer")
 _SAFE_KINDS = (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.PRODUCT, Kind.VIEW, Kind.JOIN)
 _QUIET_MODES = frozenset({"ignore", "warn", "print"})
 
-warning_filters: Callable[[], Sequence[Any]] = getattr(warnings, "_get_filters", lambda: warnings.filters)
+warning_filters: Callable[[], Sequence[Any]] = getattr(warnings, "_get_filters", partial(getattr, warnings, "filters"))
 """From Python 3.14, a context may have filters of its own, which ``warnings.filters`` does not show."""
 
 
@@ -70,3 +77,24 @@ def restore_targets(outputs: list[Value], salvage: dict[int, Sequence[Component]
         is_variable = value.lineage is not None and value.lineage.is_variable  # It keeps its last good value.
         if not is_variable and all(part is not None for part in parts):
             value.storage.parts, value.storage.failure = parts, None
+
+
+def _reported_flags() -> int | None:
+    """NumPy's bits for the floating-point errors that would warn now, or `None` if a warning must not come late."""
+    if is_strict():
+        return None
+    for action, text, category, module, line in warning_filters():
+        if not issubclass(RuntimeWarning, category):
+            continue
+        if action in ("always", "all"):  # As under ``pytest.warns``.
+            return None
+        if text is None and module is None and not line:
+            if action == "ignore":
+                return 0
+            break
+    modes = np.geterr()
+    in_order = modes["divide"], modes["over"], modes["under"], modes["invalid"]
+    return sum([1 << place for place, mode in enumerate(in_order) if mode != "ignore"])
+
+
+hooks.reported_flags, hooks.warning_filters = _reported_flags, warning_filters

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
+from .._native import core
 from .._runtime.event_loops import asyncio_task, trio_task
 from .value import Request, Value
 
@@ -25,7 +26,7 @@ class Recorder(Protocol):
         """Called before `purpose` takes a wanted value to where ops are not recorded. May raise to refuse."""
 
 
-open_recorders: dict[Recorder, object] = {}
+open_recorders: dict[Recorder, object] = core.open_recorders
 """Each open recorder's thread or task, outermost first. While this is empty, dispatch does nothing for tapes."""
 
 

@@ -8,16 +8,18 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextvars import Context
-from typing import Any, NoReturn, Protocol
-
-import optree
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from .._ir.program import Instruction
 from .._ir.types import Args, Kwargs
+from .._native import core
 from .._runtime.call_sites import Site
 from .._runtime.step import Step
 from .._status import TracingError
 from .value import Request, Value
+
+if TYPE_CHECKING:
+    import optree
 
 
 class ActiveTrace(Protocol):
@@ -48,7 +50,7 @@ class ActiveTrace(Protocol):
     def infer_spec(self, value: Value) -> None:
         """Give a recorded result its spec and layout, as far as no data decides them."""
 
-    def structure_of(self, instruction: Instruction, values: Sequence[Value]) -> optree.PyTreeSpec | None:
+    def structure_of(self, instruction: Instruction, values: Sequence[Value]) -> "optree.PyTreeSpec | None":
         """How the results of a built-in call are nested, if that can be told."""
 
     def draw(self, generator: Any, method: str, args: Args, kwargs: Kwargs) -> Any:
@@ -58,7 +60,7 @@ class ActiveTrace(Protocol):
 NEVER = Step(sys.maxsize, "a recorded op", ("", 0), Context())
 """The step that every tracer waits for."""
 
-open_traces: set["ActiveTrace"] = set()
+open_traces: set["ActiveTrace"] = core.open_traces
 """The open traces of all threads. While this is empty, nobody needs to check `current`."""
 
 

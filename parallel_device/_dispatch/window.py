@@ -12,8 +12,6 @@ Changes = list[Callable[[], object]]
 """Calls written in C, to be made `atomically`."""
 
 MOST_STEPS = 512
-LEAST_LOOP = 24
-"""With this many ops held back, a loop is cut where it comes round to the first."""
 LONG_TURN = 128
 """The same for steps, whose arrays are larger, so that a pass saved is worth more. A turn this long is always cut."""
 
@@ -32,8 +30,6 @@ class Window:
         self.can_grow = True
         """False while it has an op that cannot be fused, which is about to be sent."""
         self.seconds = 0.0
-        self.is_watched = False
-        """The housekeeping thread is looking at it now and then."""
         self.places: dict[Hashable, int] = {}
         """For each instruction of the user's code: the position of the latest step that it dispatched."""
         self.first_place: Hashable = None

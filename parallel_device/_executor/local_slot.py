@@ -2,11 +2,10 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-import optree
 
-from .._compiler.kernel import Kernel, Outcome, ReductionCluster
 from .._compiler.launch.engine import Engine
 from .._ir.program import Instruction
 from .._ir.template import fill
@@ -15,8 +14,16 @@ from .._ops.callables import as_component
 from .._ops.retry import is_repeatable
 from .._runtime.buffer_pool import release_pools
 from .._runtime.device import Device
+from .._runtime.imports import import_on_use
 from .._runtime.slot import Routine, Slot
 from .._runtime.step import Step
+
+if TYPE_CHECKING:
+    import optree
+
+    from .._compiler.kernel import Kernel, Outcome, ReductionCluster
+else:
+    import_on_use(globals(), "", "optree")
 
 Report = Callable[[int, list[Step], float], None]
 
@@ -108,8 +115,8 @@ class LocalSlot(Slot):
         return [self.adopt(part) for part in optree.tree_leaves(result)] if instruction.results else ()
 
     def launch(
-        self, kernel: Kernel | ReductionCluster, registers: list[Component], heeds: Callable[[set[str]], bool]
-    ) -> Outcome:
+        self, kernel: "Kernel | ReductionCluster", registers: list[Component], heeds: Callable[[set[str]], bool]
+    ) -> "Outcome":
         """Set the registers that a kernel stores. False if its nodes have to be run one by one instead."""
         return False
 

@@ -7,16 +7,21 @@ or subclassing it uses that.
 import abc
 import copyreg
 import functools
-import pkgutil
 import types
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._dispatch import tape_hook, trace_hook
+from .._runtime.imports import import_on_use
 from .._tensor.handle import Handle
 from .._tensor.host_escapes import is_watched
 from .._tensor.protocols.functions import astype
+
+if TYPE_CHECKING:
+    import pkgutil
+else:
+    import_on_use(globals(), "", "pkgutil")
 
 
 class _Classifier(abc.ABCMeta):

@@ -1,7 +1,6 @@
 """Conversion between NumPy's arrays and tensors: which results of the one import become tensors."""
 
 import functools
-import threading
 from collections.abc import Collection
 from itertools import chain
 from typing import Any
@@ -9,9 +8,12 @@ from typing import Any
 import numpy as np
 
 from .._api.default import default_device
+from .._dispatch import trace_hook
 from .._ir.types import Function
+from .._native.core import adopt, hooks
 from .._runtime.ownership import holders, is_exclusive
 from .._runtime.slot import current
+from .._tensor.array import from_plain
 from .._tensor.handle import Handle
 from .._tensor.operands import host_value
 from .._tensor.protocols.deferral import to_host
@@ -20,26 +22,19 @@ _ATOMS = frozenset({int, float, bool, complex, str, type(None), np.ndarray, np.f
 _SEQUENCES = frozenset({list, tuple})
 
 
-class _Mode(threading.local):
-    is_plain = False
-
-
-_mode = _Mode()
-
-
 def is_plain() -> bool:
     """Whether this thread is inside a device function or a callback, where the one import is plain NumPy."""
-    return _mode.is_plain or current.slot is not None
+    return current.is_numpy or current.slot is not None
 
 
 def call_as_numpy(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Call `function` with the one import acting as plain NumPy, and return its result."""
-    before = _mode.is_plain
+    before = current.is_numpy
     try:
-        _mode.is_plain = True
+        current.is_numpy = True
         return function(*args, **kwargs)
     finally:
-        _mode.is_plain = before
+        current.is_numpy = before
 
 
 def as_callback(thing: Any) -> Any:
@@ -82,8 +77,13 @@ def placed(box: list[Any]) -> Any:
         if is_private and not box[0].dtype.hasobject:
             device = default_device()
             dispatcher = device._dispatcher
-            return device._wrap(host_value(dispatcher, box * dispatcher.count, replicated=True))
+            if dispatcher.backend.runs_inline and not trace_hook.open_traces:
+                return adopt(device, box[0])
+            return from_plain(device._wrap(host_value(dispatcher, box * dispatcher.count, replicated=True)))
     elif (kind is list or issubclass(kind, tuple)) and holders(box) == 1 and np.ndarray in map(type, box[0]):
         boxes = [[item] for item in box.pop()]
         return getattr(kind, "_make", kind)(map(placed, boxes))
     return box[0]
+
+
+hooks.place = placed

@@ -11,22 +11,24 @@ from .._api.default import default_device
 from .._dispatch import mapped_files, trace_hook
 from .._dispatch.tape_hook import open_recorders, paused
 from .._ir.types import Args, Function, Kwargs
+from .._native.core import EagerFunction, rule_for
 from .._ops.quantities import refuse_units, unit_of
 from .._ops.record import functions_of
 from .._ops.retry import retrying
 from .._runtime.buffer_pool import retrying_pure
+from .._tensor.array import from_plain, map_tensors
 from .._tensor.handle import DeviceCore, Handle
+from .._thresholds import thresholds
 from .convert import as_callback, call_as_numpy, find_tensor, is_plain, placed, tree_to_host
 from .namespace import DISPATCHER, OWN, call_on_device
-
-MAX_HOST_FILL = 2**15
-"""The most elements that the caller's thread fills. Up to this size, using the devices costs more than it saves."""
 
 _TAKE_CALLBACKS = functions_of("apply_along_axis apply_over_axes piecewise fromfunction pad mask_indices")
 _CONVERSIONS = frozenset(
     functions_of("array asarray asanyarray ascontiguousarray asfortranarray require from_dlpack full")
 )
 _FILLS = frozenset(functions_of("zeros empty ones full"))
+_EAGER = _FILLS | {np.array, np.asarray, np.ascontiguousarray}
+"""The functions that NumPy does not hand over to tensors, but which have rules for the eager path."""
 _ONLY_FORMAT = functions_of("format_float_positional format_float_scientific")
 _TAKE_TENSORS_AS_THEY_ARE = functions_of("iterable isfortran")
 
@@ -68,7 +70,7 @@ def _load(*args: Any, **kwargs: Any) -> Any:
         mapped_files.add(box[0])
         tensor = default_device().replicate(box[0], copy=False)
         tensor.setflags(write=False)
-        return tensor
+        return from_plain(tensor)
     return placed(box)
 
 
@@ -102,7 +104,7 @@ def _device_for(function: Function, tensor: Handle | None, args: Args, kwargs: K
     if function in _FILLS:
         shape, fill = args[0] if args else 0, [*args[1:dtype_at], kwargs.get("fill_value", 0)]
         lengths: Any = shape if type(shape) in (tuple, list) else [shape]
-        is_large = set(map(type, lengths)) == {int} and math.prod(lengths) > MAX_HOST_FILL
+        is_large = set(map(type, lengths)) == {int} and math.prod(lengths) > thresholds.eager
         if open_recorders and (watched := find_tensor(fill)) is not None:  # A tape or a trace must see the op.
             return watched._device
         if not (is_large and kwargs.keys() <= {"dtype", "order"} and _is_numeric(fill)):
@@ -123,7 +125,8 @@ def _call(function: Function, args: Args, kwargs: Kwargs) -> Any:
     device = kwargs.get("device")
     if isinstance(device, DeviceCore) or (device := _device_for(function, tensor, args, kwargs)) is not None:
         options = {name: value for name, value in kwargs.items() if name not in ("device", "like")}
-        return call_on_device(device, function, args, options)
+        result = call_on_device(device, function, args, options)
+        return map_tensors(from_plain, result) if tensor is None else result
     here = _empty if function is np.empty else function
     result = placed([retrying(here, *args, **kwargs) if tensor is None else on_host(here, args, kwargs)])
     if function in _CONVERSIONS and isinstance(result, Handle):
@@ -163,7 +166,12 @@ def giving_tensors(function: Function) -> Function:
         np.load: _load,
         np.isscalar: lambda element: OWN[np.isscalar](None, element),
     }
-    return functools.wraps(function)(wrappers.get(function, call))
+    if function in wrappers:
+        rule, here = rule_for(function) if function is np.pad else None, None
+    else:
+        rule = rule_for(np.zeros if function is np.empty else function) if dispatches or function in _EAGER else None
+        here = _empty if function is np.empty else function
+    return functools.wraps(function)(EagerFunction(rule, wrappers.get(function, call), here))
 
 
 class vectorize(np.vectorize):

@@ -5,17 +5,23 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Sequence
-from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
+from types import FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._native.core import EagerFunction
+from .._runtime.imports import import_on_use
 from .classes import classifying
 from .convert import is_plain, placed
 from .functions import giving_tensors, taking_tensors, vectorize
 from .namespace import DISPATCHER, INDEX_TRICKS, IndexTrick
+
+if TYPE_CHECKING:
+    from .random.generators import wrap_attribute
+else:
+    import_on_use(globals(), ".random.generators", "wrap_attribute")
 
 PREFIX = "parallel_device."
 
@@ -38,8 +44,6 @@ def _wrap_attribute(source: ModuleType, name: str, found: Any) -> Any:
     if found is np.vectorize:
         return vectorize
     if source.__name__ == "numpy.random":
-        from .random.generators import wrap_attribute
-
         return wrap_attribute(name, found)
     if isinstance(found, type):
         return classifying(found) if source is np else found
@@ -56,7 +60,9 @@ def mirror(name: str) -> None:
         if attribute == "__path__":
             raise AttributeError(f"module {name!r} is not a package")
         found = getattr(source, attribute)
-        if (wrapped := _wrap_attribute(source, attribute, found)) is not found and inspect.isfunction(wrapped):
+        if (wrapped := _wrap_attribute(source, attribute, found)) is not found and isinstance(
+            wrapped, FunctionType | EagerFunction
+        ):
             wrapped.__module__, wrapped.__qualname__ = name, attribute  # So that it pickles.
         return vars(module).setdefault(attribute, wrapped)
 
@@ -64,7 +70,7 @@ def mirror(name: str) -> None:
     vars(module).update(__getattr__=look_up, __dir__=lambda: dir(source), __all__=list(public))
 
 
-class _Importer(MetaPathFinder, Loader):
+class _Importer:
     """An importer that gives ``parallel_device.numpy`` a submodule for each of the installed NumPy's."""
 
     def find_spec(
@@ -75,7 +81,11 @@ class _Importer(MetaPathFinder, Loader):
         name = fullname.removeprefix(PREFIX)
         if name not in sys.modules and importlib.util.find_spec(name) is None:
             return None
-        return ModuleSpec(fullname, self, is_package=hasattr(importlib.import_module(name), "__path__"))
+        loader: Any = self  # The base classes in ``importlib.abc`` are slow to import.
+        return ModuleSpec(fullname, loader, is_package=hasattr(importlib.import_module(name), "__path__"))
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Ask for an ordinary module."""
 
     def exec_module(self, module: ModuleType) -> None:
         mirror(module.__name__)

@@ -4,34 +4,44 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import optree
-from numpy.typing import DTypeLike
 
 from .._ir.template import PerDevice, leaves_of, substitute
 from .._ir.types import Args, Function, Kwargs
+from .._native.core import has_array
 from .._ops.abstract_eval import as_shape
 from .._ops.joins import concatenated
 from .._ops.quantities import refuse_units
 from .._ops.record import functions_of
 from .._ops.retry import retrying
 from .._ops.views import contiguous
-from .._tensor.apply import apply
+from .._runtime.imports import import_on_use
+from .._tensor.array import call_on_plain_tensors
 from .._tensor.handle import DeviceCore, Handle
 from .._tensor.operands import as_array, concrete, has_tensor, host_array
 from .._tensor.protocols.deferral import to_host
 from .._tensor.protocols.functions import ARRAY_API_VERSIONS, astype, call_function, check_placement, has_dtype
-from .._tensor.views import take_view
-from .array_api import EXTENDED, Info, signature_of
+
+if TYPE_CHECKING:
+    import optree
+    from numpy.typing import DTypeLike
+
+    from .._tensor.apply import apply
+    from .._tensor.views import take_view
+    from . import array_api
+else:
+    import_on_use(globals(), "", "optree")
+    import_on_use(globals(), ".._tensor.apply", "apply")
+    import_on_use(globals(), ".._tensor.views", "take_view")
+    import_on_use(globals(), ".", "array_api")
 
 INDEX_TRICKS = ("mgrid", "ogrid", "r_", "c_")
 DISPATCHER = type(np.sum)
 """The type of the NumPy functions that dispatch through ``__array_function__``."""
 _PER_DEVICE = functions_of("arange eye identity tri indices bartlett blackman hamming hanning kaiser")
-_PER_DEVICE += functions_of("fftfreq rfftfreq", np.fft)
-"""Functions that do not dispatch on a tensor argument, but make sense per device."""
+"""Functions that do not dispatch on a tensor argument, but make sense per device. So do those of ``fft``."""
 
 
 def _placed(device: DeviceCore, result: Any) -> object:
@@ -95,7 +105,7 @@ def _contiguous(order: str) -> Function:
 
 
 def _require(
-    device: DeviceCore, a: object, dtype: DTypeLike | None = None, requirements: Any = None, **options: Any
+    device: DeviceCore, a: object, dtype: "DTypeLike | None" = None, requirements: Any = None, **options: Any
 ) -> object:
     np.require(np.empty(0), None, requirements, **options)
     letters = {name[0].upper() for name in requirements or ()}
@@ -126,7 +136,7 @@ def _full(
     device: DeviceCore,
     shape: object,
     fill_value: object,
-    dtype: DTypeLike | None = None,
+    dtype: "DTypeLike | None" = None,
     order: str = "C",
     **options: Any,
 ) -> object:
@@ -165,7 +175,7 @@ def call_on_device(device: DeviceCore, function: Function, args: Args, kwargs: K
     if has_tensor((args, kwargs)):
         if isinstance(function, DISPATCHER):  # NumPy itself would not look inside lists.
             return call_function(device, function, args, kwargs)
-        if function in _PER_DEVICE:
+        if function in _PER_DEVICE or getattr(function, "__module__", None) == "numpy.fft":
             return apply(device, function, *concrete((args, kwargs)))
     return _placed(device, retrying(function, *args, **kwargs))
 
@@ -174,15 +184,18 @@ def _bound(device: DeviceCore, function: Function) -> Function:
     dispatches = isinstance(function, DISPATCHER) and function not in OWN
 
     def call(*args: object, **kwargs: object) -> object:
+        if has_array(args, kwargs):
+            return call_on_plain_tensors(call, args, kwargs, gives_scalars=False)
         if dispatches and args and isinstance(args[0], Handle) and not kwargs:
             return call_function(device, function, args, kwargs)
         check_placement(device, kwargs.pop("device", None))
         kwargs.pop("like", None)
         return call_on_device(device, function, args, kwargs)
 
-    bound: Any = functools.partial(EXTENDED[function], call) if function in EXTENDED else call
+    extended = array_api.EXTENDED.get(function)
+    bound: Any = functools.partial(extended, call) if extended else call
     functools.update_wrapper(bound, function)
-    bound.__signature__ = signature_of(function)
+    bound.__signature__ = array_api.signature_of(function)
     return bound  # type: ignore[no-any-return]
 
 
@@ -199,7 +212,7 @@ class IndexTrick:
         tensor = next((leaf for leaf in leaves_of(key) if isinstance(leaf, Handle)), None)
         if tensor is None or self._name not in ("r_", "c_"):
             return self._place([getattr(np, self._name)[key]])
-        return apply(tensor._device, concatenated, (self._name, key), name=self._name)
+        return call_on_plain_tensors(apply, (tensor._device, concatenated, (self._name, key)), {"name": self._name})
 
 
 def _with_host_bounds(entry: object) -> object:
@@ -220,8 +233,8 @@ class Namespace:
         # Libraries know NumPy by this name, and would hand its arrays to compiled code.
         self.__name__ = f"parallel_device.ParallelDevice.{module.__name__}"
 
-    def __array_namespace_info__(self) -> Info:
-        return Info(self._device)
+    def __array_namespace_info__(self) -> "array_api.Info":
+        return array_api.Info(self._device)
 
     def __getattr__(self, name: str) -> Any:
         if name == "random":

@@ -10,21 +10,28 @@ import operator
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import optree
 
 from .._ir.layout import dense_strides, order_of, overlaps_itself, refuse_uneven
 from .._ir.metadata import ArrayMeta, TensorSpec, dense_meta, meta_of, spec_of
 from .._ir.program import Instruction
 from .._ir.template import PerDevice, fill, leaves_of, substitute
-from .._ir.trees import flatten
 from .._ir.types import Args, Function, Kwargs, Shape
+from .._runtime.imports import import_on_use
 from .arguments import by_name
 from .callables import as_component
 from .dummy_arrays import FILLINGS, broadcast_dummy, filled_dummy
 from .record import ShapeRule, op_of
+
+if TYPE_CHECKING:
+    import optree
+
+    from .._ir.trees import flatten
+else:
+    import_on_use(globals(), "", "optree")
+    import_on_use(globals(), ".._ir.trees", "flatten")
 
 _LARGEST_DUMMY = 2**22
 
@@ -181,7 +188,7 @@ def result_metas(instruction: Instruction, operands: Sequence[object]) -> list[A
     return None if rule is None else rule(instruction.function, args, kwargs)
 
 
-def structure_of(instruction: Instruction, specs: Sequence[TensorSpec]) -> optree.PyTreeSpec | None:
+def structure_of(instruction: Instruction, specs: Sequence[TensorSpec]) -> "optree.PyTreeSpec | None":
     """The pytree structure of an op's results, or `None` if a call on small dummy arrays cannot tell."""
     metas = [max(spec.metas, key=lambda meta: meta.size) for spec in specs]
     arguments = fill((instruction.args, instruction.kwargs), metas, 0)
@@ -204,7 +211,7 @@ def as_shape(shape: Any) -> Shape:
 
 def metas_by_evaluation(
     function: Function, args: Args, kwargs: Kwargs, with_zeros: bool
-) -> Iterator[tuple[optree.PyTreeSpec, list[ArrayMeta]]]:
+) -> "Iterator[tuple[optree.PyTreeSpec, list[ArrayMeta]]]":
     """Yield the structure and metadata of a call's results on full-size dummy arrays, for each filling it accepts."""
     for filling in FILLINGS[: None if with_zeros else -1]:
         try:

@@ -4,9 +4,8 @@ import contextlib
 import ctypes
 import mmap
 import sys
-import tempfile
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +13,12 @@ from .._ir.layout import dense_strides, empty_as, extent, order_of, overlaps_its
 from .._ir.metadata import ArrayMeta
 from .._ir.types import Array, Component, Shape, Strides
 from .._runtime.buffer_pool import release_pools
+from .._runtime.imports import import_on_use
+
+if TYPE_CHECKING:
+    import tempfile
+else:
+    import_on_use(globals(), "", "tempfile")
 
 
 def small_dummy(shape: Shape, dtype: np.dtype[Any], strides: Strides, fill: Callable[..., Array] = np.ones) -> Array:

@@ -1,6 +1,7 @@
 """The `Op` record, which holds all that is known of a function, and its registry. A function with none still runs."""
 
 import enum
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import FunctionType
@@ -9,6 +10,7 @@ import numpy as np
 
 from .._ir.metadata import ArrayMeta
 from .._ir.types import Args, Array, DType, Function, Kwargs, Shape, Strides
+from .._runtime.imports import load
 from .dummy_arrays import small_dummy
 from .formulas import Formula
 
@@ -79,6 +81,7 @@ class Op:
 
 
 _records: dict[object, Op] = {}
+_define_transforms = functools.cache(lambda: load(".fft", __package__))
 
 
 _PLAIN, _UNKNOWN = Op(), Op(Kind.UNKNOWN)
@@ -111,6 +114,10 @@ def op_of(function: object) -> Op:
         found = _records.get(family if ufunc is function else f"ufunc.{getattr(function, '__name__', '')}", _PLAIN)
         return found if ufunc.nout == 1 else replace(found, kind=Kind.OTHER, has_several_results=True)
     module = str(getattr(function, "__module__", ""))
+    if module == "numpy.fft":
+        _define_transforms()
+        if function in _records:
+            return _records[function]
     if module.startswith("numpy") and isinstance(function, type(np.sum) | FunctionType):
         return _PLAIN if module in _PLAIN_MODULES and function.__name__ in _PLAIN_NAMES else _UNKNOWN
     return _PLAIN if module in _PLAIN_MODULES or module.startswith(_OWN_MODULES) else _UNKNOWN

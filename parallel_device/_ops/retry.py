@@ -3,7 +3,6 @@
 import operator
 import os
 from collections.abc import Callable
-from pathlib import PurePath
 from typing import TypeVar
 
 import numpy as np
@@ -17,7 +16,7 @@ from .record import Kind, functions_of, op_of
 T = TypeVar("T")
 
 _READERS = functions_of("load loadtxt genfromtxt fromfile")
-_CONSTANTS = int | float | complex | str | bytes | PurePath | range | slice | np.generic | np.dtype | type | None
+_CONSTANTS = (int, float, complex, str, bytes, os.PathLike, range, slice, np.generic, np.dtype, type, type(None))
 
 
 def is_array_allocation(error: MemoryError) -> bool:

@@ -5,10 +5,15 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import threadpoolctl
-
+from .imports import import_on_use
 from .waiting import locked
+
+if TYPE_CHECKING:
+    import threadpoolctl
+else:
+    import_on_use(globals(), "", "threadpoolctl")
 
 
 @dataclass(slots=True)
@@ -26,7 +31,7 @@ class _BlasLibrary:
     """The thread count that we have lowered the library to, or 0."""
 
 
-def _library_of(controller: threadpoolctl.LibController) -> _BlasLibrary:
+def _library_of(controller: "threadpoolctl.LibController") -> _BlasLibrary:
     """The accessors of one library. Per-thread setters are named here, since threadpoolctl's vary with its version."""
     symbols = controller.dynlib
     if controller.internal_api == "mkl":

@@ -11,10 +11,12 @@ import os
 import sys
 import warnings
 from collections.abc import Hashable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
+
+from .._native.core import give_flags, hooks, is_in_eager_op
 
 Site = tuple[str, int]
 """The file and line that dispatched an op."""
@@ -45,7 +47,8 @@ def _site_of(frames: list[FrameType], caller: FrameType | None) -> Site | None:
         if frame.f_code.co_filename == GENERATED and frame.f_lineno in frame.f_globals["sites"]:
             site: Site = frame.f_globals["sites"][frame.f_lineno]
             return site
-    if caller is None or not any(frame.f_code.co_filename.startswith(PACKAGE) for frame in frames):
+    is_ours = is_in_eager_op() or any(frame.f_code.co_filename.startswith(PACKAGE) for frame in frames)
+    if caller is None or not is_ours:
         return None
     return running_site.get() or (caller.f_code.co_filename, caller.f_lineno)
 
@@ -89,3 +92,17 @@ def locate() -> tuple[Site, Hashable]:
 
 def call_site() -> Site:
     return locate()[0]
+
+
+def _warn_late(name: str, flags: int, code: CodeType | None, offset: int) -> None:
+    """Warn of the floating-point flags of an op in the lazy graph. `offset` is that of its instruction in `code`."""
+    lines = [line or 0 for start, end, line in (code.co_lines() if code else ()) if start <= offset < end]
+    site = code.co_filename if code else "", lines[0] if lines else 0
+    running_site.set(site)
+    try:
+        give_flags(name, flags)
+    except Warning as warning:  # The filters that make it an error were not in force at the call.
+        warnings.showwarning(warning, type(warning), *site)
+
+
+hooks.warn_late, hooks.libraries = _warn_late, LIBRARIES

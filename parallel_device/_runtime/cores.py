@@ -1,28 +1,31 @@
 """Counting the cores that this process may use, given its CPU affinity and control groups."""
 
+import itertools
 import math
 import os
-from pathlib import Path
+
+PathName = str | os.PathLike[str]
+"""``pathlib`` takes longer to import than a device takes to open."""
 
 
-def quota_cores(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+def quota_cores(root: PathName = "/sys/fs/cgroup", membership: PathName = "/proc/self/cgroup") -> float:
     """The tightest CPU quota of this process's control groups, in cores."""
 
-    def text(path: Path) -> str:
+    def text(*path: PathName) -> str:
         try:
-            return os.fsdecode(path.read_bytes())
+            with open(os.path.join(*path), "rb") as file:
+                return os.fsdecode(file.read())
         except OSError:
             return ""
 
-    groups = {Path()}
+    groups = {""}
     for line in text(membership).splitlines():
         controllers, _, name = line.partition(":")[2].partition(":")
         if not controllers or "cpu" in controllers.split(","):
-            group = Path(name.lstrip("/"))
-            groups |= {group, *group.parents}
-    limits = [text(root / group / "cpu.max").split() for group in groups]
-    for folder in (root / "cpu" / group for group in groups):  # Version 1.
-        limits.append(text(folder / "cpu.cfs_quota_us").split() + text(folder / "cpu.cfs_period_us").split())
+            groups.update(itertools.accumulate(name.split("/"), os.path.join))  # The group and its ancestors.
+    limits = [text(root, group, "cpu.max").split() for group in groups]
+    for folder in (os.path.join(root, "cpu", group) for group in groups):  # Version 1.
+        limits.append(text(folder, "cpu.cfs_quota_us").split() + text(folder, "cpu.cfs_period_us").split())
     quotas = [each for each in limits if len(each) == 2 and all(word.isdigit() and int(word) for word in each)]
     return min((int(quota) / int(period) for quota, period in quotas), default=math.inf)
 

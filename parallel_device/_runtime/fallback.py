@@ -7,6 +7,8 @@ not, the fast path has a bug that the right result would hide, so the tests list
 import warnings
 from collections.abc import Callable
 
+from .._native.core import hooks
+
 listeners: list[Callable[[Exception], None]] = []
 _has_warned = False
 
@@ -25,3 +27,6 @@ def warn_of_bug(error: Exception) -> None:
         message = f"The compiler of parallel_device failed ({error!r}). Results are right, but slower."
         warnings.warn(f"{message} Please report it.", stacklevel=1)
         _has_warned = True
+
+
+hooks.note_fallback = note_fallback

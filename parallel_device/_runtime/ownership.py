@@ -1,7 +1,7 @@
 """Telling from reference counts whether anything else can see an object, or an array's memory."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -18,18 +18,11 @@ def holders(box: Sequence[Any], position: int = 0) -> int:
     return sys.getrefcount(box[position]) - _TEMPORARY
 
 
-def is_exclusive(
-    box: Sequence[Any], position: int, is_pooled: Callable[[Any], bool] | None = None, known: int = 1
-) -> bool:
-    """Whether ``box[position]`` is the only way to its memory, and may be written.
-
-    The array must have no holders but the `known` ones. A buffer pool's reference to its base does not count.
-    """
-    if holders(box, position) != known or not getattr((array := box[position]).flags, "writeable", True):
+def is_exclusive(box: Sequence[Any], position: int) -> bool:
+    """Whether ``box[position]`` is the only reference to its memory, and may be written."""
+    if holders(box, position) != 1 or not getattr((array := box[position]).flags, "writeable", True):
         return False
     if array.base is None:
         return bool(array.flags.owndata)
-    if type(array.base) is not type(array) or not array.base.flags.owndata:
-        return False
-    others = holders([array.base]) - 2  # The array and the new list hold it.
-    return others == 0 or (others == 1 and is_pooled is not None and is_pooled(array.base))
+    is_owner = type(array.base) is type(array) and array.base.flags.owndata
+    return is_owner and holders([array.base]) == 2  # The array and the new list hold it.

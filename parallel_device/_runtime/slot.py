@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .._ir.metadata import TensorSpec
 from .._ir.program import Path, follow
 from .._ir.types import Array, Component, DType, Shape
+from .._native.core import hooks
 from .device import Device
 from .step import Deferred, Step, Storage, Unplaced
 
@@ -96,6 +97,8 @@ class Routine:
 
 
 class _Current(threading.local):
+    is_numpy = False
+    """Whether the thread is inside a callback, where the one import is plain NumPy."""
     slot: Slot | None = None
 
 
@@ -107,3 +110,6 @@ def label(devices: Sequence[Device], index: int) -> str:
     """A slot's name for messages. Device names may repeat, so the index is added where they do."""
     name = devices[index].name
     return name if sum(device.name == name for device in devices) == 1 else f"{name} (slot {index})"
+
+
+hooks.this_thread = current

@@ -7,41 +7,13 @@ import contextlib
 import contextvars
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from .._ir.types import Array, DType, Shape
+from .._native.core import NativePool
 from .slot import current
 
 T = TypeVar("T")
-
-
-class WaitingRoom(Protocol):
-    """Where idle helpers wait for Python tasks. Helpers are numbered from 1, since the leader is worker 0."""
-
-    def wait(self, worker: int) -> None:
-        """Block until this worker is woken. Returns at once if it has been woken since the last return."""
-
-    def call(self, workers: int) -> None:
-        """Wake the helpers whose numbers are below `workers`."""
-
-
-class _PlainRoom:
-    """The default `WaitingRoom`: each helper sleeps on a lock of its own."""
-
-    def __init__(self, size: int) -> None:
-        self._wake_ups = [threading.Lock() for _ in range(size)]
-        for wake_up in self._wake_ups:
-            wake_up.acquire()
-
-    def wait(self, worker: int) -> None:
-        self._wake_ups[worker].acquire()
-
-    def call(self, workers: int) -> None:
-        for wake_up in self._wake_ups[1:workers]:
-            try:
-                wake_up.release()
-            except RuntimeError:  # The helper has not yet consumed its last wake-up.
-                continue
 
 
 class _Tasks(Generic[T]):
@@ -67,19 +39,15 @@ class _Tasks(Generic[T]):
                 self.unclaimed.clear()
 
 
-class ThreadPool:
+class ThreadPool(NativePool):
     """Runs tasks on `size` threads, the caller's included. The helpers start on first use."""
 
     def __init__(self, size: int, allocate: Callable[[Shape, DType], Array]) -> None:
-        self.size = size
-        """How many threads work, the leader among them."""
         self.allocate = allocate
         """Like ``np.empty``, from the buffer pool."""
-        self.is_busy = False
-        """Whether a `map` is running. A nested `map` comes from one of its tasks, and runs serially."""
-        self._room: WaitingRoom = _PlainRoom(size)
         self._work: Callable[[], None] | None = None
         self._helpers: list[threading.Thread] = []
+        self._unstarted = list(range(size - 1, 0, -1))
         self._working = [threading.Lock() for _ in range(size)]
         """One lock per helper, held for as long as the helper can see a job."""
         self._is_closed = False
@@ -92,7 +60,7 @@ class ThreadPool:
         count = len(items)
         if count < 2 or self.size < 2 or self.is_busy:
             return [contextvars.copy_context().run(task, item) for item in items]
-        self._start()
+        self.start()
         tasks = _Tasks(lambda number: task(items[number]), count)
 
         def work() -> None:
@@ -102,7 +70,7 @@ class ThreadPool:
 
         try:
             self.is_busy, self._work = True, work
-            self._room.call(min(count, self.size))
+            self.call(min(count, self.size))
             tasks.work(Exception)
         finally:
             try:
@@ -117,16 +85,10 @@ class ThreadPool:
                 tasks.errors.clear()  # Their tracebacks refer to the job, and the cycle would keep the task's arrays.
         return [tasks.results[number] for number in range(count)]
 
-    def move_to(self, room: WaitingRoom) -> None:
-        """Have the helpers wait in another room, which may have work of its own for them."""
-        left, self._room = self._room, room
-        left.call(self.size)
-        self._start()
-
     def close(self) -> None:
         """End the threads, and wait for that. Afterwards the leader works alone."""
         self._is_closed = True
-        self._room.call(self.size)
+        self.call(self.size)
         for helper in self._helpers:
             if helper.is_alive() and helper is not threading.current_thread():
                 helper.join()
@@ -139,20 +101,19 @@ class ThreadPool:
             with lock: pass  # noqa: E701 # fmt: skip
         self.is_busy = False
 
-    def _start(self) -> None:
-        while len(self._helpers) < self.size - 1 and not self._is_closed:
-            worker = len(self._helpers) + 1
+    def start(self) -> None:
+        """Start the helpers that are missing."""
+        while self._unstarted and not self._is_closed:
+            worker = self._unstarted.pop()  # Taken first, since a finaliser may call this again from any line below.
             helper = threading.Thread(target=self._help, args=(worker,), name="parallel_device pool", daemon=True)
             self._helpers.append(helper)
             with contextlib.suppress(RuntimeError):  # If the system has no thread to spare, the others do its share.
                 helper.start()
+        self.has_helpers = True
 
     def _help(self, worker: int) -> None:
-        while True:
-            room = self._room  # Read first: a later `close` or `move_to` wakes this room.
-            if self._is_closed:
-                return
-            room.wait(worker)
+        while not self._is_closed:
+            self.wait(worker)
             with self._working[worker]:
                 if (work := self._work) is not None:
                     work()

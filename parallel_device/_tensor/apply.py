@@ -16,6 +16,7 @@ from .._ir.metadata import TensorSpec
 from .._ir.program import Instruction, follow, instruction_of
 from .._ir.template import Operand, substitute
 from .._ir.types import Args, Function, Kwargs, Number
+from .._native.core import try_elementwise
 from .._ops.abstract_eval import infer, scalar_key, structure_of
 from .._ops.callables import identity, name_of
 from .._ops.index_maps import INDEX_MAPS
@@ -23,9 +24,8 @@ from .._ops.record import Kind, op_of
 from .._runtime.fallback import note_fallback
 from .._runtime.step import Storage
 from .._thresholds import thresholds
-from . import weak_types
-from .fast_paths import eager
-from .fast_paths.unwrapping import NUMBERS
+from . import eager, weak_types
+from .eager import NUMBERS
 from .handle import DeviceCore, Handle
 from .operands import Capture, as_array, replicated_snapshot
 from .pending import start
@@ -112,27 +112,24 @@ def _cache_entry(*key: object) -> list[tuple[Instruction, TensorSpec]]:
 
 def elementwise(device: DeviceCore, function: Function, args: Sequence[object]) -> Any:
     """The result of an elementwise op on arrays and scalars, by the eager path if possible."""
-    if len(args) == 1 and isinstance(args[0], Handle):
-        result = eager.attempt(device, eager.unary, function, args[0])
-    else:
-        result = eager.attempt(device, eager.mapped, function, args)
+    result = try_elementwise(device, function, function, tuple(args)) if eager.is_numeric(function) else None
     return dispatch_elementwise(device, function, args) if result is None else result
 
 
 def dispatch_elementwise(
-    device: DeviceCore, function: Function, args: Sequence[object], is_operator: bool = False
+    device: DeviceCore, function: Function, args: Sequence[object], operator: Function | None = None
 ) -> Any:
-    """Dispatch an elementwise op as a step, and return its result. `is_operator`: it was written as an operator."""
+    """Dispatch an elementwise op as a step, and return its result. `operator` is what the user wrote, if any."""
     dispatcher = device._dispatcher
     if trace_hook.open_traces and isinstance(function, np.ufunc):
         function, args, _ = weak_types.resolved(function, tuple(args), {})
         if not isinstance(function, np.ufunc):
             return apply(device, function, args)
     # Without this, every op that follows from one step would be a step too, however small.
-    is_free = dispatcher.in_flight and dispatcher.may_catch_up() and eager.caught_up(device, args, only_whole=True)
-    now = eager.operated if is_operator else eager.mapped
-    if is_free and (result := eager.attempt(device, now, function, args)) is not None:
-        return result
+    if dispatcher.in_flight and dispatcher.may_catch_up() and eager.catch_up(device, args, only_whole=True):
+        if eager.is_numeric(function):
+            if (result := try_elementwise(device, function, operator or function, tuple(args))) is not None:
+                return result
     inputs: list[Value] = []
     scalars: tuple[Any, ...] = ()
     key: list[object] = []
@@ -153,8 +150,8 @@ def dispatch_elementwise(
         is_replicated &= value.replicated
 
     spec: TensorSpec | None
-    may_be_scalars = is_operator and all([value.spec is None or value.spec.scalar for value in inputs])
-    on_scalars = eager.OPERATORS[function] if may_be_scalars else None
+    may_be_scalars = operator is not None and all([value.spec is None or value.spec.scalar for value in inputs])
+    on_scalars = operator if may_be_scalars else None
     if known := _cache_entry(type(dispatcher.backend), function, on_scalars, *key):
         instruction, spec = known[0]
     else:
@@ -201,11 +198,7 @@ def apply(
 
     With `is_unknown`, the function has no op record, so even the number of its results is unknown.
     """
-    if (
-        device._dispatcher.allows_eager
-        and (rule := eager.rule_for(function))
-        and (result := eager.call(device, rule, function, tuple(args), kwargs or {})) is not None
-    ):
+    if (result := eager.call(device, function, tuple(args), kwargs or {})) is not None:
         return result
     if kwargs and "dtype" in kwargs:
         kwargs = _without_default_dtype(function, args, kwargs)

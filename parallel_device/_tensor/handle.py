@@ -1,5 +1,6 @@
 """Base classes of tensors and devices, which the modules that implement ops can import without a cycle."""
 
+import functools
 import threading
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -8,15 +9,16 @@ from .._dispatch import trace_hook
 from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.results import known_spec, on_host, read, spec_of_value
 from .._dispatch.value import Value
-from .._ir.metadata import TensorSpec
-from .._ir.types import Component
+from .._ir.metadata import TensorSpec, dense_meta, spec_of
+from .._ir.types import Component, DType, Shape
+from .._native.core import DeviceBase, TensorBase
 from .._status import NotReplicatedError
 
 if TYPE_CHECKING:
     from .reference import Reference
 
 
-class DeviceCore(ABC):
+class DeviceCore(DeviceBase, ABC):
     """The part of `ParallelDevice` that a tensor's ops need."""
 
     _dispatcher: Dispatcher
@@ -41,10 +43,15 @@ class DeviceCore(ABC):
     def unpack(self, x: Any) -> list[Any]: ...
 
 
-class Handle:
+@functools.lru_cache(maxsize=256)
+def _dense_spec(shape: Shape, dtype: DType, count: int) -> TensorSpec:
+    return spec_of([dense_meta(shape, dtype)] * count)
+
+
+class Handle(TensorBase):
     """The base class of tensors: a device, and a mutable reference to a value on it."""
 
-    __slots__ = ("__weakref__", "_device", "_ref")
+    __slots__ = ()
     _device: DeviceCore
     _ref: "Reference"
     _is_weak = False
@@ -52,14 +59,13 @@ class Handle:
 
     def _spec(self) -> TensorSpec:
         """The shapes and dtype, waiting if they are not known yet."""
-        if (lazy_node := self._ref.lazy_node) is not None:
-            return lazy_node.spec
+        if (lazy := self._ref.lazy_meta) is not None:
+            return _dense_spec(*lazy, len(self._device))
         value = self._ref.get()
         return value.spec or spec_of_value(self._device._dispatcher, value)
 
     def _known_spec(self) -> TensorSpec | None:
-        lazy_node = self._ref.lazy_node
-        return known_spec(self._device._dispatcher, self._ref.get()) if lazy_node is None else lazy_node.spec
+        return self._spec() if self._ref.lazy_meta else known_spec(self._device._dispatcher, self._ref.get())
 
     def _value_on(self, device: DeviceCore) -> Value:
         """The tensor's current value. Raises `TypeError` if it belongs to another device."""

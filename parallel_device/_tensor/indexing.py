@@ -14,21 +14,16 @@ from .._ir.metadata import ArrayMeta, TensorSpec, meta_of, spec_of
 from .._ir.program import View, view_of
 from .._ir.template import leaves_of, substitute
 from .._ir.types import Args
+from .._native.core import try_getitem, try_setitem
 from .._ops.indexing import check_assignable, indexed_meta, is_basic, view_by
-from .._runtime.fallback import note_fallback
 from .._thresholds import thresholds
 from . import masked_writes
 from .apply import apply
-from .fast_paths.eager import attempt, caught_up
-from .fast_paths.eager_views import indexed, sliced
-from .fast_paths.eager_writes import assigned
-from .fast_paths.unwrapping import SCALARS, wrap
+from .eager import catch_up
 from .handle import Handle, Tensor
 from .operands import as_array, host_array, is_array_like, target
 from .views import derive, slice_by_tensors
 from .writes import assign, converted, write
-
-_ndarray = np.ndarray
 
 
 def _basic_view(entries: Args) -> View | None:
@@ -93,33 +88,13 @@ def _may_be_integer(entry: object) -> bool:
 
 
 def getitem(tensor: Tensor, key: Any) -> Any:
-    """``tensor[key]`` on each component: a view where NumPy's would be one. A basic index does not wait."""
-    device = tensor._device
-    if type(key) is int:
-        found = tensor._ref.ndarray
-        if type(found) is _ndarray and found.ndim == 1 and -len(found) <= key < len(found):
-            if type(entry := found[key]) in SCALARS and device._dispatcher.allows_eager and not open_recorders:
-                return wrap(device, entry)
-    elif not is_basic(key):
-        result = attempt(device, indexed, tensor, key)
-        if result is None and caught_up(device, (tensor, *(key if type(key) is tuple else (key,)))):
-            result = attempt(device, indexed, tensor, key)
+    """``tensor[key]`` by the full path: a view where NumPy's would be one. A basic index does not wait."""
+    result = None
+    if not is_basic(key):
+        if catch_up(tensor._device, (tensor, *(key if type(key) is tuple else (key,)))):
+            result = try_getitem(tensor, key)
         return _dispatch_index(tensor, key) if result is None else result
-    if tensor._ref.ndarray is None:
-        if (result := attempt(device, sliced, tensor, key)) is not None:
-            return result
-    elif device._dispatcher.allows_eager and not open_recorders:
-        # Without the lock, which a view does not need. An element is from before or after another thread's write.
-        try:
-            if (result := sliced(device, tensor, key)) is not None:
-                return result
-        except Exception as error:
-            note_fallback(error)
-    if (
-        _is_element(tensor, key)
-        and _try_to_finish(tensor)
-        and (result := attempt(device, sliced, tensor, key)) is not None
-    ):
+    if _is_element(tensor, key) and _try_to_finish(tensor) and (result := try_getitem(tensor, key)) is not None:
         return result
     result = derive(tensor, view_by(key))
     if result._ref.parent is not None:
@@ -192,8 +167,6 @@ def setitem(tensor: Handle, key: object, value: object) -> None:
         return None
     if type(key) is device._tensor_type and masked_writes.try_assign(tensor, key, value, takes_arrays=False):
         return None
-    if attempt(device, assigned, tensor, key, value):
-        return None
     if is_written_whole(tensor, key):
         return write_scalar(tensor, key, value)
     marked = target(tensor)
@@ -204,14 +177,14 @@ def setitem(tensor: Handle, key: object, value: object) -> None:
         selected = derive(tensor, view)
         if is_own_view and value._ref.view is view_by(entries) and device._dispatcher.closed is None:  # type: ignore[attr-defined]
             return None
-        if _is_small(selected) and _try_to_finish(tensor, value) and attempt(device, assigned, tensor, key, value):
+        if _is_small(selected) and _try_to_finish(tensor, value) and try_setitem(tensor, key, value):
             return None
         if Ellipsis not in entries and isinstance(value, Handle | np.ndarray):
             _check_element(selected._spec(), value)
         return assign(selected, value)
     spec = _selected(tensor, entries)
     is_small = spec is not None and spec.total <= thresholds.eager
-    if is_small and _try_to_finish(tensor, value, *entries) and attempt(device, assigned, tensor, key, value):
+    if is_small and _try_to_finish(tensor, value, *entries) and try_setitem(tensor, key, value):
         return None
     value = converted(value, tensor._spec().dtype)
     check_fits(value, spec)

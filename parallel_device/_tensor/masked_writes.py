@@ -13,13 +13,12 @@ from .._dispatch.synchronous_errors import is_strict
 from .._dispatch.tape_hook import open_recorders
 from .._ir.metadata import TensorSpec
 from .._ir.types import Args, DType, Function, Kwargs
+from .._native.core import try_select, try_unwrap
 from .._ops.elementwise import overlay
 from .._ops.record import op_of
 from .._thresholds import thresholds
 from .apply import elementwise
-from .fast_paths.eager import attempt
-from .fast_paths.eager_writes import overlaid
-from .fast_paths.unwrapping import NUMBERS, unwrap
+from .eager import NUMBERS
 from .handle import Handle
 from .operands import target
 from .writes import write
@@ -34,7 +33,7 @@ def _spec_of(thing: object, beside: Handle) -> TensorSpec | None:
 
 def _has_long_runs(mask: Handle) -> bool:
     """Whether a finished mask has runs so long that visiting only the selected elements beats a full pass."""
-    if mask._ref.top().lazy_node is not None or (found := unwrap(mask._ref)) is None:
+    if mask._ref.top().lazy_meta is not None or (found := try_unwrap(mask)) is None:
         return False
     array = found[0] if type(found) is list else found
     sample = array.flat[:: array.size // _SAMPLE | 1]
@@ -43,18 +42,16 @@ def _has_long_runs(mask: Handle) -> bool:
 
 def _target(tensor: Handle, mask: object) -> TensorSpec | None:
     """The spec of `tensor` if a fused write through `mask` would pay, or else `None`."""
-    dispatcher, ndarray = tensor._device._dispatcher, tensor._ref.top().ndarray
-    if ndarray is not None and (type(ndarray) is not np.ndarray or ndarray.size <= thresholds.lazy):
-        return None
+    dispatcher = tensor._device._dispatcher
     if open_recorders or not (dispatcher.allows_eager and dispatcher.can_be_lazy and isinstance(mask, Handle)):
         return None
     spec, selection = tensor._known_spec(), _spec_of(mask, tensor)
     if spec is None or selection is None or selection.shapes != spec.shapes or selection.dtype.kind != "b":
         return None
     # A target of booleans could be its own mask, which NumPy reads as it writes.
-    if spec.size <= thresholds.lazy or not is_primitive(spec.dtype) or spec.dtype.kind == "b":
+    if spec.scalar or spec.size <= thresholds.lazy or not is_primitive(spec.dtype) or spec.dtype.kind == "b":
         return None
-    return spec if tensor._ref.writable and not dispatcher.locked(_has_long_runs, mask) else None
+    return spec if tensor._ref.writable and not _has_long_runs(mask) else None
 
 
 def _number(value: Any, dtype: DType) -> Any:
@@ -73,7 +70,7 @@ def _fits(spec: TensorSpec | None, whole: TensorSpec) -> bool:
 
 
 def _select(tensor: Handle, mask: object, value: object) -> None:
-    if not attempt(tensor._device, overlaid, tensor, mask, value):
+    if not try_select(tensor, mask, value):
         write(tensor._device, overlay, (mask, value, tensor), {"out": target(tensor)}, name="setitem")
 
 

@@ -19,18 +19,19 @@ import operator
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from .._dispatch import trace_hook
 from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.results import spec_of_value, wait_step
-from .._dispatch.schedule_cache import ScheduleNode
 from .._dispatch.trace_hook import NEVER, open_traces
 from .._dispatch.value import Request, Value
 from .._ir.metadata import ArrayMeta, TensorSpec, describe, meta_of, spec_of
 from .._ir.program import Instruction, View, view_of
 from .._ir.template import Operand, PerDevice
 from .._ir.types import Args, Function
+from .._native.core import NO_KEY as NO_KEY
+from .._native.core import ReferenceBase, hooks
 from .._ops.callables import pick
 from .._ops.indexing import view_by
 from .._ops.views import Outcome, outcome_of, read_through, write_through
@@ -41,7 +42,6 @@ T = TypeVar("T")
 
 DEEPEST = 32
 """A chain of this many views is folded, or else materialized, so ``x = x[1:]`` in a loop takes linear time."""
-NO_KEY = object()
 
 
 def is_out_of_turn(dispatcher: Dispatcher) -> bool:
@@ -119,48 +119,30 @@ def _replicated_spec(meta: ArrayMeta, count: int) -> TensorSpec:
     return spec_of((meta,) * count)
 
 
-class _FirstValue:
-    """Computes `Reference.value` on first read. A property would make setting it interruptible."""
+class Reference(ReferenceBase):
+    """The fields are in the core, where the eager path reads them."""
 
-    def __get__(self, ref: "Reference", owner: type) -> Value:
-        return ref.get() if ref.parent is not None else ref.dispatcher.locked(ref._build_value)
-
-
-class Reference:
-    # The eager path reads only slots, which are several times faster. The other fields have defaults on the class.
-    __slots__ = ("__dict__", "__weakref__", "depth", "dispatcher", "key", "lazy_node", "ndarray", "parent")
+    __slots__ = ()
+    value: Value
     parent: "Reference | None"
-    value: Value = _FirstValue()  # type: ignore[assignment]
-    ndarray: Any
-    """Until there is a `value`: a finished array or scalar if replicated, or else a list of one per device."""
-    lazy_node: ScheduleNode | None
-    """The node in the lazy graph that will compute the tensor, if any."""
     dispatcher: Dispatcher
-    """Set only if the reference began with an `ndarray` or a `lazy_node`."""
-    view: View | None = None
+    """Set only if the eager path made the reference."""
+    view: View | None
     """The view op, once a view has a value."""
-    key: Any
-    """For a view by a basic index: that index."""
     view_call: tuple[Function, Args]
-    """For any other view from the eager path: its function, and the arguments after the array."""
-    depth: int
-    is_opaque = False
-    """Whether the eager path must skip it: it is mixed, or was decided late and may end a very long chain."""
-    has_mixed = False
-    """Whether some mixed reference detects writes to this one by a change of its value."""
-    writable = True
-    mixed: Mixed | None = None
-    undecided: Undecided | None = None
-    waiting: "weakref.WeakSet[Reference] | None" = None
+    """For a view from the eager path that is not by an index: its function, and the arguments after the array."""
+    mixed: Mixed | None
+    undecided: Undecided | None
+    waiting: "weakref.WeakSet[Reference] | None"
     """The undecided references that may turn out to be views of this one."""
-    stamp: object = None
-    """The stamp of the trace in which the reference was made."""
 
     def __init__(self, value: Value) -> None:
-        self.parent = self.ndarray = self.lazy_node = None
-        self.value, self.key, self.depth = value, NO_KEY, 0
+        self.value = value
         if open_traces and (trace := trace_hook.current()) is not None:
             self.stamp = trace.stamp
+
+    def _first_value(self) -> Value:
+        return self.get() if self.parent is not None else self.dispatcher.locked(self._build_value)
 
     def get(self) -> Value:
         """The value that the tensor has now."""
@@ -196,16 +178,14 @@ class Reference:
         return value
 
     def _build_value(self) -> Value:
-        """Build and return the value of a reference that holds an ndarray or a lazy node. Needs the dispatch lock."""
-        if self.lazy_node is not None:
-            self.dispatcher.flush_graph()
+        """Give a reference that holds NumPy's own result a value, and return that. Needs the dispatch lock."""
         if (ndarray := self.ndarray) is not None:
             if type(ndarray) is list:
                 value = Value(Storage(ndarray), describe(ndarray), False)
             else:
                 count = self.dispatcher.count
                 value = Value(Storage([ndarray] * count), _replicated_spec(meta_of(ndarray), count), True)
-            self.value, self.ndarray = value, None
+            self.value = value
         return self.value
 
     def _refresh(self, mixed: Mixed, view: View, base: Value) -> None:
@@ -341,3 +321,6 @@ class Reference:
             mixed.dispatcher.dispatch(mixed.write_request(ref.view, ref.parent.get(), ref.value, holder))
             mixed.seen = ref.parent.get()
             ref = holder
+
+
+hooks.reference_type = Reference

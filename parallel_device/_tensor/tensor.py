@@ -1,37 +1,39 @@
 """ParallelTensor: its metadata, its waiting calls, and the protocols through which NumPy reaches it."""
 
-import itertools
 import math
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from .._dispatch import trace_hook
 from .._dispatch.results import spec_of_value, wait_for_results, wait_value_async
 from .._ir.layout import dense_strides
 from .._ir.metadata import TensorSpec
-from .._ir.types import Args, DType, Function, Kwargs, Shape
+from .._ir.types import Function, Shape
+from .._native.core import hooks
 from .._ops.callables import Method
 from .._ops.dummy_arrays import dummy_array
+from .._runtime.imports import import_on_use
 from .._status import NotReplicatedError
-from . import indexing, views
-from .apply import dispatch_elementwise
-from .fast_paths.eager import attempt, operated, product, unary
-from .fast_paths.unwrapping import unwrap
-from .flat import FlatIterator
 from .protocols.conversions import Conversions
 from .protocols.functions import ARRAY_API_VERSIONS, CREATORS, call_function
 from .protocols.methods import Methods
-from .protocols.operators import Operators, is_in_operator
+from .protocols.operators import Operators
 from .protocols.shuffling import guard_numpys_shuffle
-from .protocols.ufuncs import call_ufunc
-from .writes import assign
 
 if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
     from .._api.device import ParallelDevice
+    from . import indexing, views
+    from .flat import FlatIterator
+    from .writes import assign
+else:
+    import_on_use(globals(), ".", "indexing views")
+    import_on_use(globals(), ".flat", "FlatIterator")
+    import_on_use(globals(), ".writes", "assign")
 
 guard_numpys_shuffle()
 
@@ -80,7 +82,6 @@ class ParallelTensor(Operators, Methods, Conversions):
     __slots__ = ()
     __hash__ = Conversions.__hash__
     __array_priority__ = 1000.0
-    _frozen = views.frozen_copy
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError(
@@ -92,46 +93,23 @@ class ParallelTensor(Operators, Methods, Conversions):
     def device(self) -> "ParallelDevice":
         return cast("ParallelDevice", self._device)
 
-    def _unwrapped(self) -> Any:
-        """The unwrapped arrays of a tensor that has no spec yet, or `None`. They are faster than building a spec."""
-        ref = self._ref
-        if ref.parent is not None and ref.view is None:
-            return self._device._dispatcher.locked(unwrap, ref)
-        return ref.ndarray
-
-    @property
-    def dtype(self) -> DType:
-        if (found := self._unwrapped()) is None:
-            return self._spec().dtype
-        return (found[0] if type(found) is list else found).dtype  # type: ignore[no-any-return]
-
-    @dtype.setter
-    def dtype(self, dtype: DTypeLike) -> None:
+    def _set_dtype(self, dtype: "DTypeLike") -> None:
         self._become(Method("view"), dtype)
 
     @property
     def shapes(self) -> tuple[Shape, ...]:
-        """One shape per device. Waits only if they are not known yet."""
-        if (found := self._unwrapped()) is None:
-            return self._spec().shapes
-        return tuple([part.shape for part in found]) if type(found) is list else (found.shape,) * len(self._device)
+        """One shape per device."""
+        if type(parts := self._ref.ndarray if self._ref.lazy_meta is None else None) is list:
+            return tuple([part.shape for part in parts])
+        return self._spec().shapes
 
-    @property
-    def shape(self) -> tuple[Any, ...]:
-        """The components' shape, with `None` on axes where they differ. Waits only if it is not known yet."""
-        if (found := self._unwrapped()) is not None:
-            if type(found) is not list:
-                return found.shape  # type: ignore[no-any-return]
-            if len(shapes := {part.shape for part in found}) == 1:
-                return shapes.pop()  # type: ignore[no-any-return]
-        spec = self._spec()
-        if spec.uniform:
-            return spec.shapes[0]
+    def _shape(self) -> tuple[Any, ...]:
+        if len(set(shapes := self.shapes)) == 1:
+            return shapes[0]
         views.common_ndim(self)
-        return _common_entries(spec.shapes)
+        return _common_entries(shapes)
 
-    @shape.setter
-    def shape(self, shape: Any) -> None:
+    def _set_shape(self, shape: Any) -> None:
         for each in set(self.shapes):
             np.broadcast_to(False, each).reshape(shape)  # Raises ValueError for the wrong size.
         try:
@@ -149,16 +127,13 @@ class ParallelTensor(Operators, Methods, Conversions):
             )
         self._ref = views.take_view(self, function, *args, **kwargs)._ref
 
-    @property
-    def ndim(self) -> int:
+    def _ndim(self) -> int:
         # xarray asks this of whatever it wraps, and afterwards calls NumPy as a user would, on each component.
         if "xarray" in sys.modules and sys._getframe(1).f_globals.get("__name__", "").startswith("xarray."):
             self._check_is_one_array()
         return len(self.shape)
 
-    @property
-    def size(self) -> Any:
-        """The number of elements in a component, or `None` if their shapes differ. Waits as `shape` does."""
+    def _size(self) -> Any:
         return None if None in (shape := self.shape) else math.prod(shape)
 
     @property
@@ -229,10 +204,6 @@ class ParallelTensor(Operators, Methods, Conversions):
         return self
 
     @property
-    def T(self) -> "ParallelTensor":
-        return views.take_view(self, np.transpose)
-
-    @property
     def mT(self) -> "ParallelTensor":
         return views.take_view(self, np.matrix_transpose)
 
@@ -255,22 +226,23 @@ class ParallelTensor(Operators, Methods, Conversions):
         assign(self.imag, value)
 
     @property
-    def flat(self) -> FlatIterator:
+    def flat(self) -> "FlatIterator":
         return FlatIterator(self)
 
     @flat.setter
     def flat(self, value: object) -> None:
         self.flat[:] = value
 
-    __getitem__: "Callable[[ParallelTensor, object], ParallelTensor]" = indexing.getitem
-    __setitem__ = indexing.setitem
+    def _getitem(self, key: object) -> Any:
+        return indexing.getitem(self, key)
 
-    def __delitem__(self, key: object) -> None:
-        raise ValueError("cannot delete array elements. Use np.delete(x, index) for a copy without them.")
+    def _setitem(self, key: object, value: object) -> None:
+        indexing.setitem(self, key, value)
 
-    def __len__(self) -> int:
-        if type(found := self._unwrapped()) is np.ndarray:
-            return len(found)
+    def _frozen(self) -> Self:
+        return views.frozen_copy(self)
+
+    def _length(self) -> int:
         shapes = self.shapes
         if shapes[0] and shapes[0][0] is not None and shapes.count(shapes[0]) == len(shapes):
             return shapes[0][0]
@@ -293,24 +265,12 @@ class ParallelTensor(Operators, Methods, Conversions):
             length = len(self)
         except ValueError as error:
             raise _UnevenIteration(*error.args) from None
-        return map(indexing.getitem, itertools.repeat(self), range(length))
+        return map(self.__getitem__, range(length))
 
     def __contains__(self, item: Any) -> bool:
         return bool((self == item).any()) if (text := self._text()) is None else item in text
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: object, **kwargs: object) -> Any:
-        if len(inputs) == 1 and not kwargs and method == "__call__" and ufunc.nout == 1 and not ufunc.signature:
-            if (result := attempt(self._device, unary, ufunc, self)) is not None:
-                return result
-        if isinstance(inputs[0], np.number) and not kwargs and is_in_operator(ufunc, sys._getframe(1)):
-            result = attempt(self._device, operated, ufunc, inputs)
-            return dispatch_elementwise(self._device, ufunc, inputs, is_operator=True) if result is None else result
-        return call_ufunc(self._device, ufunc, method, inputs, kwargs)
-
-    def __array_function__(self, func: Function, types: Collection[type], args: Args, kwargs: Kwargs) -> Any:
-        if func is np.dot and not kwargs and len(args) == 2:
-            if (result := attempt(self._device, product, np.ndarray.dot, args[0], args[1])) is not None:
-                return result
+    def _call_function(self, func: Function, /, *args: object, **kwargs: object) -> Any:
         if func in CREATORS:  # It was called with like=.
             return getattr(self.device.numpy, func.__name__)(*args, **kwargs)
         return call_function(self._device, func, args, kwargs)
@@ -333,3 +293,6 @@ class ParallelTensor(Operators, Methods, Conversions):
         if api_version is not None and api_version not in ARRAY_API_VERSIONS:
             raise ValueError(f"api_version must be one of {', '.join(ARRAY_API_VERSIONS)}: got {api_version!r}.")
         return self.device.numpy
+
+
+hooks.tensor_type = ParallelTensor

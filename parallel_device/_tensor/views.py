@@ -4,27 +4,32 @@ import functools
 import itertools
 import operator
 import weakref
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from .._collectives.arithmetic import split_range
 from .._dispatch import trace_hook
 from .._dispatch.results import hold, known_spec
 from .._ir.metadata import TensorSpec
 from .._ir.program import View, view_of
 from .._ir.template import PerDevice, leaves_of, per_device, substitute
 from .._ir.types import Args, Function, Kwargs
+from .._native.core import try_call
 from .._ops.callables import name_of
 from .._ops.views import outcome_of
+from .._runtime.imports import import_on_use
 from .apply import apply, materialize
-from .fast_paths.eager import attempt
-from .fast_paths.eager_views import VIEWS, viewed
+from .eager import view_rule
 from .handle import Handle, Tensor
 from .operands import Capture, concrete
 from .reference import DEEPEST, Key, Reference
 from .view_folding import fold_views
+
+if TYPE_CHECKING:
+    from .._collectives.arithmetic import split_range
+else:
+    import_on_use(globals(), ".._collectives.arithmetic", "split_range")
 
 
 def _view(function: Function, args: Args, kwargs: Kwargs) -> View:
@@ -40,14 +45,9 @@ def _plain_view(function: Function, args: Args) -> View:
 def take_view(tensor: Tensor, function: Function, *args: object, **kwargs: object) -> Tensor:
     """The view ``function(tensor, *args, **kwargs)``. Waits for any tensors among the other arguments."""
     is_plain = not kwargs and all(map(_is_plain, args))
-    if is_plain and function in VIEWS and (view := attempt(tensor._device, viewed, tensor, function, args)) is not None:
+    if is_plain and (view := try_call(tensor._device, view_rule(function), (tensor, *args), {})) is not None:
         return view  # type: ignore[no-any-return]
     return derive(tensor, _plain_view(function, args) if is_plain else _view(function, args, kwargs))
-
-
-def eager_view(tensor: Handle, function: Function, args: Args) -> Any:
-    """The result of one of `VIEWS` by the eager path, or `None`."""
-    return attempt(tensor._device, viewed, tensor, function, args) if all(map(_is_plain, args)) else None
 
 
 def _is_plain(arg: object) -> bool:

@@ -11,6 +11,7 @@ from .._ir.metadata import ArrayMeta, spec_of
 from .._ir.program import instruction_of
 from .._ir.template import Operand, leaves_of, substitute
 from .._ir.types import Args, DType, Function, Kwargs, Number
+from .._native.core import try_setitem, try_write
 from .._ops.abstract_eval import call_on, infer
 from .._ops.arguments import by_name
 from .._ops.callables import Cast, Method, name_of
@@ -18,11 +19,11 @@ from .._ops.dummy_arrays import broadcast_dummy
 from .._ops.indexing import check_assignable
 from .._ops.quantities import refuse_unit
 from .._ops.record import Kind, ShapeRule, op_of
+from .._status import NotReplicatedError
 from .._thresholds import thresholds
 from . import weak_types
 from .apply import can_fuse, elementwise_limit, known_specs, lift_scalars
-from .fast_paths.eager import attempt, caught_up, is_numeric
-from .fast_paths.eager_writes import assigned, written
+from .eager import catch_up, is_numeric
 from .handle import DeviceCore, Flat, Handle
 from .operands import Capture, Target, as_array, holds_tensors, host_array, is_array_like, target
 from .reference import Reference, in_turn, is_out_of_turn
@@ -54,6 +55,12 @@ def write(
     if is_elementwise := is_elementwise and can_fuse(function, args, kwargs):
         args, scalars = lift_scalars(args, len(capture.values))
     instruction = instruction_of(function, args, kwargs, 0, tuple([position for position, _ in capture.targets]))
+    is_whole = not capture.varies and all([value.replicated for value in capture.values])
+    if not is_whole and any([holder.top().is_array for _, holder in capture.targets]):
+        raise NotReplicatedError(
+            "An Array is one value, but what is written into it differs between devices. Combine the values with "
+            "all_reduce() or all_gather(), or write into a plain tensor: dev.replicate(x)."
+        )
     if len(capture.targets) > 1:
         _check_apart([holder for _, holder in capture.targets])
     specs = known_specs(dispatcher, capture.values)
@@ -61,7 +68,6 @@ def write(
     if specs is not None:
         if check is not None:
             infer(instruction, specs, scalars, dispatcher.count, check)
-        is_whole = not capture.varies and all([value.replicated for value in capture.values])
         sizes = [spec.total for spec in specs]
         if touched is not None:
             sizes[capture.targets[0][0]] = touched
@@ -88,8 +94,9 @@ def _write_now(device: DeviceCore, function: Function, args: Sequence[Any], kwar
         return False
     given = tuple([each.tensor if type(each) is Target else each for each in args])
     named = {name: each.tensor if type(each) is Target else each for name, each in kwargs.items()}
-    call = device, written, function, targets[0], (given, named)
-    return bool(attempt(*call) or (caught_up(device, leaves_of((given, named))) and attempt(*call)))
+    if try_write(function, given, named, targets[0]):
+        return True
+    return catch_up(device, leaves_of((given, named))) and bool(try_write(function, given, named, targets[0]))
 
 
 def _check_apart(holders: list[Reference]) -> None:
@@ -124,7 +131,7 @@ def _check_assignment(function: Function, args: Args, kwargs: Kwargs) -> list[Ar
 
 def assign(tensor: Handle, value: object) -> None:
     """Do ``tensor[...] = value``."""
-    if attempt(tensor._device, assigned, tensor, ..., value):
+    if try_setitem(tensor, ..., value):
         return
     marked = target(tensor)
     dtype = tensor._spec().dtype

@@ -16,6 +16,7 @@ from .._ir.trees import flatten
 from .._ops.callables import name_of
 from .._runtime.slot import current
 from .._status import TracingError
+from .._tensor.array import like_inputs
 from .._tensor.handle import DeviceCore, Handle
 from .._tensor.operands import is_array_like
 from .capture.calls import TracedCall, assumptions_of
@@ -39,7 +40,7 @@ def _place(device: DeviceCore, leaf: object) -> Handle:
 
 
 def _is_array(leaf: object) -> bool:
-    return isinstance(leaf, Handle) or (is_array_like(leaf) and not callable(leaf))
+    return isinstance(leaf, Handle | np.number | np.bool) or (is_array_like(leaf) and not callable(leaf))
 
 
 def _signature_keys(leaves: Sequence[Any], tensors: Sequence[Handle]) -> list[Hashable]:
@@ -52,9 +53,7 @@ def _signature_keys(leaves: Sequence[Any], tensors: Sequence[Handle]) -> list[Ha
             sharing = refs.setdefault(ref, len(refs)), tops.setdefault(ref.top(), len(tops))
             keys.append((type(tensor), assumptions_of(tensor._device, ref.get()), ref.writable, sharing))
         else:
-            keys.append(
-                (type(leaf), np.array(leaf).tobytes() if isinstance(leaf, float | complex | np.number) else leaf)
-            )
+            keys.append((type(leaf), np.array(leaf).tobytes() if isinstance(leaf, float | complex) else leaf))
     return keys
 
 
@@ -126,7 +125,7 @@ class Function(Generic[P, R]):
         if found is None or (tape_hook.open_recorders and tape_hook.interested(found[1].inputs(found[2]))):
             return self._fn(*args, **kwargs)
         device, call, tensors = found
-        result: R = call.replay(device, self._name, tensors)
+        result: R = like_inputs(call.replay(device, self._name, tensors), given)
         return result
 
     def _find(

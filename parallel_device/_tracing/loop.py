@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import optree
@@ -21,6 +21,7 @@ from .._runtime.call_sites import call_site
 from .._runtime.slot import current
 from .._status import NotReplicatedError, TracingError
 from .._tensor.apply import apply
+from .._tensor.array import like_inputs
 from .._tensor.handle import DeviceCore, Handle
 from .._tensor.writes import assign
 from .capture.calls import tracer_like
@@ -225,4 +226,4 @@ def while_loop(
     given = [leaf._device for leaf in flatten(state)[0] if isinstance(leaf, Handle)]
     run = functools.partial(_on_devices, condition, body, state, most)
     result: State = on_one_device(given[0] if given else likeliest_device(), not given, run)
-    return result
+    return cast(State, like_inputs(result, state))

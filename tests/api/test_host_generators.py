@@ -102,7 +102,7 @@ def test_a_copy_of_a_generator_keeps_its_class_and_shuffles_rows(kind, how, tmp_
 def test_a_draw_is_a_tensor_wherever_the_caller_is_installed(folder):
     call = compile("rng.random(2), random.rand(2)", f"/lib/{folder}/model.py", "eval")
     draws = eval(call, {"__name__": "model", "rng": pnp.random.default_rng(0), "random": pnp.random})
-    assert list(map(type, draws)) == [pdev.ParallelTensor] * 2
+    assert list(map(type, draws)) == [pdev.Array] * 2
 
 
 LIBRARY_CALLS = {

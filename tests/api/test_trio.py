@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import threading
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -10,6 +11,7 @@ from functools import partial
 import numpy as np
 import pytest
 from event_loops import LIBRARIES, each_library, under_both
+from paths import patient_window
 from support import PATIENCE, assert_components, occupied
 
 import parallel_device as pdev
@@ -196,21 +198,20 @@ async def test_a_failed_block_gives_up_on_a_running_function(lib, monkeypatch):
 
 @under_both
 @pytest.mark.parametrize("call", ["tensor", "wait", "run", "put", "close"])
-async def test_long_sketched_work_is_not_done_on_the_loop(lib, call, monkeypatch):
-    monkeypatch.setattr(lifecycle, "SILENCE_SECONDS", 0.1)
+async def test_a_long_lazy_graph_is_flushed_by_the_housekeeping_thread(lib, call, monkeypatch):
     host, threads = np.linspace(0, 1, 2**18), []
-    async with pdev.ParallelDevice(2) as dev:
-        x = await dev.replicate(host).wait_async()
-        backend = dev._dispatcher.backend
-        for name in ("compute", "lend_lead"):
-            monkeypatch.setattr(backend, name, lambda *args: threads.append(threading.current_thread()))
-        y = np.sin(x) + 1
-        assert dev._dispatcher.graph.entries
-        calls = {"tensor": y.wait_async, "wait": dev.wait_async, "close": dev.aclose}
-        calls |= {"run": partial(dev.run_async, np.sum, y), "put": partial(dev.queue("q").put_async, y)}
-        await calls[call]()
-    assert not threads
-    assert np.array_equal(np.asarray(y), np.sin(host) + 1)
+    with warnings.catch_warnings(action="default"), patient_window():
+        monkeypatch.setattr(warnings, "showwarning", lambda *_: threads.append(threading.current_thread()))
+        async with pdev.ParallelDevice(2) as dev:
+            x = await dev.replicate(host).wait_async()
+            y = np.log(x) + 1  # Whoever computes it warns of the zero.
+            assert dev._dispatcher.graph.ops == 2
+            calls = {"tensor": y.wait_async, "wait": dev.wait_async, "close": dev.aclose}
+            calls |= {"run": partial(dev.run_async, np.sum, y), "put": partial(dev.queue("q").put_async, y)}
+            await calls[call]()
+    assert ["housekeep" in each.name for each in threads] == [True], threads
+    with np.errstate(divide="ignore"):
+        assert np.array_equal(np.asarray(y), np.log(host) + 1)
 
 
 @under_both

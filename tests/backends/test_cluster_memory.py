@@ -21,8 +21,7 @@ def client():
 
 def pooled_bytes(client):
     def count(dask_worker):
-        pools = [agent._state._engine._buffers for agent in dask_worker.state.actors.values()]
-        return sum(size * len(entries) for pool in pools for size, entries in list(pool._entries.items()))
+        return sum(agent._state._engine.buffers.free_bytes for agent in dask_worker.state.actors.values())
 
     return sum(client.run(count).values())
 

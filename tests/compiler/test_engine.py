@@ -113,7 +113,7 @@ def applicable(names, *dtypes, half=True):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_map_has_numpys_bits(engine, dtype):
-    half = dtype == "float16" or not engine.is_native
+    half = dtype == "float16"
 
     def function(a, b):
         unary = [ufunc(a) for ufunc in applicable(UNARY, dtype, half=half)]
@@ -122,6 +122,11 @@ def test_every_map_has_numpys_bits(engine, dtype):
 
     assert len(check(engine, function, awkward(dtype, 0), awkward(dtype, 1))) == 1
     assert engine.kernels_compiled == (engine.is_native and dtype not in ("float16", "complex128"))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8"])
+def test_ops_that_cast_to_float16_are_left_to_numpy(engine, dtype):
+    check(engine, lambda a: [ufunc(a) for ufunc in applicable(UNARY, dtype, half=True)], awkward(dtype, 0))
 
 
 @pytest.mark.parametrize(
@@ -143,17 +148,18 @@ def test_mixed_dtypes_scalars_and_casts(engine, dtypes):
 def test_floats_cast_to_integers(engine, source, target):
     info = np.iinfo(target)
     fitting = (np.random.default_rng(0).uniform(info.min, info.max, LENGTH) * 0.999).astype(source)
-    check(engine, lambda a: [(a * 1).astype(target) + 1], fitting)
+    is_left_to_numpy = target in ("uint32", "uint64")  # Its own loops differ on values that do not fit these.
+    check(engine, lambda a: [(a * 1).astype(target) + 1], fitting, replays=is_left_to_numpy and not engine.is_native)
     assert engine.kernels_compiled == engine.is_native
-    check(engine, lambda a: [(a * 1).astype(target) + 1], awkward(source, 0))
+    check(engine, lambda a: [(a * 1).astype(target) + 1], awkward(source, 0), replays=is_left_to_numpy)
     fitting[-1] = np.nan
-    assert flags_of(engine, lambda a: [(a * 1).astype(target) + 1], fitting) == {"invalid"}
+    assert is_left_to_numpy or flags_of(engine, lambda a: [(a * 1).astype(target) + 1], fitting) == {"invalid"}
 
 
 def test_python_ints_are_converted_as_numpy_converts_them(engine):
     odd = 2**60 + 2**36 + 1  # Rounded to a double first, it gives another float32.
-    check(engine, lambda a: [np.where(a > 0, a, odd), a + odd], awkward("float32", 0))
-    check(engine, lambda a: [(a + a < 300) & (a > -1)], awkward("uint8", 2))
+    check(engine, lambda a: [np.where(a > 0, a, odd), a + odd], awkward("float32", 0), replays=1)
+    check(engine, lambda a: [(a + a < 300) & (a > -1)], awkward("uint8", 2), replays=1)
     check(engine, lambda a: [np.clip(a + a, -5, 300)], awkward("uint8", 2), replays=1)
     _, (kernel,), registers, _ = prepare(lambda a: [a + a + 300], awkward("uint8", 2))
     assert not engine.launch(kernel, registers, lambda flags: False)
@@ -364,4 +370,5 @@ def test_the_pool_reuses_only_memory_that_nothing_can_see_and_stays_bounded():
     del view
     assert pool.allocate((2**20,), byte).ctypes.data == address
     held = [pool.allocate((2**20,), byte) for _ in range(9)]
-    assert sum(pool.holds(array.base) for array in held) == 3
+    del held
+    assert pool.free_bytes == 2**22

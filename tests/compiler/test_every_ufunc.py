@@ -93,7 +93,7 @@ def test_results_with_different_layouts_in_one_kernel(ufunc, path):
         second = first + dev.replicate(rows)
         assert_same_bits(second, ufunc(columns) + rows, "the sum")
         assert_same_bits(first, ufunc(columns), "the first result")
-        assert dev.stats()["ops_fused"] == 2
+        assert dev.stats()["ops_fused"] == (0 if path == "lazy" else 2)  # The lazy graph takes only C order.
 
 
 def test_pieces_of_an_array_with_only_short_axes():

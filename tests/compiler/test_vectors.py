@@ -12,6 +12,7 @@ from parallel_device._compiler import kernel_cache
 from parallel_device._compiler.launch import gil, native
 from parallel_device._compiler.launch.engine import Engine
 from parallel_device._compiler.passes import lower
+from parallel_device._runtime.thread_pool import ThreadPool
 from parallel_device._thresholds import thresholds
 
 jit = pytest.importorskip("parallel_device._compiler.codegen.jit")
@@ -145,7 +146,7 @@ def test_a_linker_lives_as_long_as_its_code(monkeypatch):
     code = compile_signature(binding.entry.signature)
     linker = weakref.ref(jit._linker(next(jit._numbers) - 1))
     compile_signature(binding.entry.signature)
-    native.run_native(code, binding, registers, [result], None, set())
+    native.run_native(code, binding, registers, [result], ThreadPool(1, np.empty), set())
     assert (result == 5).all()
     assert linker() is not None
     del code

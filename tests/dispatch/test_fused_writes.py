@@ -52,7 +52,7 @@ def grids(order="C", dtype=float):
 
 def outcome(program, x, y, wait=lambda: None):
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        warnings.simplefilter("default")  # With "always", no op would be lazy.
         scope = {"np": np, "x": x, "y": y, "z": x}
         try:
             exec(program, scope)
@@ -94,7 +94,13 @@ ONE_PASS = {
 @pytest.mark.parametrize("program", ONE_PASS)
 def test_one_pass(dev, route, passes, program):
     check(dev, route, program)
-    assert passes == [ONE_PASS[program]] * (2 if route == "sharded" else 1)
+    if route != "lazy":
+        assert passes == [ONE_PASS[program]] * (2 if route == "sharded" else 1)
+    elif program.startswith(("x[1:", "x[3:")):  # The lazy graph computes the value before a write that overlaps it.
+        assert (dev._dispatcher.graph.flushes, passes) == (2, [])
+    else:
+        graph, sums = dev._dispatcher.graph, program.count("sum")
+        assert (graph.flushes, graph.ops_fused, len(passes)) == (1, ONE_PASS[program] - sums, sums)
 
 
 @pytest.mark.parametrize("options", [{"order": "F"}, {"dtype": np.float32}, {"dtype": np.int16}], ids=str)

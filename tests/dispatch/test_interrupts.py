@@ -51,7 +51,7 @@ def interrupt(action, line):
 def assert_sound(dev):
     """Nothing is locked or half published: the workers drain, and still agree on the next collective."""
     dispatcher = dev._dispatcher
-    assert not dispatcher.lock._is_owned()
+    assert not dispatcher.lock.is_owned()
     status = dev.wait_status(PATIENCE)
     assert status.ok, status
     assert not any(thread.execution_mutex.locked() for thread in dispatcher.backend.threads)
@@ -123,7 +123,8 @@ def sweep(dev, action, size, is_occupied, allowed, is_whole=False):
     ("name", "size"), [(name, 2) for name in READS] + [("elementwise", LARGE), ("collective", LARGE)]
 )
 def test_an_interrupted_op_leaves_its_input_alone(dev, name, size, is_occupied):
-    assert len(sweep(dev, READS[name], size, is_occupied, [{1}])) > 1
+    is_in_the_core = name in ("elementwise", "host operand") and size == 2 and not is_occupied  # It has no lines.
+    assert len(sweep(dev, READS[name], size, is_occupied, [{1}])) > (0 if is_in_the_core else 1)
 
 
 @pytest.mark.parametrize("is_occupied", [False, True], ids=["idle", "occupied"])

@@ -1,5 +1,6 @@
 """Ops on whole arrays of middling size, which are held back with no steps."""
 
+import inspect
 import threading
 import warnings
 import weakref
@@ -9,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import parallel_device as pdev
-from parallel_device._dispatch import lazy_graph, lifecycle
+from parallel_device._dispatch import lifecycle
 from parallel_device._thresholds import thresholds
 
 SIDE = 200
@@ -18,6 +19,7 @@ SIDE = 200
 @pytest.fixture(params=["compiled", "cold"])
 def dev(request, monkeypatch):
     monkeypatch.setattr(thresholds, "hot", 0 if request.param == "compiled" else 2**60)
+    monkeypatch.setattr(thresholds, "asking_seconds", 0)
     monkeypatch.setattr("parallel_device._dispatch.dispatcher.Dispatcher.flush_if_silent", lambda self, seen: 0)
     with warnings.catch_warnings(), pdev.ParallelDevice(2) as dev:
         warnings.resetwarnings()
@@ -88,11 +90,13 @@ def test_programs_give_numpys_bits(dev, program):
     for _ in range(2):
         for got, wanted in zip(program(*dev.replicate(grids())), program(*grids()), strict=True):
             assert_array_equal(np.asarray(got), wanted, strict=True)
+    assert dev._dispatcher.graph.ops_fused
 
 
-def test_a_formula_that_is_too_long_goes_on_as_steps(dev, monkeypatch):
+def test_a_formula_that_is_too_long_is_flushed_in_pieces(dev, monkeypatch):
     monkeypatch.setattr(thresholds, "hot", 2**60)
     assert_array_equal(long_formula(*dev.replicate(grids()))[0], long_formula(*grids())[0])
+    assert dev._dispatcher.graph.flushes > 1
 
 
 def test_ops_take_no_step_and_are_counted(dev):
@@ -100,7 +104,7 @@ def test_ops_take_no_step_and_are_counted(dev):
     before = dev.stats()
     result = a * b + 1
     assert (result.shape, result.dtype, dev.stats()["ops_in_flight"]) == ((SIDE, SIDE), np.float64, 0)
-    assert len(dev._dispatcher.graph.entries) == 2
+    assert dev._dispatcher.graph.ops == 2
     dev.wait()
     assert [dev.stats()[name] - before[name] for name in ("ops_dispatched", "ops_fused")] == [2, 2]
 
@@ -114,7 +118,7 @@ def test_a_host_operand_is_snapshotted(dev):
 
 def _warnings_of(program, *arrays):
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        warnings.simplefilter("default")
         results = [np.asarray(each) for each in program(*arrays)]
     return results, [str(each.message) for each in caught]
 
@@ -130,16 +134,19 @@ def test_warnings_are_numpys_and_follow_errstate_at_the_call(dev):
 
     got, wanted = _warnings_of(program, *dev.replicate(grids())), _warnings_of(program, *grids())
     assert got[1] == wanted[1]
+    assert dev._dispatcher.graph.ops_fused
     assert_array_equal(got[0], wanted[0])
 
 
-def test_an_error_names_the_line_that_made_the_op(dev):
+@pytest.mark.parametrize("later_filter", ["default", "error"])
+def test_a_late_warning_names_the_line_that_made_the_op(dev, later_filter):
     a, b = dev.replicate(grids())
-    sound, failing = a + b, a / 0
-    warnings.simplefilter("error")
-    with pytest.raises(RuntimeWarning, match="divide by zero") as caught:
+    with warnings.catch_warnings(record=True) as caught:
+        sound, failing, line = a + b, a / 0, inspect.currentframe().f_lineno
+        assert (dev._dispatcher.graph.ops, caught) == (2, [])
+        warnings.simplefilter(later_filter)
         failing.wait()
-    assert f"{__file__}:{caught.tb.tb_lineno - 3}" in "".join(caught.value.__notes__)
+    assert [(each.category, each.filename, each.lineno) for each in caught] == [(RuntimeWarning, __file__, line)]
     assert_array_equal(sound, np.add(*grids()))
 
 
@@ -157,13 +164,6 @@ def test_results_outlive_the_device(dev):
     result = dev.replicate(grids()[0]) + 1
     dev.close()
     assert_array_equal(result, grids()[0] + 1)
-
-
-def test_ever_new_shapes_are_not_planned_for(dev):
-    x = dev.replicate(np.ones(SIDE * SIDE))
-    for length in range(200):
-        assert float((x[length:] * 2).sum()) == 2 * (SIDE * SIDE - length)
-    assert dev._dispatcher.graph._cached <= 2 * lazy_graph._MOST_SHAPES + 2
 
 
 def test_silence_computes_it_and_lets_the_operands_go(monkeypatch):

@@ -6,6 +6,7 @@ import mmap
 import operator
 import sys
 import tracemalloc
+import warnings
 import weakref
 
 import numpy as np
@@ -73,7 +74,7 @@ UNDER_A_LIMIT = """
         except Exception as error:
             print(name, repr(error))
         resource.setrlimit(resource.RLIMIT_AS, unlimited)
-        if pool._entries:
+        if pool.free_bytes:
             print(name, "never ran out of memory")
 """
 
@@ -126,11 +127,11 @@ def test_a_write_is_repeated_only_if_it_failed_to_make_an_array(failure, functio
 
 def test_a_function_that_runs_out_of_memory_runs_once_and_empties_the_pools():
     calls, pool = [], BufferPool(2**22)
-    buffer = weakref.ref(pool.allocate((2**20,), BYTE).base)
-    assert buffer() is not None
+    pool.allocate((2**20,), BYTE)
+    assert pool.free_bytes == 2**20
     with pdev.ParallelDevice(1) as dev, pytest.raises(MemoryError):
         dev.run(lambda: calls.append(1) or np.empty(TOO_MANY))
-    assert (calls, buffer()) == ([1], None)
+    assert (calls, pool.free_bytes) == ([1], 0)
 
 
 def test_a_draw_that_has_advanced_its_generator_is_not_repeated():
@@ -145,17 +146,17 @@ def test_a_draw_that_has_advanced_its_generator_is_not_repeated():
 
 def test_the_pool_keeps_no_more_free_memory_than_has_been_in_use():
     pool = BufferPool(2**29)
-    buffers = [weakref.ref(pool.allocate((megabytes << 20,), BYTE).base) for megabytes in range(16, 64, 4)]
-    assert sum(buffer().nbytes for buffer in buffers if buffer() is not None) <= 2 * buffers[-1]().nbytes
+    for megabytes in range(16, 64, 4):
+        pool.allocate((megabytes << 20,), BYTE)
+    assert 60 << 20 <= pool.free_bytes <= 120 << 20
 
 
 def test_the_pool_keeps_what_each_turn_of_a_loop_uses():
     pool = BufferPool(2**29)
     turn = [pool.allocate((2**25,), BYTE) for _ in range(6)]
-    buffers = [weakref.ref(array.base) for array in turn]
     del turn
     pool.allocate((2**20,), BYTE)
-    assert all(buffer() is not None for buffer in buffers)
+    assert pool.free_bytes == 6 * 2**25 + 2**20
 
 
 CHUNKS = {
@@ -171,13 +172,12 @@ CHUNKS = {
 @pytest.mark.parametrize("source", CHUNKS)
 def test_a_loop_over_chunks_holds_few_of_them(source, count, tmp_path, monkeypatch):
     monkeypatch.setattr(Dispatcher, "flush_if_silent", lambda self, seen: 0)  # As if the caller never paused.
-    monkeypatch.setattr("parallel_device._dispatch.lazy_graph.LONGEST", 1.0)
     host = np.random.default_rng(0).random(count)
     np.save(path := tmp_path / "chunk.npy", host)
     dev, expected = xp.ones(1).device, np.zeros(count)
     is_sharded = source in ("sharded", "borrowed")
     total = (dev.shard if is_sharded else dev.replicate)(expected) + 0
-    with tracing_memory():
+    with tracing_memory(), warnings.catch_warnings(action="default"):
         for _ in range(24):
             total = total + CHUNKS[source](dev, path, host)
         total.wait()

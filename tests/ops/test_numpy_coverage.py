@@ -18,8 +18,6 @@ import parallel_device as pdev
 from parallel_device._backends import cpu
 from parallel_device._compiler.launch.engine import Engine
 from parallel_device._dispatch.dispatcher import Dispatcher
-from parallel_device._dispatch.lazy_graph import LazyGraph
-from parallel_device._tensor.fast_paths import eager
 
 for _module in table.FUNCTIONS:  # NumPy lists only the functions of the modules that have been imported.
     importlib.import_module(_module)
@@ -248,14 +246,12 @@ def test_agrees_with_numpy_on_each_device(tried, name):
 
 
 SIGNS = {
-    "eager": (eager, "wrap"),
     "queued": (Dispatcher, "try_dispatch"),
     "parallel": (cpu, "call_in_parallel"),
     "fused": (Engine, "launch"),
     "compiled": (Engine, "code_for"),
-    "lazy": (LazyGraph, "schedule_node_of"),
 }
-"""For each path, a function that has a result only if an op takes it."""
+"""For each path in Python, a function that has a result only if an op takes it."""
 
 
 @pytest.mark.parametrize("turn", range(len(COUNTS)))
@@ -267,15 +263,20 @@ def test_agrees_with_numpy_on_whole_arrays(teams, path, turn, tmp_path_factory):
     names = sorted(COMPARED)[turn :: len(teams)]
     if path == "compiled":  # Compiling is slow, and the compiler's own tests try every map.
         names = names[::8]
-    with forced(path), calls_of(*SIGNS[path]) as signs:
+    ops, flushes = dev.stats()["ops_dispatched"], dev._dispatcher.graph.flushes
+    with forced(path), calls_of(*SIGNS.get(path, SIGNS["queued"])) as signs:
         for number, name in enumerate(names):
             variants = ["plain"] if shift < 2 else ["plain", list(TALL)[(number + shift) % len(TALL)]]
             cases = [(source, variant, True) for source in PER_DEVICE.get(name, ()) for variant in variants]
             cases += [(source, "plain", True) for source in REPLICATED.get(name, ())]
             failures += try_calls(dev, name, cases, tmp_path_factory)[1]
     assert not failures, "\n".join(failures)
-    has_run = any(sign is not None and sign is not False and sign is not NotImplemented for sign in signs)
-    assert has_run or (path == "parallel" and len(dev) == 1)
+    if path == "eager":
+        assert dev.stats()["ops_dispatched"] - ops > len(signs)
+    elif path == "lazy":
+        assert dev._dispatcher.graph.flushes > flushes
+    elif path != "parallel" or len(dev) > 1:
+        assert any(sign is not None and sign is not False and sign is not NotImplemented for sign in signs)
 
 
 @pytest.mark.parametrize("name", sorted(table.REFUSED.keys() & SUBJECTS.keys()))

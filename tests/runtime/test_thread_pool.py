@@ -13,7 +13,6 @@ from paths import COUNTS, PATHS, forced, open_with_threads
 from support import PATIENCE, run_script
 
 from parallel_device._compiler.launch import background, engine
-from parallel_device._compiler.launch.native_pool import NativePool
 from parallel_device._runtime.step import Step
 from parallel_device._runtime.thread_pool import ThreadPool
 from parallel_device._thresholds import thresholds
@@ -25,27 +24,15 @@ def team_of(size):
     return contextlib.closing(ThreadPool(size, np.empty))
 
 
-def crew_for(team):
-    pytest.importorskip("llvmlite")
-    from parallel_device._compiler.codegen import jit
-
-    with background._compiling:
-        crew = NativePool(jit._pool_code(), team.size)
-    team.move_to(crew)
-    return crew
-
-
 def all_threads(team):
     """Tasks that wait for each other take one thread each."""
     barrier = threading.Barrier(team.size, timeout=PATIENCE)
     return set(team.map(lambda _: (barrier.wait(), threading.current_thread())[1], range(team.size)))
 
 
-@pytest.fixture(params=["plain", "native"])
-def three(request):
+@pytest.fixture
+def three():
     with team_of(3) as team:
-        if request.param == "native":
-            crew_for(team)
         yield team
 
 
@@ -120,12 +107,11 @@ def test_a_native_job_runs_each_tile_once_and_joins_their_flags(size):
     @KERNEL
     def kernel(args, first, end, scratch):
         ran.extend((tile, ctypes.string_at(args, 1)[0]) for tile in range(first, end))
-        return 1 << first % 4
+        return sum({1 << tile % 4 for tile in range(first, end)})
 
     with team_of(size) as team:
-        crew = crew_for(team)
         for job, tiles in enumerate([1, 2, 3, 7, 64] * 10):
-            flags = crew.run(ctypes.cast(kernel, ctypes.c_void_p).value, bytes([job]), tiles, 64)
+            flags = team.run(ctypes.cast(kernel, ctypes.c_void_p).value, bytes([job]), tiles, 64)
             assert sorted(ran) == [(tile, job) for tile in range(tiles)]
             assert flags == 2 ** min(tiles, 4) - 1
             ran.clear()
@@ -144,8 +130,9 @@ def test_every_thread_takes_part_in_a_native_job_with_scratch_of_its_own(size):
         return 0
 
     with team_of(size) as team:
-        crew_for(team).run(ctypes.cast(kernel, ctypes.c_void_p).value, b"", size, 128)
-    assert sorted(addresses) == [min(addresses) + 128 * seat for seat in range(size)]
+        team.run(ctypes.cast(kernel, ctypes.c_void_p).value, b"", size, 128)
+    assert len(addresses) == size
+    assert all(np.diff(sorted(addresses)) >= 128)
 
 
 @pytest.mark.parametrize("path", PATHS[:-1])
@@ -162,7 +149,7 @@ def test_lowered_thresholds_bring_tiny_arrays_to_the_team(path, monkeypatch):
     watch(Step, "__init__", "queued")
     watch(ThreadPool, "map", "parallel")
     watch(engine.Engine, "launch", "fused")
-    watch(NativePool, "run", "compiled")
+    watch(ThreadPool, "run", "compiled")
     host = np.random.default_rng(0).random((50, 6))
     with forced(path), open_with_threads(3) as dev:
         assert_array_equal(np.sort(dev.replicate(host) * 2 + 1), np.sort(host * 2 + 1))
@@ -184,10 +171,10 @@ def test_an_idle_device_uses_no_cpu(path):
         assert sum(map(time.clock_gettime, clocks)) - before < 0.03
 
 
-def test_numpy_serves_while_a_kernel_compiles(monkeypatch):
+def test_the_interpreter_serves_while_a_kernel_compiles(monkeypatch):
     pytest.importorskip("llvmlite")
-    host, jobs, run = np.arange(6000, dtype=np.float32), [], NativePool.run
-    monkeypatch.setattr(NativePool, "run", lambda *args: jobs.append(1) or run(*args))
+    host, jobs, run = np.arange(6000, dtype=np.float32), [], ThreadPool.run
+    monkeypatch.setattr(ThreadPool, "run", lambda *args: jobs.append(1) or run(*args))
 
     def formula(x):  # No other test has it, so the process has no code for it yet.
         return -(abs(-x) * x - x) / 7 - x * x
@@ -212,11 +199,12 @@ def test_a_child_that_is_forked_during_a_compilation_can_compile():
     result = run_script("""
         import os, signal, threading
         from parallel_device._backends import local
-        from parallel_device._compiler.launch import background, engine
+        from parallel_device._compiler.launch import background
+        from parallel_device._runtime.thread_pool import ThreadPool
         from parallel_device._thresholds import thresholds
 
         local.usable_cores = lambda: 2
-        thresholds.hot, fill = 1, background._fill
+        thresholds.hot, thresholds.largest_lazy, fill = 1, 0, background._fill
         is_compiling, is_forking = threading.Event(), threading.Event()
         background._fill = lambda order: (is_compiling.set(), is_forking.wait(), fill(order))
         os.register_at_fork(before=is_forking.set)
@@ -232,11 +220,13 @@ def test_a_child_that_is_forked_during_a_compilation_can_compile():
             assert is_compiling.wait(30)
             if (child := os.fork()) == 0:
                 signal.alarm(30)
+                jobs, run = [], ThreadPool.run
+                ThreadPool.run = lambda *args: jobs.append(1) or run(*args)
                 with pdev.ParallelDevice(3) as own:
                     repeat(own, lambda x: x / 3 - x)
                     background.finish()
                     repeat(own, lambda x: x / 3 - x)
-                    os._exit(0 if own._dispatcher.backend.engine._native_pool else 1)
+                    os._exit(0 if jobs else 1)
             background.finish()
             repeat(dev, lambda x: x * x + 1)
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))

@@ -11,6 +11,7 @@ import weakref
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from paths import patient_window
 from support import is_freed, tracing_memory
 
 import parallel_device as pdev
@@ -109,7 +110,15 @@ def test_a_warning_comes_once(cpus):
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize("source", ["x[:, None] + x", "np.tile(x, 500)", "np.outer(x, x)", "np.diag(x)"])
+def test_small_operands_with_a_large_elementwise_result_are_lazy(cpus):
+    x = cpus.replicate(np.ones(500))
+    with warnings.catch_warnings(action="default"), patient_window():
+        assert (x[:, None] + x)._ref.lazy_meta == ((500, 500), np.float64)
+
+
+@pytest.mark.parametrize(
+    "source", ["x[:, None, None] + x[:5, None] + x", "np.tile(x, 500)", "np.outer(x, x)", "np.diag(x)"]
+)
 def test_small_operands_with_a_large_result_take_a_step(cpus, source):
     assert eval(source, {"np": np, "x": cpus.replicate(np.ones(500))})._ref.ndarray is None
 

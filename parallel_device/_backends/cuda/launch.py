@@ -20,6 +20,7 @@ from ..._ir.metadata import ArrayMeta, dense_meta, meta_of
 from ..._ir.program import instruction_of
 from ..._ir.template import Operand
 from ..._ir.types import Component
+from ..._runtime.ownership import is_exclusive
 from .formulas import NoCudaFormula
 from .layouts import empty_in
 from .reductions import ThreadReduction, thread_reduction_of
@@ -95,7 +96,7 @@ def is_reusable(cupy: Any, slot: LocalSlot, registers: list[Component], base: in
     # CuPy says that any array with no `base` owns its data, even one over unowned memory.
     if not isinstance(registers[base], np.ndarray) and isinstance(registers[base].data.mem, cupy.cuda.UnownedMemory):
         return False
-    return slot.engine.is_exclusive(registers, base)
+    return is_exclusive(registers, base)
 
 
 def _target(cupy: Any, slot: LocalSlot, write: Write, meta: ArrayMeta, registers: list[Component]) -> Component:

@@ -311,7 +311,7 @@ class Link:
             elif verb == "put":
                 structure = cloudpickle.loads(item[0])
                 lanes.put_entry(step, self._index, structure, [Unplaced(part) for part in item[1]], timeout)
-            elif type(got := lanes.get_entry(step, self._index, timeout)) is Row:
+            elif isinstance(got := lanes.get_entry(step, self._index, timeout), Row):
                 answer = got.structure, [(value.storage, value.path) for value in got.values]
             else:
                 answer = got.structure, [(Storage([part] * self._dispatcher.count), ()) for part in got.parts]

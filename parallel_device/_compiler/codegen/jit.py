@@ -4,7 +4,6 @@ import ctypes
 import functools
 import itertools
 import re
-import time
 import weakref
 from collections.abc import Callable, Hashable
 
@@ -14,21 +13,16 @@ import numpy as np
 from llvmlite import ir
 
 from ..kernel import Expr
-from ..launch.addresses import DATA, word_at
 from ..launch.flags import DIVISIONS
 from ..launch.gil import give_way
 from ..launch.native import Code, Motion, Signature
-from ..launch.native_pool import PoolCode
 from ..passes.reduction_loops import ReductionSignature
 from .groups import group_module
 from .loops import module_of
 from .reductions import reduction_module
-from .thread_pool import pool_module
 
 _OLDEST = (0, 45)
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
-_SPIN_SECONDS = 150e-6
-"""About what it takes to wake a thread, and longer than the Python between two kernels."""
 
 _LIBRARIES_EACH = 32
 """A linker keeps 10 KB for every library that it ever had, so it is replaced after this many."""
@@ -54,8 +48,6 @@ def start() -> Callable[[Hashable], Code]:
     if tuple(map(int, re.findall(r"\d+", llvmlite.__version__)[:2])) < _OLDEST:  # Numba may have pinned it.
         raise ImportError(f"llvmlite {llvmlite.__version__} is older than {_OLDEST[0]}.{_OLDEST[1]}.")
     llvm.check_jit_execution()  # Without executable memory, LLVM would end the process.
-    if word_at(id(probe := np.empty(1)) + DATA).value != probe.ctypes.data:
-        raise OSError("NumPy's arrays are not laid out as its C header says.")
     return functools.partial(_compile, flag_bits=_flag_bits())
 
 
@@ -119,28 +111,7 @@ def _source_of(signature: Hashable, triple: str) -> tuple[ir.Module, int]:
 def _compile(signature: Hashable, flag_bits: dict[str, int]) -> Code:
     source, scratch_bytes = _source_of(signature, _machine().triple)
     library = _link(source, "kernel")
-    return Code(_ENTRY(library["kernel"]), library["kernel"], scratch_bytes, flag_bits, library, _pool_code())
-
-
-@functools.cache
-def _pool_code() -> PoolCode:
-    library = _link(pool_module(_machine().triple), "spin", "lead", "serve", "call")
-    word, text = ctypes.c_void_p, ctypes.c_char_p
-    spin = ctypes.PYFUNCTYPE(ctypes.c_int32, text, word, word, word)(library["spin"])
-
-    def turns(yields: bool, trial: int = 64) -> int:
-        """Measure how many spins take `_SPIN_SECONDS`. Processors differ tenfold in how long they pause."""
-        began = time.perf_counter()
-        spin(bytes(8), 0, trial, int(yields))
-        return int(trial * _SPIN_SECONDS / max(time.perf_counter() - began, 1e-6)) + 1
-
-    return PoolCode(
-        ctypes.CFUNCTYPE(ctypes.c_int32, word, word, text, word, word, word)(library["lead"]),
-        ctypes.CFUNCTYPE(None, word, word)(library["serve"]),
-        ctypes.CFUNCTYPE(None, word, word)(library["call"]),
-        (max(turns(False) for _ in range(5)), max(turns(True) for _ in range(5))),
-        library,
-    )
+    return Code(_ENTRY(library["kernel"]), library["kernel"], scratch_bytes, flag_bits, library)
 
 
 @functools.cache

@@ -7,12 +7,12 @@ from typing import TypeAlias
 import numpy as np
 from llvmlite import ir
 
+from ..._native.core import AWAIT_WORD
 from ..._ops.reductions import PAIRWISE_LEAF
 from ..passes.reduction_loops import ReductionSignature, Word
 from . import scalar
 from .loops import _MISFIT, _define
 from .scalar import BYTE, INT, POINTER, WORD, advance, counting, read, stored_type, type_of, variable
-from .thread_pool import wait_until
 
 _UNROLLED = 8
 _LANES = 8
@@ -251,7 +251,8 @@ def _await_turn(out: ir.IRBuilder, signature: ReductionSignature, args: ir.Value
     source = read(out, args, Word.SOURCE.value, POINTER)
     with counting(out, out.mul(first, stride), out.mul(end, stride), WORD(_CACHE_LINE)) as offset:
         out.load_atomic(advance(out, source, offset), "monotonic", 1, typ=BYTE)  # LLVM would drop a plain load.
-    wait_until(out, read(out, args, Word.TURN.value, POINTER), first)
+    await_word = out.inttoptr(WORD(AWAIT_WORD), ir.FunctionType(ir.VoidType(), [POINTER, WORD]).as_pointer())
+    out.call(await_word, [read(out, args, Word.TURN.value, POINTER), first])
 
 
 def reduction_module(signature: ReductionSignature, triple: str) -> ir.Module:

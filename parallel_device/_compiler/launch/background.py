@@ -8,14 +8,20 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING
 
+from ..._runtime.imports import import_on_use
 from ..._runtime.waiting import locked
-from .gil import enter_background, giving_way
-from .native import CacheEntry, Code
+
+if TYPE_CHECKING:
+    from .gil import enter_background, giving_way
+    from .native import CacheEntry, Code
+else:
+    import_on_use(globals(), ".gil", "enter_background giving_way")
 
 _compiling = threading.RLock()
 """Held for a whole compilation, imports included. The target machine serves one at a time."""
-_queue: collections.deque[CacheEntry] = collections.deque()
+_queue: "collections.deque[CacheEntry]" = collections.deque()
 _is_exiting = threading.Event()
 _started = threading.Event()
 has_started = _started.is_set
@@ -24,7 +30,7 @@ _held_for_fork = contextlib.ExitStack()
 
 
 @functools.cache
-def _load_compiler() -> Callable[[Hashable], Code] | None:
+def _load_compiler() -> "Callable[[Hashable], Code] | None":
     """The function that compiles. `None` if llvmlite is missing or too old, or executable memory is refused."""
     try:
         with giving_way():
@@ -35,18 +41,18 @@ def _load_compiler() -> Callable[[Hashable], Code] | None:
         return None
 
 
-def _fill(entry: CacheEntry) -> None:
+def _fill(entry: "CacheEntry") -> None:
     if entry.code is None and not _is_exiting.is_set() and (compile_signature := _load_compiler()):
         entry.code = compile_signature(entry.signature)
 
 
-def compile_now(entry: CacheEntry) -> None:
+def compile_now(entry: "CacheEntry") -> None:
     """Compile a cache entry on this thread, if this process can compile."""
     _started.set()
     locked(_compiling, _fill, entry)
 
 
-def compile_later(entry: CacheEntry) -> None:
+def compile_later(entry: "CacheEntry") -> None:
     """Compile a cache entry on another thread. Does not wait."""
     if entry.code is None:
         _started.set()

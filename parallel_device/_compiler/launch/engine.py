@@ -6,26 +6,38 @@ import math
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..._ir.layout import empty_as, normalized, order_of
 from ..._ir.metadata import ArrayMeta
 from ..._ir.types import Array, Component, DType, Shape
-from ..._parallel.partition import copy_into
 from ..._runtime.buffer_pool import BufferPool
+from ..._runtime.imports import import_on_use
+from ..._runtime.ownership import is_exclusive
 from ..._runtime.thread_pool import ThreadPool
 from ..._runtime.waiting import locked
 from ..._thresholds import thresholds
-from ..kernel import IndexFusion, Kernel, Outcome, RegionKernel
 from ..kernel_cache import holds_kernels
-from ..passes.borders import bordered
-from ..passes.tiles import join
 from . import background
-from .blocked import run_blocked
-from .flags import collecting, report_flags
-from .native import CacheEntry, Code, KernelBinding, bind, run_native, run_reducing
-from .native_pool import NativePool
+
+if TYPE_CHECKING:
+    from ..._parallel.partition import copy_into
+    from ..kernel import IndexFusion, Kernel, Outcome, RegionKernel
+    from ..passes.borders import bordered
+    from ..passes.tiles import join
+    from .flags import collecting, report_flags
+    from .interpreted import run_interpreted
+    from .native import CacheEntry, Code, KernelBinding, bind, run_native, run_reducing
+else:
+    import_on_use(globals(), "..._parallel.partition", "copy_into")
+    import_on_use(globals(), "..kernel", "IndexFusion RegionKernel")
+    import_on_use(globals(), "..passes.borders", "bordered")
+    import_on_use(globals(), "..passes.tiles", "join")
+    import_on_use(globals(), ".flags", "collecting report_flags")
+    import_on_use(globals(), ".interpreted", "run_interpreted")
+    import_on_use(globals(), ".native", "bind run_native run_reducing")
 
 HUGE = 2**29
 """One run of this many element operations repays compiling by itself, importing the compiler included."""
@@ -62,13 +74,11 @@ class Engine:
     def __init__(self, compiles: bool, pool_bytes: int, threads: int = 1) -> None:
         self.kernels_compiled = 0
         self._compiles = compiles and is_installed()
-        self._buffers = BufferPool(pool_bytes)
-        self.is_pooled = self._buffers.holds
-        self.allocate: Callable[[Shape, DType], Array] = self._buffers.allocate
+        self.buffers = BufferPool(pool_bytes)
+        self.allocate: Callable[[Shape, DType], Array] = self.buffers.allocate
         """Like ``np.empty``, from the pool."""
         self.pool = ThreadPool(threads, self.allocate)
         self._alone = ThreadPool(1, self.allocate)
-        self._native_pool: NativePool | None = None
         self._work = 0.0
         """The element operations spent on all kernels."""
         self._lock = threading.RLock()
@@ -78,11 +88,7 @@ class Engine:
 
     def rest(self) -> None:
         """Free the pooled buffers."""
-        self._buffers.clear()
-
-    def is_exclusive(self, registers: list[Component], position: int) -> bool:
-        """Whether ``registers[position]`` is the only reference to its memory. The caller must hold no other."""
-        return self._buffers.is_exclusive(registers, position)
+        self.buffers.clear()
 
     def copy(self, array: Array, together: bool = False) -> Array:
         """A copy with the same layout, gaps included, for a write to change."""
@@ -92,17 +98,15 @@ class Engine:
 
     def launch(
         self,
-        kernel: Kernel,
+        kernel: "Kernel",
         registers: list[Component],
         heeds: Callable[[set[str]], object],
         together: bool = False,
-        is_granted: bool = False,
-    ) -> Outcome:
+    ) -> "Outcome":
         """Run a kernel and set its `stores`. With `together`, this thread leads the thread pool.
 
         `heeds` says whether any of the nodes cares about some floating-point flags, named as in ``np.errstate``.
         If a write in place breaks off, the error takes the place of its base in `registers`.
-        With `is_granted`, it writes the base itself, and only by machine code, which Ctrl-C cannot break off.
         """
         for register, meta in kernel.metas:
             if not has_meta(registers[register], meta):
@@ -114,13 +118,11 @@ class Engine:
         if write is not None:
             # A replay writes the same elements again, so the base's own buffer will do even if this run fails.
             may_reuse = write.is_last_read and not write.needs_original
-            is_free = is_granted or (may_reuse and self.is_exclusive(registers, write.base))
+            is_free = may_reuse and is_exclusive(registers, write.base)
             in_place = is_free and write.updated is not None
         is_idle = in_place and kernel.is_copy  # As ``x[1:] += y`` ends, by assigning a view to itself.
         binding = bind(kernel, pool.size, in_place) if self._compiles and not is_idle else None
         code = binding and self.code_for(binding.entry, math.prod(kernel.shape) * len(kernel.exprs), len(kernel.exprs))
-        if is_granted and not code:
-            return False
         try:
             results = self._outputs(kernel, registers, is_free, together)
         except MemoryError:
@@ -129,8 +131,6 @@ class Engine:
         try:
             if not (is_idle or self._compute(kernel, binding, code, registers, results, pool, flags)):
                 return False
-        except OverflowError:  # A Python int fits no loop, so no tile got as far as its write.
-            return False
         except BaseException as error:
             if write is not None and in_place:
                 registers[write.base] = error
@@ -146,7 +146,7 @@ class Engine:
             registers[write.base] = None
         return functools.partial(report_flags, kernel.exprs[-1], flags) if is_heeded else True
 
-    def _outputs(self, kernel: Kernel, registers: list[Component], is_free: bool, together: bool) -> list[Component]:
+    def _outputs(self, kernel: "Kernel", registers: list[Component], is_free: bool, together: bool) -> list[Component]:
         if isinstance(kernel, RegionKernel):
             return [registers[register] for register in kernel.stores]
         if kernel.write is None:
@@ -168,39 +168,31 @@ class Engine:
 
     def _compute(
         self,
-        kernel: Kernel,
-        binding: KernelBinding | None,
-        code: Code | None,
+        kernel: "Kernel",
+        binding: "KernelBinding | None",
+        code: "Code | None",
         registers: list[Component],
         results: list[Component],
         pool: ThreadPool,
         flags: set[str],
     ) -> bool:
-        """Compute `results`, and append the reduction's. Return False if the tiles do not decide the reduction."""
+        """Compute `results`, and append the reduction's. Return False if the nodes must run one by one."""
         partials = None
         if binding and code and kernel.reduction:
             partials = run_reducing(code, kernel, binding, registers, results, pool, flags)
-        elif binding and code and run_native(code, binding, registers, results, self.native_pool_of(pool, code), flags):
+        elif binding and code and run_native(code, binding, registers, results, pool, flags):
             return True
         with collecting(flags):
             if partials is None:
-                partials = run_blocked(kernel, [registers[load.register] for load in kernel.loads], results, pool)
-            if kernel.reduction is None:
-                return True
+                partials = run_interpreted(kernel, registers, results, pool, flags)
+            if partials is None or kernel.reduction is None:
+                return partials is not None
             results.append(join(kernel, partials))
         return results[-1] is not None
 
     def pool_for(self, together: bool) -> ThreadPool:
         """The shared thread pool if `together` and it is free, or else a pool of just this thread."""
         return self.pool if together and not self.pool.is_busy else self._alone
-
-    def native_pool_of(self, pool: ThreadPool, code: Code) -> NativePool | None:
-        """The native side of a thread pool, or `None` if it has only one thread."""
-        if pool.size > 1 and self._native_pool is None:
-            native_pool = NativePool(code.pool_code, pool.size)
-            pool.move_to(native_pool)
-            self._native_pool = native_pool
-        return self._native_pool if pool.size > 1 else None
 
     def is_hot(self, key: Hashable, work: float, exprs: int = 1) -> bool:
         """Add `work` element operations to the use count of `key`, and return whether it is worth compiling."""
@@ -217,7 +209,7 @@ class Engine:
         """Set back the use count of `key`, so that it needs `work` more element operations to be hot."""
         self._use_count(key).work = -work
 
-    def code_for(self, entry: CacheEntry, work: float, exprs: int = 1) -> Code | None:
+    def code_for(self, entry: "CacheEntry", work: float, exprs: int = 1) -> "Code | None":
         """Return an entry's machine code if it is ready. Count the work, and request compiling once it is hot."""
         if not self._use_count(entry).is_requested and self.is_hot(entry, work, exprs):
             locked(self._lock, self._request, entry)
@@ -225,7 +217,7 @@ class Engine:
             raise entry.errors.pop()
         return entry.code
 
-    def _request(self, entry: CacheEntry) -> None:
+    def _request(self, entry: "CacheEntry") -> None:
         if not (count := self._use_count(entry)).is_requested:
             (background.compile_later if thresholds.hot else background.compile_now)(entry)
             count.is_requested = True

@@ -66,3 +66,8 @@ def report_flags(expr: Expr, flags: set[str]) -> None:
 def heeds(flags: set[str]) -> bool:
     """Whether the ``np.errstate`` in force reports one of these flags."""
     return any(flag in flags and mode != "ignore" for flag, mode in np.geterr().items())
+
+
+def names_of(bits: int) -> set[str]:
+    """The flags that some of NumPy's ``NPY_FPE_`` bits stand for, as ``np.errstate`` names them."""
+    return {name for place, name in enumerate(DIVISIONS) if bits >> place & 1}

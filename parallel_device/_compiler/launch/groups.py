@@ -14,6 +14,7 @@ import numpy as np
 
 from ..._ir.metadata import ArrayMeta, dense_meta
 from ..._ir.types import Array, Component
+from ..._native.core import address_of
 from ..._ops.reductions import add_pairwise
 from ..._runtime.buffer_pool import ALIGNMENT
 from ..._runtime.thread_pool import ThreadPool
@@ -21,10 +22,9 @@ from ..kernel import Kernel
 from ..kernel_cache import holds_kernels
 from ..passes.reduction_loops import ReductionLoop, Word
 from ..passes.tiled_groups import TiledGroup, loads_of, outputs_of, reads_of
-from .addresses import address_of
 from .engine import Engine, has_meta
 from .flags import collecting
-from .native import CacheEntry, Code, Header, KernelBinding, arguments, bind, cache_entry_for, record_flags, run_tiles
+from .native import CacheEntry, Code, Header, KernelBinding, arguments, bind, cache_entry_for, record_flags
 
 _NOWHERE = np.empty(1)
 _ROW = 16
@@ -219,6 +219,6 @@ def launch_group(
     call = GroupLaunch(group, registers, engine.new)
     if (block := call.block(codes)) is None:
         return False
-    raised = run_tiles(codes[0], block, call.tiles, call.scratch_bytes(codes), engine.native_pool_of(pool, codes[0]))
+    raised = pool.run(codes[0].address, block, call.tiles, call.scratch_bytes(codes))
     with collecting(flags):
         return record_flags(codes[0], raised, flags) and call.finish()

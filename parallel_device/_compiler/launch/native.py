@@ -10,12 +10,10 @@ The block has one 64-bit word for each of these:
 - each input and then each output, and each loop: the stride.
 """
 
-import ctypes
 import enum
 import functools
 import math
 import struct
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -23,17 +21,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._ir.types import Array, Component, DType, Shape, Strides
+from ..._native.core import address_of, inner_loop_of
 from ..._ops.elementwise import overlay
 from ..._runtime.buffer_pool import ALIGNMENT
 from ..._runtime.thread_pool import ThreadPool
 from ..._thresholds import thresholds
 from ..kernel import Access, Expr, Kernel, RegionKernel, Scalar, Tile, is_primitive, ufunc_of
 from ..kernel_cache import KernelCache, holds_kernels
-from ..passes.tiles import extent_of, reduce_tile, shared_tiles
-from .addresses import DATA, Scratch, address_of, word_at
-from .blocked import map_runs
+from ..passes.tiles import extent_of, map_runs, reduce_tile, shared_tiles
 from .flags import collecting
-from .native_pool import NativePool, PoolCode
 
 _SHORT = 40
 """Rows of up to this many elements fill too few vectors to have a loop each."""
@@ -100,7 +96,6 @@ class Code(NamedTuple):
     """The bit that `function` returns for each name of ``np.errstate``."""
     owner: object
     """The machine code is freed with this object."""
-    pool_code: PoolCode
 
 
 @dataclass(eq=False)
@@ -117,35 +112,11 @@ class CacheEntry:
 cache_entry_for = KernelCache(CacheEntry)
 
 
-class _PerThread(threading.local):
-    def __init__(self) -> None:
-        self.scratch = Scratch()
-
-
-_own = _PerThread()
-
-
-class _UFuncObject(ctypes.Structure):
-    """The start of ``PyUFuncObject``, from NumPy's public header, after the object's head."""
-
-    _fields_ = (
-        *[(name, ctypes.c_int) for name in ("nin", "nout", "nargs", "identity")],
-        *[(name, ctypes.POINTER(ctypes.c_void_p)) for name in ("functions", "data")],
-        ("ntypes", ctypes.c_int),
-    )
-
-
 def numpy_loop(expr: Expr) -> tuple[int, int] | None:
     """The address of NumPy's inner loop for an expression, and of the data to pass it. `None` if it has none."""
     if (ufunc := ufunc_of(expr.function)) is None:
         return None
-    fields = _UFuncObject.from_address(id(ufunc) + object.__basicsize__)
-    if (fields.nin, fields.nout, fields.nargs, fields.ntypes) != (ufunc.nin, ufunc.nout, ufunc.nargs, ufunc.ntypes):
-        return None
-    types = "".join([dtype.char for dtype in expr.loop[:-1]]) + "->" + expr.loop[-1].char
-    if types not in ufunc.types or not (function := fields.functions[ufunc.types.index(types)]):
-        return None
-    return function, (fields.data[ufunc.types.index(types)] if fields.data else None) or 0
+    return inner_loop_of(ufunc, "".join([dtype.char for dtype in expr.loop[:-1]]) + "->" + expr.loop[-1].char)
 
 
 def _motion(access: Access) -> Motion:
@@ -260,17 +231,17 @@ def arguments(binding: KernelBinding, registers: list[Component], outputs: Seque
     for register in binding.integers:
         if abs(int(registers[register])) > _EXACT_INTEGERS:
             return None
-    words = [word_at(id(binding.tiles) + DATA).value, 0]
+    words = [address_of(binding.tiles), 0]
     for register, offset in binding.sources:
         value = registers[register]
         if offset is None:
             words.append(value)
         elif value.flags.aligned:  # NumPy's loops insist.
-            words.append(word_at(id(value) + DATA).value + offset)
+            words.append(address_of(value) + offset)
         else:
             return None
     for array, offset in zip(outputs, binding.offsets):
-        words.append(word_at(id(array) + DATA).value + offset)
+        words.append(address_of(array) + offset)
     if binding.is_huge:
         unit = ALIGNMENT if binding.signature.loops == 1 else 8  # Rows find their own alignment.
         words[Header.STREAMS] = not any([address % unit for address in words[len(words) - len(outputs) :]])
@@ -289,25 +260,18 @@ def record_flags(code: Code, raised: int, flags: set[str]) -> bool:
     return raised >= 0
 
 
-def run_tiles(code: Code, args: bytes, count: int, scratch_bytes: int, native_pool: NativePool | None) -> int:
-    """Run machine code on all its tiles, and return the OR of what the calls return."""
-    if native_pool is None:
-        return code.function(args, 0, count, _own.scratch.reserve(scratch_bytes))
-    return native_pool.run(code.address, args, count, scratch_bytes)
-
-
 def run_native(
     code: Code,
     binding: KernelBinding,
     registers: list[Component],
     outputs: list[Array],
-    native_pool: NativePool | None,
+    pool: ThreadPool,
     flags: set[str],
 ) -> bool:
-    """Run a compiled kernel, and add what it raises to `flags`. Return False if these operands need `run_blocked`."""
+    """Run a compiled kernel, and add what it raises to `flags`. Return False if these operands need the interpreter."""
     if (args := arguments(binding, registers, outputs)) is None:
         return False
-    return record_flags(code, run_tiles(code, args, len(binding.tiles), code.scratch_bytes, native_pool), flags)
+    return record_flags(code, pool.run(code.address, args, len(binding.tiles), code.scratch_bytes), flags)
 
 
 def run_reducing(

@@ -91,6 +91,8 @@ def _loop_of(function: Function, operands: Sequence[DType | type], result: DType
     if getattr(np, function.__name__, None) is not function or ufunc.signature or ufunc.nout > 1:
         return None
     loop = list(ufunc.resolve_dtypes((*operands, None)))
+    if any(wanted.char == "e" and isinstance(own, np.dtype) and own != wanted for own, wanted in zip(operands, loop)):
+        return None  # Only NumPy casts to float16.
     if (ufunc is np.power and loop[-1].kind in "iu") or (not writes and loop[-1] != result):
         return None  # An integer power can raise part way.
     return loop if op.loop is None else [*op.loop(operands, loop[-1]), loop[-1]]

@@ -3,18 +3,21 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ..._ir.types import Component, DType, Shape, Strides
 from ..._ops.reductions import Reduction, add_pairwise, pairwise_spans
+from ..._parallel.partition import spans
+from ..._runtime.thread_pool import ThreadPool
 from ..._thresholds import thresholds
 from ..kernel import Joining, Kernel, Tile
 from ..kernel_cache import holds_kernels
 
 _TILES_EACH = 8
 """With this many native tiles, a thread that starts late or loses its core holds up the others little."""
+_RUNS_EACH = 4
 _LONGEST_ROW = 2**18
 _ORDER_FREE = (np.minimum, np.maximum, np.logical_or, np.logical_and)
 
@@ -104,3 +107,11 @@ def join(kernel: Kernel, partials: Sequence[Component]) -> Component | None:
         return None if result.dtype.kind in "fc" and result == 0 else result  # Which zero wins depends on the order.
     total = add_pairwise(np.asarray(partials))
     return total.dtype.type(total / np.intp(kernel.lengths[0])) if call.function is np.mean else total
+
+
+def map_runs(pool: ThreadPool, task: Callable[[range], list[Component]], count: int) -> list[Component]:
+    """Cut ``range(count)`` into a few runs for each thread, and join the lists that `task` makes of them."""
+    if pool.size == 1 or count == 1:
+        return task(range(count))
+    lists = pool.map(lambda part: task(range(count)[part]), spans(count, pool.size * _RUNS_EACH))
+    return list(itertools.chain.from_iterable(lists))

@@ -2,18 +2,24 @@
 
 import functools
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..._dispatch import trace_hook
 from ..._ir.types import Args, Function, Kwargs
+from ..._native.core import is_host_data
+from ..._runtime.imports import import_on_use
 from ..._tensor.handle import Handle
 from ..._tensor.protocols.deferral import to_host
-from ..._tensor.writes import assign
 from ..convert import call_as_numpy, is_plain, placed
 from .routines import retrying_draw
 from .streams import Watched, bits_of, catch_up
+
+if TYPE_CHECKING:
+    from ..._tensor.writes import assign
+else:
+    import_on_use(globals(), "..._tensor.writes", "assign")
 
 _MAKING = "A generator cannot be made"
 _NOT_DRAWS = {
@@ -64,7 +70,8 @@ def _drawing(function: Function, first: int) -> Function:
             catch_up(args[0])
         if is_plain():
             return function(*args, **kwargs)
-        box = [draw(function, args, kwargs, first)]
+        is_direct = not first and not kwargs and is_host_data(args)  # The global generator is NumPy's own.
+        box = [retrying_draw(function, *args) if is_direct else draw(function, args, kwargs, first)]
         if type(box[0]) is not np.ndarray:
             return box[0]
         package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]

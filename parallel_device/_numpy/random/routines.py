@@ -1,9 +1,8 @@
 """The routines of random draws. Each device's generator is a component that its own worker advances."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +11,13 @@ from ..._ir.template import fill
 from ..._ir.types import Args, Array, Component, Function, Kwargs
 from ..._ops.retry import is_array_allocation
 from ..._runtime.buffer_pool import release_pools
+from ..._runtime.imports import import_on_use
 from ..._runtime.slot import Routine, Slot
+
+if TYPE_CHECKING:
+    import json
+else:
+    import_on_use(globals(), "", "json")
 
 SIZE_POSITION = {
     name: position

@@ -3,24 +3,26 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, SupportsIndex, TypeVar
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from ..._dispatch.results import components, holding, on_host, wait_step
 from ..._dispatch.tape_hook import open_recorders
 from ..._dispatch.trace_hook import open_traces
 from ..._ir.layout import read_only
 from ..._ir.types import Array, Component, Function
+from ..._native.core import try_unwrap
 from ..._ops.retry import retrying
 from ..._runtime.slot import label
 from ..._runtime.step import Unplaced
 from ..._status import NotReplicatedError
-from ..fast_paths.eager import attempt, caught_up
-from ..fast_paths.unwrapping import SCALARS, operand
+from ..eager import SCALARS, catch_up
 from ..handle import Handle
 from ..host_escapes import check_escape
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 T = TypeVar("T")
 _DLPACK_CPU = (1, 0)
@@ -102,7 +104,7 @@ class Conversions(Handle, metaclass=_HidesScalarNames):
         """A read-only buffer of a replicated tensor's value. Waits."""
         return read_only(self._on_host("data")).data  # type: ignore[no-any-return]
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: "DTypeLike | None" = None, copy: bool | None = None) -> Array:
         return retrying(np.array, read_only(self._on_host("Conversion to a NumPy array")), dtype, copy=copy)
 
     def _on_host(self, purpose: str) -> Component:
@@ -118,9 +120,9 @@ class Conversions(Handle, metaclass=_HidesScalarNames):
     def _constant(self, purpose: str) -> Component:
         """The host value, with no check for a lost gradient: the caller asks for a constant, or has none to lose."""
         device = self._device
-        found = attempt(device, operand, self)
-        if found is None and caught_up(device, (self,)):
-            found = attempt(device, operand, self)
+        found = try_unwrap(self)
+        if found is None and catch_up(device, (self,)):
+            found = try_unwrap(self)
         return super()._on_host(purpose) if found is None or type(found) is list else found
 
     def _number(self, purpose: str) -> Any:

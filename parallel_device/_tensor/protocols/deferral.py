@@ -17,7 +17,7 @@ from ..._ops.arguments import by_name
 from ..._ops.callables import name_of
 from ..._ops.quantities import comes_from, held_by, unit_of
 from ..._ops.record import Kind, Op
-from ..fast_paths.unwrapping import NUMBERS
+from ..eager import NUMBERS
 from ..handle import Flat, Handle
 from ..operands import is_array_like
 

@@ -7,32 +7,41 @@ their arguments, or which are made of other ops.
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
-from numpy.typing import DTypeLike
 
 from ..._dispatch import tape_hook, trace_hook
 from ..._ir.template import per_device, substitute
 from ..._ir.types import Args, Function, Kwargs, Shape
+from ..._native.core import Rule, RuleKind, hooks, rule_for, try_call, try_elementwise
 from ..._ops.abstract_eval import call_on
 from ..._ops.arguments import by_name, first_by_position, parameters, rest_by_name
 from ..._ops.callables import Cast, Method
 from ..._ops.dummy_arrays import broadcast_dummy
 from ..._ops.record import Kind, Op, functions_of, op_of
 from ..._ops.views import contiguous, einsum_view, is_in_order
-from .. import masked_writes, views, weak_types
-from ..apply import apply, elementwise
-from ..fast_paths import eager
-from ..fast_paths.eager_views import VIEWS
-from ..fast_paths.lazy import reduced
+from ..._runtime.imports import import_on_use
+from .. import eager
 from ..handle import DeviceCore, Handle, Tensor
 from ..operands import as_array, concrete, target
-from ..writes import assign, check_mutation, check_out_shape, copyto, write
 from .deferral import deferred_function, on_the_host
-from .ufuncs import into_host_array
-from .unknown import call_unknown
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+    from .. import masked_writes, views, weak_types
+    from ..apply import apply, elementwise
+    from ..writes import assign, check_mutation, check_out_shape, copyto, write
+    from .ufuncs import into_host_array
+    from .unknown import call_unknown
+else:
+    import_on_use(globals(), "..", "masked_writes views weak_types")
+    import_on_use(globals(), "..apply", "apply elementwise")
+    import_on_use(globals(), "..writes", "assign check_mutation check_out_shape copyto write")
+    import_on_use(globals(), ".ufuncs", "into_host_array")
+    import_on_use(globals(), ".unknown", "call_unknown")
 
 ARRAY_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 CREATORS = frozenset(
@@ -40,28 +49,17 @@ CREATORS = frozenset(
     + functions_of("identity tri fromfunction frombuffer fromfile fromiter fromstring loadtxt genfromtxt")
 )
 """The functions that take ``like=``."""
+_LIKE_METHODS = frozenset(functions_of("sum prod min max any all mean argmin argmax cumsum dot"))
+"""The methods of these names take the same arguments, and are quicker to call."""
+_MAY_ALIAS = frozenset(functions_of("round around diff einsum diag nan_to_num array asarray ascontiguousarray"))
 _PLAIN_ELEMENTWISE = frozenset({np.where, np.clip})
 _ROUND_KEEPS_INTEGERS = np.lib.NumpyVersion(np.__version__) < "2.4.0"
 
 
 def call_function(device: DeviceCore, function: Function, args: Args, kwargs: Kwargs) -> Any:
     """The result of a NumPy function that has tensors among its arguments."""
-    is_dot = function is np.dot and len(args) == 2 and not kwargs
-    if is_dot and (result := eager.attempt(device, eager.product, np.ndarray.dot, args[0], args[1])) is not None:
+    if (result := try_call(device, rule_for(function), args, kwargs)) is not None:
         return result
-    first = args[0] if args and isinstance(args[0], Handle) else None
-    if first is not None and first._ref.lazy_node and len(args) == 1 and op_of(function).kind is Kind.REDUCTION:
-        if (result := eager.attempt(device, reduced, function, first, kwargs)) is not None:
-            return result
-    if function not in _HANDLERS and (rule := eager.rule_of(function)):
-        if (result := eager.call(device, rule, function, args, kwargs)) is not None:
-            return result
-    elif function in _PLAIN_ELEMENTWISE and len(args) == 3 and not kwargs:
-        if (result := eager.attempt(device, eager.mapped, function, args)) is not None:
-            return result
-    elif function in VIEWS and first is not None and not kwargs:
-        if (result := views.eager_view(first, function, args[1:])) is not None:
-            return result
     op = op_of(function)
     if (result := deferred_function(op, function, args, kwargs)) is not NotImplemented:
         return result
@@ -195,7 +193,7 @@ _IS_ITSELF: dict[Function, tuple[str, int, Callable[[Any, int], bool]]] = {
 }
 
 
-def has_dtype(x: Handle, dtype: DTypeLike) -> bool:
+def has_dtype(x: Handle, dtype: "DTypeLike") -> bool:
     """Whether a cast to `dtype` would change nothing. A string dtype may omit its length, and a time its unit."""
     own, wanted = x._spec().dtype, np.dtype(dtype)
     return own == wanted or (
@@ -204,12 +202,12 @@ def has_dtype(x: Handle, dtype: DTypeLike) -> bool:
 
 
 def astype(
-    x: Tensor, dtype: DTypeLike, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
+    x: Tensor, dtype: "DTypeLike", order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
 ) -> Tensor:
     """``ndarray.astype`` on each component. Waits only for a cast to objects, or if it needs unknown metadata."""
     dtype, order = np.dtype(dtype), (order or "K").upper()
     is_plain_cast = order == "K" and casting == "unsafe" and dtype.kind in "biufc"
-    if copy and is_plain_cast and (result := eager.attempt(x._device, eager.mapped, Cast(dtype), (x,))) is not None:
+    if copy and is_plain_cast and (result := try_elementwise(x._device, Cast(dtype), Cast(dtype), (x,))) is not None:
         return cast(Tensor, result)
     spec = x._known_spec()
     if not copy and order in ("K", "A", "C", "F") and has_dtype(x, dtype):
@@ -236,11 +234,21 @@ def _where(device: DeviceCore, function: Function, *args: object) -> object:
     return call_function(device, np.nonzero, args, {}) if len(args) == 1 else elementwise(device, function, args)
 
 
+def _drops_a_bound(array: Any, *bounds: object) -> bool:
+    """Whether ``np.clip`` may ignore one of Python's integers, as beyond the range of the array's dtype."""
+    integers = [bound for bound in bounds if type(bound) is int]
+    known = (array._known_spec() if isinstance(array, Handle) else np.asarray(array)) if integers else None
+    if known is None or known.dtype.kind not in "iu":
+        return bool(integers) and known is None
+    info = np.iinfo(known.dtype)
+    return not all(info.min <= bound <= info.max for bound in integers) or len(integers) < len(bounds)
+
+
 def _clip(device: DeviceCore, _: Function, *args: object, **kwargs: object) -> object:
     named = {name: as_array(value) for name, value in by_name(np.clip, args, kwargs).items() if name != "out"}
     bounds = ("a_min", "a_max") if "a_min" in named and "a_max" in named else ("min", "max")
     operands = [named.pop(name, None) for name in ("a", *bounds)]
-    if not named and all(operand is not None for operand in operands):
+    if not named and all(operand is not None for operand in operands) and not _drops_a_bound(*operands):
         return elementwise(device, np.clip, operands)
     return apply(device, np.clip, operands, named)
 
@@ -374,3 +382,23 @@ _HANDLERS: dict[Function, Function] = {
     np.diag: _diag,
     np.meshgrid: _meshgrid,
 }
+
+
+def _rule_of(function: Function) -> Rule | None:
+    """The rule with which a ufunc or one of NumPy's functions first tries the eager path."""
+    if function in _PLAIN_ELEMENTWISE:
+        return Rule(RuleKind.ELEMENTWISE, function, positional=3)
+    if isinstance(function, np.ufunc) and function.nout == 1 and not function.signature:
+        return Rule(RuleKind.ELEMENTWISE, function, positional=function.nin) if eager.is_numeric(function) else None
+    if function in (np.shape, np.ndim, np.size):
+        return Rule(RuleKind.ATTRIBUTE, function, operator.attrgetter(function.__name__))
+    if function in _MAY_ALIAS:
+        return eager.alias_rule(function)
+    if function is np.empty_like:
+        return eager.rule_of(np.zeros_like)
+    if function in _LIKE_METHODS:
+        return eager.rule_of(function, getattr(np.ndarray, function.__name__))
+    return eager.view_rule(function) if function in _HANDLERS else eager.rule_of(function)
+
+
+hooks.rule_of = _rule_of

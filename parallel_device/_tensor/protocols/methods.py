@@ -1,47 +1,57 @@
 """The ``ndarray`` methods of a tensor. Each does per component what NumPy's does, and most do not wait."""
 
+import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
-from numpy.typing import DTypeLike
 
 from ..._ir.metadata import ArrayMeta
 from ..._ir.types import Args, Array, Function, Kwargs
+from ..._native.core import EagerMethod, Rule, RuleKind
 from ..._ops.callables import Method
 from ..._ops.record import Kind, op_of
-from ..apply import apply
-from ..fast_paths import eager
-from ..fast_paths.lazy import reduced
+from ..._runtime.imports import import_on_use
+from .. import eager
 from ..handle import Handle
-from ..views import eager_view, resolved_reference, take_view
-from ..writes import assign, check_on_sample, mutate
 from . import functions
 
 if TYPE_CHECKING:
-    from ..tensor import ParallelTensor
+    from numpy.typing import DTypeLike
 
+    from ..apply import apply
+    from ..tensor import ParallelTensor
+    from ..views import resolved_reference, take_view
+    from ..writes import assign, check_on_sample, mutate
+else:
+    import_on_use(globals(), "..apply", "apply")
+    import_on_use(globals(), "..views", "resolved_reference take_view")
+    import_on_use(globals(), "..writes", "assign check_on_sample mutate")
+
+
+F = TypeVar("F", bound=Function)
 
 _COPY = Method("copy")
+
+
+def _with_eager_path(function: Function) -> Callable[[F], F]:
+    """Have a method first try the eager path of the function that it stands for."""
+    own = getattr(np.ndarray, function.__name__)
+    rule = eager.alias_rule(function) if function is np.round else eager.rule_of(function, own)
+    return functools.partial(eager_method, rule)
+
+
+def eager_method(rule: Rule | None, method: F) -> F:
+    """A method that tries the eager path by `rule`. Otherwise it is `method`, which is given only plain tensors."""
+    return cast(F, functools.update_wrapper(EagerMethod(rule, method), method))
 
 
 def _as_method(function: Function) -> Callable[..., "ParallelTensor"]:
     """A method with the parameters of NumPy's function of the same name."""
     is_reduction = op_of(function).kind is Kind.REDUCTION
-    own = getattr(np.ndarray, function.__name__)
-    rule = None if function is np.round else eager.rule_of(function)  # np.round may return the array itself.
 
     def method(self: Handle, /, *args: object, **kwargs: object) -> Any:
-        if is_reduction and self._ref.lazy_node and len(args) + ("axis" in kwargs) < 2:
-            options = {"axis": args[0], **kwargs} if args else kwargs
-            if (result := eager.attempt(self._device, reduced, function, self, options)) is not None:
-                return result
-        is_total = is_reduction and not args and not kwargs
-        if is_total and (result := eager.attempt(self._device, eager.total, own, self)) is not None:
-            return result
-        if rule and (result := eager.call(self._device, rule, own, (self, *args), kwargs)) is not None:
-            return result
         axis = args[0] if args else kwargs.get("axis")
         if is_reduction and len(args) + len(kwargs) == (
             1 if type(axis) is int else 0
@@ -51,7 +61,7 @@ def _as_method(function: Function) -> Callable[..., "ParallelTensor"]:
 
     waits = "Does not wait." if is_reduction else "May wait."
     method.__name__, method.__doc__ = function.__name__, f"``np.{function.__name__}`` on each component. {waits}"
-    return method
+    return _with_eager_path(function)(method)
 
 
 def _one_or_many(args: Args) -> object:
@@ -76,8 +86,9 @@ class Methods(Handle):
     searchsorted, take, repeat = _as_method(np.searchsorted), _as_method(np.take), _as_method(np.repeat)
     ravel, squeeze, swapaxes = _as_method(np.ravel), _as_method(np.squeeze), _as_method(np.swapaxes)
     diagonal, dot, round = _as_method(np.diagonal), _as_method(np.dot), _as_method(np.round)
-    astype = functions.astype
+    astype = eager_method(Rule(RuleKind.ASTYPE, np.astype, positional=2), functions.astype)
 
+    @_with_eager_path(np.nonzero)
     def nonzero(self) -> tuple[Self, ...]:
         """``np.nonzero`` on each component. Waits only if the rank is not known yet."""
         return functions.call_function(self._device, np.nonzero, (self,), {})  # type: ignore[no-any-return]
@@ -85,15 +96,15 @@ class Methods(Handle):
     def _call(self, function: Function, *args: object, **kwargs: object) -> Self:
         return functions.call_function(self._device, function, args, kwargs)  # type: ignore[no-any-return]
 
+    @_with_eager_path(np.reshape)
     def reshape(self, *shape: object, order: str = "C", copy: bool | None = None) -> Self:
         """``np.reshape`` on each component. Use -1 for a length that differs between devices. Does not wait."""
         if not shape:
             raise TypeError("reshape() takes a shape.")
-        if order == "C" and copy is None and (view := eager_view(self, np.reshape, (_one_or_many(shape),))) is not None:
-            return view  # type: ignore[no-any-return]
         options = ({} if order == "C" else {"order": order}) | ({} if copy is None else {"copy": copy})
         return self._call(np.reshape, self, _one_or_many(shape), **options)
 
+    @_with_eager_path(np.transpose)
     def transpose(self, *axes: object) -> Self:
         """``np.transpose`` on each component. Does not wait."""
         return take_view(self, np.transpose, _one_or_many(axes) if axes else None)
@@ -107,16 +118,16 @@ class Methods(Handle):
             raise TypeError("A tensor cannot be viewed as a subclass of ndarray. Take dev.gather(x) first.")
         return take_view(self, Method("view"), *args, **kwargs)
 
-    def getfield(self, dtype: DTypeLike, offset: int = 0) -> Self:
+    def getfield(self, dtype: "DTypeLike", offset: int = 0) -> Self:
         """``ndarray.getfield`` on each component. Does not wait."""
         return take_view(self, Method("getfield"), dtype, offset)
 
+    @_with_eager_path(_COPY)
     def copy(self, order: str = "C") -> Self:
         """A copy of each component. Does not wait."""
-        if (result := eager.attempt(self._device, eager.copied, self, order)) is not None:
-            return result  # type: ignore[no-any-return]
         return apply(self._device, _COPY, (self, order))  # type: ignore[no-any-return]
 
+    @_with_eager_path(Method("flatten"))
     def flatten(self, order: str = "C") -> Self:
         """A flat copy of each component. Does not wait."""
         return apply(self._device, Method("flatten"), (self, order))  # type: ignore[no-any-return]
@@ -175,7 +186,7 @@ class Methods(Handle):
         """``np.put`` on each component. May wait."""
         self._call(np.put, self, indices, values, mode)
 
-    def setfield(self, val: object, dtype: DTypeLike, offset: int = 0) -> None:
+    def setfield(self, val: object, dtype: "DTypeLike", offset: int = 0) -> None:
         """``ndarray.setfield`` on each component. Waits only if the shape is not known yet."""
         assign(self.getfield(dtype, offset), val)
 

@@ -8,15 +8,14 @@ import numpy as np
 from ..._ir.metadata import ArrayMeta
 from ..._ir.template import leaves_of
 from ..._ir.types import Args, Function, Kwargs
+from ..._native.core import try_elementwise, try_update
 from ..._ops.abstract_eval import call_on
 from ..._ops.callables import name_of, scalar_power
 from ..._ops.dummy_arrays import empty_dummy
 from ..._ops.elementwise import power_call, written_by_ufunc
 from ..._ops.record import Kind, op_of
-from .. import masked_writes, weak_types
+from .. import eager, masked_writes, weak_types
 from ..apply import apply, elementwise
-from ..fast_paths import eager
-from ..fast_paths.eager_writes import written
 from ..handle import DeviceCore, Handle
 from ..indexing import check_fits, check_index
 from ..operands import as_array, concrete, host_array, is_array_like, target
@@ -48,8 +47,8 @@ def call_ufunc(device: DeviceCore, ufunc: np.ufunc, method: str, inputs: Args, k
     if method == "__call__":
         inputs = weak_types.for_ufunc(ufunc, inputs, kwargs)
     function = ufunc if method == "__call__" else getattr(ufunc, method)
-    if method != "at" and (method != "__call__" or "where" not in kwargs) and (rule := eager.rule_of(function)):
-        if (result := eager.call(device, rule, function, inputs, kwargs)) is not None:
+    if method != "at" and (method != "__call__" or "where" not in kwargs):
+        if (result := eager.call(device, function, inputs, kwargs)) is not None:
             return result
     is_elementwise = op_of(function).kind is Kind.ELEMENTWISE
     outs = kwargs.pop("out", ())
@@ -72,7 +71,7 @@ def call_ufunc(device: DeviceCore, ufunc: np.ufunc, method: str, inputs: Args, k
     if is_masked and masked_writes.try_ufunc(ufunc, inputs, outs[0], kwargs["where"]):
         return outs[0]
     is_plain = is_elementwise and not kwargs and eager.is_numeric(ufunc)
-    if is_plain and eager.attempt(device, written, ufunc, outs[0], (inputs, {"out": outs[0]})):
+    if is_plain and try_update(ufunc, inputs, outs[0]):
         return outs[0]
     marked = tuple(map(target, outs))
     if is_elementwise and not kwargs:
@@ -125,7 +124,7 @@ def _at(device: DeviceCore, function: Function, array: Handle, key: object, *ope
 def power(tensor: Handle, base: object, exponent: Any, out: Handle | None = None) -> Any:
     """``base ** exponent``, which NumPy does not always compute as ``np.power`` does."""
     device = tensor._device
-    if out is None and (result := eager.attempt(device, eager.mapped, operator.pow, (base, exponent))) is not None:
+    if out is None and (result := try_elementwise(device, np.power, operator.pow, (base, exponent))) is not None:
         return result
     specs = [leaf._known_spec() for leaf in leaves_of((base, exponent)) if isinstance(leaf, Handle)]
     if None in specs and out is None:

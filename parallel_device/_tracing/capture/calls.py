@@ -35,7 +35,7 @@ def assumptions_of(device: DeviceCore, value: Value) -> Hashable:
 
 def tracer_like(trace: Trace, tensor: Handle, kind: type[Handle]) -> Handle:
     """A tensor of class `kind` that holds a tracer with the spec, replication and writability of `tensor`."""
-    value, new = tensor._ref.get(), object.__new__(kind)
+    value, new = tensor._ref.get(), kind.__new__(kind)
     spec = assumed_spec(trace.dispatcher, value)
     new._device, new._ref = tensor._device, Reference(trace.tracer(spec, value.replicated))
     new._ref.stamp, new._ref.writable, new._ref.value.lineage = trace.stamp, tensor._ref.writable, value.lineage
@@ -202,7 +202,7 @@ class TracedCall:
                 parent, key, indices = result.source
                 tensor = getitem(rebuild(parent), fill(key, list(map(rebuild, indices)), 0))
             else:
-                tensor = object.__new__(result.source[0] or device._tensor_type)
+                tensor = Handle.__new__(result.source[0] or device._tensor_type)
                 tensor._device, tensor._ref = device, result.source[1]
             for view in result.views:
                 tensor = derive(tensor, view)

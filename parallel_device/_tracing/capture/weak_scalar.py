@@ -23,7 +23,7 @@ class WeakScalar(ParallelTensor):
 
     @classmethod
     def of(cls, scalar: Handle) -> "WeakScalar":
-        number = object.__new__(cls)
+        number = cls.__new__(cls)
         number._device, number._ref = scalar._device, scalar._ref
         return number
 

@@ -84,7 +84,9 @@ class SmallKernel:
             if not has_meta(registers[register], meta):
                 return None
         results, flags = [slot.engine.new(access.meta) for _, access in kernel.outputs], set[str]()
-        if not run_native(code, binding, registers, results, None, flags) or (flags and heeds(flags)):
+        if not run_native(code, binding, registers, results, slot.engine.pool_for(False), flags) or (
+            flags and heeds(flags)
+        ):
             return None
         slot.step.fused = True
         return results

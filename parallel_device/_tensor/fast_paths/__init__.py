@@ -1,1 +1,0 @@
-"""Ops that make no step: small ones run at once, and mid-sized ones join the lazy graph."""

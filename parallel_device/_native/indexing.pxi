@@ -120,7 +120,8 @@ cdef object getitem(Attempt attempt, object tensor, object key, object unused):
         operand.unwrap()
     if is_array(key) and operand.form == ARRAY and type(index := attempt.unwrap(key)) is ndarray:
         # No selection by one mask or index array is larger than this product.
-        if cnp.PyArray_NDIM(index) and 0 < <double>cnp.PyArray_SIZE(index) * size_of(&operand.layout) <= 4 * limits.eager:
+        bound = <double>cnp.PyArray_SIZE(index) * size_of(&operand.layout)
+        if cnp.PyArray_NDIM(index) and 0 < bound <= 4 * limits.eager:
             return attempt.wrap(operand.unwrap()[index])
     cdef Layout layout = operand.layout
     cdef Selection selection = select(&layout, key) if operand.form == ARRAY else NOT_BASIC

@@ -30,6 +30,7 @@ class CoreThresholds:
     tile_bytes: int
     shared_seconds: float
     asking_seconds: float
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
 
 @final
 class Hooks:
@@ -91,6 +92,7 @@ class InterpretedKernel:
 
 @final
 class LazyGraph:
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
     @property
     def ops(self) -> int:
         """How many are waiting."""

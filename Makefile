@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # How many random programs `make soak` runs, and the first seed.
 SOAK_PROGRAMS ?= 5000:0
+SOAK_ARRAY_PROGRAMS ?= 100:0
 # The tests that `make sanitize` runs.
 CORE_TESTS ?= tests/native tests/tensor tests/compiler/test_every_ufunc.py tests/compiler/test_differential.py
 NATIVE := parallel_device/_native
@@ -9,7 +10,7 @@ NATIVE := parallel_device/_native
 # The tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench soak sanitize
+.PHONY: demo test lint bench soak sanitize numpy-tests
 
 demo: .venv/with-demo .venv/core
 	$(BIN)/python examples/quantize_colors.py
@@ -37,6 +38,10 @@ bench: .venv/with-bench .venv/core
 soak: .venv/with-test .venv/core
 	SOAK_OPS=10000000 $(BIN)/python -m pytest tests/dispatch/test_stress.py --timeout=0
 	SOAK_PROGRAMS=$(SOAK_PROGRAMS) $(BIN)/python -m pytest tests/compiler/test_differential.py --timeout=0
+	SOAK_PROGRAMS=$(SOAK_ARRAY_PROGRAMS) $(BIN)/python -m pytest tests/native -k test_programs_of_steps --timeout=0
+
+numpy-tests: .venv/with-test .venv/core
+	$(BIN)/python tests/numpys_own.py $(ARGS)
 
 sanitize: .venv/with-sanitize
 	CC=gcc CFLAGS="-O1 -fsanitize=address,undefined -fno-sanitize-recover=all" \

@@ -39,8 +39,7 @@ class Run:
     """The variables of a program, with `np` as one of the two modules."""
 
     def __init__(self, np):
-        snapshot = numpy.array if np is numpy else numpy.asarray
-        self.names = {"np": np, "numpy": numpy, "data": data, "snapshot": snapshot}
+        self.names = {"np": np, "numpy": numpy, "data": data}
 
     def execute(self, line):
         """The type of the line's exception, or `None`."""
@@ -56,6 +55,8 @@ class Run:
 
 class Writer:
     """Writes a program. Its `v` variables have one shape, its `b` variables are larger, and `h` is on the host.
+
+    Its `s` variables are NumPy's aliases of the others.
 
     Each line makes one new array at most, since NumPy would reuse the memory and the layout of a large temporary.
     """
@@ -137,6 +138,25 @@ class Writer:
             ]
         )
 
+    def use_of_an_alias(self):
+        """Takes, writes, reads or drops one."""
+        choice, names = self.rng.choice, [name for name in self.run.names if name[0] == "s"]
+        taken = choice(["numpy.asarray({})", "numpy.asarray(memoryview({}))", "numpy.from_dlpack({})"])
+        taken = taken.format(self.whole())
+        alias = choice([*names, taken])
+        return choice(
+            [
+                *[f"s{self.rng.randrange(3)} = {taken}"] * 2,
+                f"{alias}[{self.element()}] = {self.number()}",
+                f"{alias}[...] = {self.operand()}",
+                f"numpy.add({alias}, {self.whole()}, out={alias})",
+                f"{self.variable()}[...] = {alias}",
+                f"k{len(self.lines)} = {self.whole()} * {alias}",
+                f"h{len(self.lines)} = {alias}.copy()",
+                *[f"del {name}" for name in names * 2],
+            ]
+        )
+
     def statement(self):
         choice, new, kept = self.rng.choice, f"v{self.rng.randrange(7)}", len(self.lines)
         first, second = self.pair()
@@ -148,7 +168,6 @@ class Writer:
             f"{self.whole()}[{self.element()}] = {self.number()}",
             f"{self.variable()}[{self.element()}] = {self.whole()}[{self.element()}]",
             f"e{kept} = {self.variable()}[{self.element()}]",
-            f"s{kept} = snapshot({self.whole()})",
             f"{mask}; {self.whole()}[m0] = {self.number()}",
             f"{mask}; {self.whole()}[m0] {choice(UPDATES)}= {self.number()}",
             f"{mask}; np.copyto({self.whole()}, {self.operand()}, where=m0)",
@@ -172,6 +191,7 @@ class Writer:
                 choice([f"np.{choice(BINARY)}({first}, {second}, ", f"np.{choice(UNARY)}({self.whole()}, "])
                 + f"out={self.whole()})",
                 *self.rng.sample(rare, 4),
+                self.use_of_an_alias(),
             ]
         )
 
@@ -214,9 +234,8 @@ def assert_same(got, wanted, name="the result"):
         assert type(got) is pdev.Array, f"{name} is a {type(got)}"
     got, wanted = numpy.asarray(got), numpy.asarray(wanted)
     assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), f"{name} is {got.dtype}, not {wanted.dtype}"
-    if name[0] != "s":
-        strides = [[step for step, length in zip(each.strides, each.shape) if length > 1] for each in (got, wanted)]
-        assert strides[0] == strides[1], f"{name} has strides {got.strides}, not {wanted.strides}"
+    strides = [[step for step, length in zip(each.strides, each.shape) if length > 1] for each in (got, wanted)]
+    assert strides[0] == strides[1], f"{name} has strides {got.strides}, not {wanted.strides}"
     if not numpy.array_equal(bits(got), bits(wanted)):
         wrong = numpy.flatnonzero((bits(got) != bits(wanted)).any(axis=1))
         raise AssertionError(

@@ -41,7 +41,7 @@ def test_the_hooks_of_the_core_are_set_at_import():
         print(*[name for name in dir(hooks) if name[0] != "_" and getattr(hooks, name) is None])
     """
     assert output_of(script) == "default_device\n"
-    assert output_of(script, "") == "default_device place\n"  # Only the one import's functions place their results.
+    assert output_of(script, "") == "call_on_arrays default_device place\n"  # Only the one import makes Arrays.
 
 
 def test_importing_starts_no_thread():

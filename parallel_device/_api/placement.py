@@ -23,10 +23,10 @@ from .._ops.callables import pick
 from .._ops.retry import retrying
 from .._runtime.step import Storage, Unplaced
 from .._tensor.apply import apply, materialize
-from .._tensor.array import as_plain
 from .._tensor.handle import DeviceCore, Handle
 from .._tensor.host_escapes import is_watched
 from .._tensor.operands import host_array, host_value, snapshot
+from .._tensor.plain_tensors import as_plain
 from .._tensor.views import frozen_copy, sliced
 
 

@@ -11,9 +11,9 @@ from .._dispatch import tape_hook
 from .._dispatch.value import Request, Value
 from .._ir.trees import flatten
 from .._status import NotReplicatedError
-from .._tensor.array import like_inputs
 from .._tensor.host_escapes import CARRIERS
 from .._tensor.operands import as_array
+from .._tensor.plain_tensors import like_inputs
 from .engine import ByValue, Cotangent, Gradients, Pullback, backpropagate, sum_shares
 from .nesting import with_inner_replication
 from .pullbacks import pullbacks_of, replacement_pullback, view_pullback

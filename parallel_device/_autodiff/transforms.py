@@ -11,7 +11,7 @@ from .._ir.template import Operand
 from .._ir.trees import flatten, is_number_list
 from .._ir.types import Args, Function, Kwargs
 from .._ops.callables import name_of
-from .._tensor.array import like_inputs
+from .._tensor.plain_tensors import like_inputs
 from .engine import Gradients, Pullback
 from .pullbacks import filled_in, from_user, registered
 from .shaping import Tensor, Unsupported, copy_of, hold_value, value_of

@@ -221,9 +221,8 @@ class CpuBackend(LocalBackend):
                 thread.execution_mutex.release()
             self.home.report(0, steps, began)
 
-    def call_with_pool(self, function: Function, args: Args, kwargs: Kwargs) -> object:
-        result = self.engine.buffers.call(call_in_parallel, self.engine.pool, function, args, kwargs)
-        return self.engine.buffers.call(function, *args, **kwargs) if result is NotImplemented else result
+    def try_with_pool(self, function: Function, args: Args, kwargs: Kwargs) -> object:
+        return self.engine.buffers.call(call_in_parallel, self.engine.pool, function, args, kwargs)
 
     def snapshot(self, array: Array, copy: bool) -> Array:
         if not copy:

@@ -68,8 +68,8 @@ class Backend(ABC):
         """Hold later batches back, and return a call that runs `batch` and then releases them. Only while idle."""
         raise NotImplementedError
 
-    def call_with_pool(self, function: Function, args: Args, kwargs: Kwargs) -> object:
-        """Make a NumPy call on whole arrays with the thread pool's help. Only while the back end is idle."""
+    def try_with_pool(self, function: Function, args: Args, kwargs: Kwargs) -> object:
+        """A NumPy call on whole arrays, divided by the thread pool, or `NotImplemented`. The back end must be idle."""
         raise NotImplementedError
 
     @abstractmethod

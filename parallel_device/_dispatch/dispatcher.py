@@ -62,6 +62,8 @@ class Dispatcher(DispatcherBase):
         """Held across the steps that keep a tensor and a mixed view of it in sync. Taken before `lock`."""
         self.in_flight: deque[Step] = deque()
         self.last_id = 0
+        self.writes = 0
+        """Grows with each step that writes."""
         self.progress = [0] * self.count
         """The id of the last step that each device reported."""
         self.error_log = ErrorLog()
@@ -117,10 +119,10 @@ class Dispatcher(DispatcherBase):
         self.flush_graph()
         self.allows_eager = self.backend.runs_inline and not (self.functions or self.closed or self.monitor.profiles)
 
-    def call_with_pool(self, function: Function, args: Args, kwargs: Kwargs) -> object:
-        """Make an eager call, with the thread pool's help unless a step may be using it. Needs the lock."""
+    def try_with_pool(self, function: Function, args: Args, kwargs: Kwargs) -> object:
+        """An eager call that the thread pool divides, or `NotImplemented`, as if a step is using it. Needs the lock."""
         self.watch()
-        return function(*args, **kwargs) if self.in_flight else self.backend.call_with_pool(function, args, kwargs)
+        return NotImplemented if self.in_flight else self.backend.try_with_pool(function, args, kwargs)
 
     def watch(self) -> None:
         """Under the lock: have the housekeeping thread start what is held back, after a moment of silence."""
@@ -161,6 +163,11 @@ class Dispatcher(DispatcherBase):
         except KeyboardInterrupt:
             self.interrupt()
             raise
+        finally:
+            for _, holder in (*op.targets, *op.rebinds):
+                self.writes += 1
+                if holder.is_ahead and sys.exc_info()[0] is not KeyboardInterrupt:
+                    holder.update_aliases()
         if op.recorders and op.is_awaited:
             for recorder in op.recorders:
                 recorder._record(op, outputs)
@@ -204,7 +211,8 @@ class Dispatcher(DispatcherBase):
         if self.back_pressure.is_full(len(self.in_flight), self.last_id):
             atomically(*self._window.sends("an in-flight limit was reached"))
             return None
-        context = contextvars.copy_context()
+        warns_late = self._sync_errors and op.instruction.is_data and self.backend.runs_inline
+        context = self.graph.context_for_step() if warns_late else contextvars.copy_context()
         return (can_wait and self._join_window(op, site, context)) or self._add_step(op, site, context, can_wait)
 
     def _join_window(self, op: Request, site: Site, context: contextvars.Context) -> list[Value] | None:

@@ -21,10 +21,11 @@ from .._native.core import DispatchLock
 from .._runtime import worker
 from .._runtime.event_loops import at_most, checkpoint, wait_for_async
 from .._runtime.failure import Errors
+from .._runtime.slot import current
 from .._runtime.waiting import Waiters, atomically, shielded, wait_for, wake
 from .._status import OK, Status
 from .dispatcher import Dispatcher
-from .results import take_status
+from .results import last_step, take_status, wait_step
 
 SILENCE_SECONDS = 0.002
 _IDLE_POLLS = 10
@@ -230,6 +231,13 @@ def close_first_at_exit() -> None:
     atexit.register(_close_all)
 
 
+def _finish_before_fork() -> None:
+    """Finish the ops that a child could not, unless one of them may be waiting for the caller."""
+    for dispatcher in (lifecycle._dispatcher for lifecycle in _alive() if current.slot is None):
+        if dispatcher.allows_eager and not dispatcher.lock.is_owned():
+            wait_step(dispatcher, last_step(dispatcher)[0])
+
+
 def _disown_in_child() -> None:
     """Close every device in a forked child, which has none of the threads, and perhaps locks that they held."""
     for dispatcher in (lifecycle._dispatcher for lifecycle in _alive()):
@@ -239,4 +247,4 @@ def _disown_in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_in_child)
+    os.register_at_fork(before=_finish_before_fork, after_in_child=_disown_in_child)

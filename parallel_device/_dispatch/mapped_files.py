@@ -8,7 +8,7 @@ import weakref
 
 import numpy as np
 
-from .._ir.layout import empty_as
+from .._ir.layout import copy_with_layout
 from .._ir.program import follow
 from .._ir.types import Array, Component
 from .._runtime.step import Storage, Unplaced
@@ -42,9 +42,7 @@ def snapshot(value: Value) -> Storage:
 
     def copied(index: int) -> Component:
         part = value.storage.parts[index]
-        source = np.asarray(follow(part.host if type(part) is Unplaced else part, value.path, index))
-        copy = empty_as(source, np.empty)
-        copy[...] = source
+        copy = copy_with_layout(np.asarray(follow(part.host if type(part) is Unplaced else part, value.path, index)))
         array = copy[()] if value.spec and value.spec.scalar else copy
         return Unplaced(array) if type(part) is Unplaced else array
 

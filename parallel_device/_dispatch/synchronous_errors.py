@@ -1,15 +1,14 @@
 """Synchronous errors: which ops a device with ``prompt_errors`` waits for, and what a failed write leaves."""
 
-import warnings
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .._ir.types import Component, Function
 from .._native.core import hooks
 from .._ops.record import Kind, op_of
+from .._runtime.call_sites import warning_filters
 from .._runtime.imports import import_on_use
 from .._runtime.slot import Routine
 from .value import Request, Value
@@ -22,9 +21,6 @@ else:
 _UFUNC_METHODS = ("reduce", "accumulate", "outer")
 _SAFE_KINDS = (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.PRODUCT, Kind.VIEW, Kind.JOIN)
 _QUIET_MODES = frozenset({"ignore", "warn", "print"})
-
-warning_filters: Callable[[], Sequence[Any]] = getattr(warnings, "_get_filters", partial(getattr, warnings, "filters"))
-"""From Python 3.14, a context may have filters of its own, which ``warnings.filters`` does not show."""
 
 
 def may_raise(function: Function, inputs: Sequence[Value]) -> bool:
@@ -62,10 +58,12 @@ def is_strict() -> bool:
 
 
 def must_wait(request: Request) -> bool:
-    """Whether an op can fail in a way that must be raised at the call, so that the caller has to wait for it."""
+    """Whether an op can fail or warn in a way that must come at the call, so that the caller has to wait for it."""
     function = request.instruction.function
     is_function = isinstance(function, Routine) and function.is_function
-    return request_may_raise(request, request.inputs) or (not is_function and is_strict())
+    if request.targets and op_of(function).kind is not Kind.ELEMENTWISE and "out" in request.instruction.kwargs:
+        return True  # Only the call itself tells whether the result fits ``out``.
+    return request_may_raise(request, request.inputs) or (not is_function and _reported_flags() is None)
 
 
 def restore_targets(outputs: list[Value], salvage: dict[int, Sequence[Component]], is_led: bool) -> None:

@@ -96,6 +96,12 @@ class Holder(Protocol):
 
     value: Value
 
+    @property
+    def is_ahead(self) -> bool:
+        """Whether it has aliases, which do not see the value that a write has given it."""
+
+    def update_aliases(self) -> None: ...
+
 
 @dataclass(slots=True, eq=False)
 class Request:

@@ -77,6 +77,12 @@ def empty_as(array: Array, allocate: Callable[..., Array]) -> Array:
     return np.ndarray(array.shape, array.dtype, allocate((size,), np.dtype(np.uint8)), offset, array.strides)
 
 
+def copy_with_layout(array: Array) -> Array:
+    copy = empty_as(array, np.empty)
+    copy[...] = array
+    return copy
+
+
 def read_only(array: Any) -> Any:
     """A read-only view of a NumPy array or scalar. Other arrays have no such flag, and are returned as they are."""
     if not isinstance(array, np.ndarray | np.generic):

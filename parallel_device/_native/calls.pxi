@@ -199,9 +199,10 @@ cdef object call(Attempt attempt, object rule_object, object args, object kwargs
     cdef double work = arguments.work(rule, 1)
     if work > attempt.limit():
         return None
+    result = NotImplemented
     if work > limits.eager and rule.kind != PRODUCT:  # At these sizes BLAS's own threads are quicker than ours.
-        result = attempt.dispatcher.call_with_pool(rule.function, arguments.args, arguments.kwargs or {})
-    else:
+        result = attempt.dispatcher.try_with_pool(rule.function, arguments.args, arguments.kwargs or {})
+    if result is NotImplemented:
         result = attempt.call(rule.function_for(arguments.args), arguments.args, arguments.kwargs, <npy_intp>work)
     if rule.kind == CALL_OR_ALIAS and type(result) is ndarray:
         for array, given in zip(arguments.arrays, arguments.given):

@@ -3,6 +3,7 @@
 import enum
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import Context
 from types import CodeType
 from typing import Any, ParamSpec, Self, TypeVar, final
 
@@ -44,12 +45,14 @@ class Hooks:
     libraries: tuple[str, ...]
     """The folders of code that is not the user's."""
     as_component: Function
-    call_on_plain_tensors: Callable[[Function, Args, Kwargs], Any]
+    call_on_arrays: Callable[[Function, Args, Function | None, Args, Kwargs], Any]
     copy_with_layout: Callable[[Array], Array]
     note_fallback: Callable[[Exception], None]
     place: Callable[[list[Any]], Any]
     """Makes `Array`s of the fresh arrays in a result, which it gets as the only item of a list."""
     rule_of: Callable[[Function], Rule | None]
+    hide_frames: Callable[[Exception], Exception]
+    late_context: Callable[[], Context]
     reported_flags: Callable[[], int | None]
     warning_filters: Callable[[], Sequence[Any]]
     warn_late: Callable[[str, int, CodeType | None, int], None]
@@ -104,11 +107,12 @@ class LazyGraph:
     def ops_fused(self) -> int: ...
     @property
     def busy_seconds(self) -> float: ...
+    def context_for_step(self) -> Context: ...
     def attach(self, pool: NativePool, allocator: Allocator, find_code: Function | None) -> None:
         """`find_code` is as in ``_compiler/launch/graph_code.py``."""
 
 class DispatcherBase:
-    """The core also calls the subclass's ``watch``, ``check_open`` and ``call_with_pool``."""
+    """The core also calls the subclass's ``watch``, ``check_open`` and ``try_with_pool``."""
 
     lock: DispatchLock
     graph: LazyGraph
@@ -148,6 +152,24 @@ class ReferenceBase:
     waiting: Any
     stamp: object
     """The stamp of the trace in which it was made."""
+    owner: Any
+    """For a view: the tensor that it was first taken of, if that is known."""
+    snapshot: Any
+    """A weak reference to the last value that was copied from `memory`, or that `memory` was copied from."""
+    @property
+    def memory(self) -> Any:
+        """For an exposed base: the array that its aliases share."""
+    @property
+    def is_exposed(self) -> bool:
+        """Whether its base has an alias. The base's `value` then comes from the subclass's ``_take_snapshot``."""
+    @property
+    def is_ahead(self) -> bool:
+        """Whether a step has given an exposed base a value that `memory` does not have yet."""
+    @property
+    def finished_shape(self) -> Shape | None:
+        """The shape of a replicated base that is an array, unless that needs a step or a rematerializer to finish."""
+    def hold_only(self, array: Array) -> None: ...
+    def finished_array(self) -> Any: ...
     @property
     def ndarray(self) -> Any:
         """Until there is a `value`: a finished array or scalar if replicated, or else a list of one per device."""
@@ -228,6 +250,15 @@ class TensorBase:
     def __matmul__(self, other: object) -> Self: ...
     def __rmatmul__(self, other: object) -> Self: ...
 
+class ArrayBase(TensorBase):
+    """It calls the subclass's ``__array__``, ``_has_buffer_format`` and ``_pin``."""
+
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@final
+class Lease:
+    def keep_for_good(self) -> None: ...
+
 class RuleKind(enum.IntEnum):
     ELEMENTWISE = 0
     CALL = 1
@@ -266,7 +297,13 @@ class Rule:
 
 class EagerFunction:
     __qualname__: str
-    def __init__(self, rule: Rule | None, full: Function, on_host: Function | None = None) -> None: ...
+    def __init__(
+        self, rule: Rule | None, full: Function, numpys: Function | None = None, creates: bool = False
+    ) -> None: ...
+    @property
+    def rule(self) -> Rule | None: ...
+    @property
+    def full(self) -> Function: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
 class EagerMethod(EagerFunction): ...
@@ -279,10 +316,12 @@ def has_array(args: Args, kwargs: Kwargs) -> bool: ...
 def inner_loop_of(ufunc: np.ufunc, types: str) -> tuple[int, int] | None: ...
 def is_host_data(things: Iterable[object], depth: int = ...) -> bool: ...
 def is_in_eager_op() -> bool: ...
+def lease_of(array: object) -> Lease | None: ...
 def rule_for(function: Function) -> Rule | None: ...
 def try_call(device: DeviceBase, rule: Rule | None, args: Args, kwargs: Kwargs) -> Any: ...
 def try_elementwise(device: DeviceBase, function: Function, own: Function, args: Args) -> Any: ...
 def try_getitem(tensor: TensorBase, key: object) -> Any: ...
+def try_lend(tensor: TensorBase, is_settled: bool = False) -> Array | None: ...
 def try_select(tensor: TensorBase, mask: object, value: object) -> bool | None: ...
 def try_setitem(tensor: TensorBase, key: object, value: object) -> bool | None: ...
 def try_unwrap(tensor: TensorBase) -> Any: ...

@@ -134,6 +134,7 @@ cdef object record(Attempt attempt, Loop loop, list operands, Layout* shape, Eag
     elif target.form == NODE:  # It has no memory yet, so it can simply be this result instead.
         target.top.node = number + 1
     else:
+        is_urgent |= target.top.leases > 0
         graph.hold(target.data)
         graph.written.append(target.top)
         graph.program.set_access(number, &target.layout)

@@ -66,21 +66,24 @@ cpdef bint has_array(tuple args, dict kwargs) except -1:
     return find_tensor(args, True) is not None or (bool(kwargs) and find_tensor(kwargs.values(), True) is not None)
 
 
-cdef object full_path(object function, tuple args, dict kwargs):
-    """``function(*args, **kwargs)`` for a function that knows only plain tensors."""
+cdef object full_path(object function, tuple args, object numpys, tuple operands, dict kwargs):
+    """``function(*args, **kwargs)``, which knows only plain tensors. `Array`s may go to ``numpys(*operands)``."""
     if not has_array(args, kwargs):
         return function(*args, **kwargs) if kwargs else function(*args)
-    return python.call_on_plain_tensors(function, args, kwargs or {})
+    try:
+        return python.call_on_arrays(function, args, numpys, operands, kwargs or {})
+    except Exception as error:
+        raise python.hide_frames(error)
 
 
 cpdef bint is_host_data(object things, int depth=DEEPEST_NESTING) except -1:
-    """Whether some arguments hold only numbers, strings, types and numeric host arrays."""
+    """Whether some arguments hold only numbers, strings, types, and numeric host arrays too small to divide."""
     for thing in things:
         if type(thing) is tuple or type(thing) is list:
             if not (depth and is_host_data(thing, depth - 1)):
                 return False
         elif type(thing) is ndarray:
-            if not cnp.PyTypeNum_ISNUMBER(cnp.PyArray_TYPE(thing)):
+            if not cnp.PyTypeNum_ISNUMBER(cnp.PyArray_TYPE(thing)) or cnp.PyArray_SIZE(thing) > limits.eager:
                 return False
         elif type(thing) not in CONSTANTS and not isinstance(thing, (type, cnp.dtype)):
             return False
@@ -131,25 +134,27 @@ cdef object create(Rule rule, object function, tuple args, dict kwargs):
 
 
 cdef class EagerFunction:
-    """Tries the eager path by a rule, and then `full`. With `on_host`, that is called if no argument is a tensor."""
+    """Tries the eager path by a rule, and then `full`. It stands for NumPy's own function, `numpys`."""
 
-    cdef Rule rule
-    cdef object full, on_host
+    cdef readonly Rule rule
+    cdef readonly object full
+    cdef object numpys
+    cdef bint creates  # Whether `numpys` may be called at once if no argument is a tensor.
     cdef dict __dict__
     cdef object __weakref__
 
-    def __init__(self, Rule rule, full, on_host=None):
-        self.rule, self.full, self.on_host = rule, full, on_host
+    def __init__(self, Rule rule, full, numpys=None, bint creates=False):
+        self.rule, self.full, self.numpys, self.creates = rule, full, numpys, creates
 
     def __call__(self, *args, **kwargs):
         cdef TensorBase tensor
-        if self.on_host is not None and not (args and is_array(args[0])):
-            if (result := create(self.rule, self.on_host, args, kwargs)) is not DECLINED:
+        if self.creates and not (args and is_array(args[0])):
+            if (result := create(self.rule, self.numpys, args, kwargs)) is not DECLINED:
                 return result
         if self.rule is not None and (tensor := find_tensor(args, False)) is not None:
             if (result := try_call(tensor._device, self.rule, args, kwargs)) is not None:
                 return result
-        return full_path(self.full, args, kwargs)
+        return full_path(self.full, args, self.numpys, args, kwargs)
 
     def __reduce__(self):
         return self.__qualname__

@@ -2,7 +2,9 @@
 
 cimport cython
 cimport numpy as cnp
+from cpython.buffer cimport PyBUF_ANY_CONTIGUOUS, PyBUF_FORMAT, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.contextvars cimport PyContext_CopyCurrent, PyContext_Enter, PyContext_Exit
+from cpython.exc cimport PyErr_SetInterrupt
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
 from cpython.pythread cimport (
@@ -25,6 +27,7 @@ from numpy cimport npy_intp
 
 import operator
 import sys
+import weakref
 
 import numpy as np
 
@@ -49,6 +52,8 @@ cdef extern from "Python.h":
     ctypedef struct PyFrameObject
     Py_ssize_t clipped_index "PyNumber_AsSsize_t"(object number, void* no_error) except? -1
     object PyMethod_New(object function, object instance)
+    void PyObject_GC_Track(PyObject* thing)
+    void PyObject_GC_UnTrack(PyObject* thing)
     PyFrameObject* PyEval_GetFrame()
     int PyFrame_GetLasti(PyFrameObject* frame)
     object code_of "(PyObject *)PyFrame_GetCode"(PyFrameObject* frame)

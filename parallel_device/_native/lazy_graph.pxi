@@ -29,7 +29,8 @@ cdef class LazyGraph:
     cdef list outputs  # The arrays for `results`, once the program is planned and so can take no more ops.
     cdef Job job
     cdef int after_store  # The first instruction after the last store.
-    cdef object context, filters
+    cdef object context, filters, filters_copy  # The caller's, when it last recorded an op.
+    cdef object late_context  # The same, for an op that warns after its call has returned.
     cdef int reported  # The flags that `context` reports, or -1 if they may do more than warn.
     cdef object code, user_code  # With `offset`, the line that is being recorded; and the last that was the user's.
     cdef int offset
@@ -55,12 +56,17 @@ cdef class LazyGraph:
     cdef bint only_warns(self) except -1:
         """Whether a floating-point error of the caller's can only warn. Flushes what another context recorded."""
         context, filters = PyContext_CopyCurrent(), python.warning_filters()
-        if context != self.context or filters != self.filters:
-            reported = python.reported_flags()
+        if context != self.context or filters is not self.filters or filters != self.filters_copy:
+            reported, late_context = python.reported_flags(), python.late_context()
             self.flush()
-            self.reported, self.filters = -1 if reported is None else reported, list(filters)
+            self.reported, self.late_context = -1 if reported is None else reported, late_context
+            self.filters, self.filters_copy = filters, list(filters)
         self.context = context
         return self.reported >= 0
+
+    def context_for_step(self):
+        """The context for an op that is dispatched now: the caller's, with the warning filters as they stand."""
+        return self.late_context if self.only_warns() else self.context
 
     cdef int find_line(self) except -1:
         """Note the innermost instruction of the user's code."""
@@ -180,7 +186,7 @@ cdef class LazyGraph:
         del self.written[:]
         # Only now may a finaliser run, since the graph is ready for new ops.
         del results
-        warn_of_flags(ran, self.reported, self.context)
+        warn_of_flags(ran, self.reported, self.late_context)
         del held
         if known is not None and not is_compiled:
             known.seconds += seconds_now() - began

@@ -53,7 +53,10 @@ cdef class ReferenceBase:
     cdef object __weakref__
     cdef public ReferenceBase parent
     cdef public DispatcherBase dispatcher
-    cdef public object key, view, view_call, undecided, waiting, mixed, stamp
+    cdef public object key, view, view_call, undecided, waiting, mixed, stamp, owner, snapshot
+    cdef readonly object memory
+    cdef Py_ssize_t leases
+    cdef readonly bint is_ahead
     cdef public int depth
     cdef public bint is_opaque, has_mixed, is_array
 
@@ -68,11 +71,35 @@ cdef class ReferenceBase:
     @property
     def value(self):
         self.catch_up()
+        if (self.leases and not self.is_ahead) or self.snapshot is not None:
+            return self.dispatcher.locked(self._take_snapshot)
         return self._first_value() if self.current is None else self.current
 
     @value.setter
     def value(self, value):
-        self.current, self.finished, self.result = value, None, None
+        self.current, self.finished, self.result, self.snapshot = value, None, None, None
+        self.is_ahead = self.leases > 0
+
+    @property
+    def is_exposed(self):
+        return top_of(self).leases > 0
+
+    @property
+    def finished_shape(self):
+        if self.node:
+            return shape_of(&self.dispatcher.graph.shape)
+        if self.result is None and (self.current.storage.step is not None or self.current.storage.deferred):
+            return None
+        return array.shape if type(array := self.unwrap()) is ndarray else None
+
+    def hold_only(self, array):
+        """Drop a base's value, and hold this array, which has the same contents."""
+        self.current, self.finished, self.result, self.is_ahead = None, None, array, False
+
+    def finished_array(self):
+        """The array of a replicated base, or `None` unless it has succeeded."""
+        self.catch_up()
+        return self.unwrap()
 
     @property
     def ndarray(self):
@@ -137,9 +164,14 @@ cdef void recycle(TensorBase tensor) noexcept:
         return
     if ref.waiting is not None or ref.has_mixed or has_weak_references(ref) or len(spare_references) >= 64:
         return
+    if ref.leases or ref.snapshot is not None:
+        return
     ref.is_read_only, ref.is_transposed, ref.depth, ref.key = False, False, 0, NO_INDEX
-    ref.result = ref.view_call = None
+    ref.result = ref.view_call = ref.owner = None
     ref.parent, ref.dispatcher, tensor._ref = None, None, None
+    # The collector may be freeing a cycle that held the tensor, and would go on to clear the reference.
+    PyObject_GC_UnTrack(<PyObject*>ref)
+    PyObject_GC_Track(<PyObject*>ref)
     spare_references.append(ref)
 
 

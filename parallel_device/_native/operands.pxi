@@ -49,11 +49,11 @@ cdef class EagerOperand:
         return view_of(self.data, &self.layout) if self.is_view else self.data
 
     cdef bint is_shared(self) noexcept:
-        """Whether its memory can change behind the library's back: a host array's, or a mapped file's."""
-        if self.form != ARRAY or owns_data(self.data):
-            return self.form == ARRAY and self.top is None
+        """Whether its memory can change behind the library's back: a host array's, an alias's, a mapped file's."""
+        if self.form != ARRAY or self.top is None or self.top.leases:
+            return self.form == ARRAY
         cdef PyObject* base = base_of(self.data)
-        return self.top is None or base == NULL or not owns_data(<object>base)
+        return not owns_data(self.data) and (base == NULL or not owns_data(<object>base))
 
 
 cdef inline bint holds_objects(cnp.ndarray array) noexcept:
@@ -191,6 +191,7 @@ cdef class Attempt:
         cdef TensorBase tensor = new_tensor(self.device, self.gives_arrays())
         cdef ReferenceBase ref = tensor._ref
         ref.parent, ref.depth, ref.is_read_only = base._ref, base._ref.depth + 1, base._ref.is_read_only
+        ref.owner = base if base._ref.parent is None else base._ref.owner
         return tensor
 
     cdef object call(self, object function, tuple args, dict kwargs, npy_intp work):
@@ -224,7 +225,7 @@ cdef object try_eager(Body body, DeviceBase device, object first, object second,
         return None
     except Exception as error:
         if attempt.gives_arrays():
-            raise
+            raise python.hide_frames(error)
         python.note_fallback(error)
         return None
     finally:

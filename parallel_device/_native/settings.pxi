@@ -16,8 +16,8 @@ cdef class Hooks:
     """Python's classes and functions, each set by the module that defines it. `core.pyi` describes them."""
 
     cdef public object tensor_type, array_type, reference_type, default_device, this_thread
-    cdef public object as_component, call_on_plain_tensors, copy_with_layout, note_fallback, place, rule_of
-    cdef public object reported_flags, warning_filters, warn_late
+    cdef public object as_component, call_on_arrays, copy_with_layout, note_fallback, place, rule_of
+    cdef public object hide_frames, late_context, reported_flags, warning_filters, warn_late
     cdef public tuple libraries
 
 

@@ -4,11 +4,11 @@ cdef object NO_ARGUMENT = object()
 
 
 cdef object operate(TensorBase tensor, tuple functions, object first, object second):
-    """An operator. `functions` has its ufunc, and the function of `operator`."""
+    """An operator. `functions` has its ufunc, its function in `operator`, and any that works in place."""
     args = (first,) if second is NO_ARGUMENT else (first, second)
     if (result := try_eager(elementwise, tensor._device, functions[0], functions[1], args)) is not None:
         return result
-    return full_path(type(tensor)._operate, (tensor, functions[0], *args), None)
+    return full_path(type(tensor)._operate, (tensor, functions[0], *args), functions[1], args, None)
 
 
 cdef object operate_in_place(TensorBase tensor, tuple functions, object other):
@@ -16,13 +16,13 @@ cdef object operate_in_place(TensorBase tensor, tuple functions, object other):
         return NotImplemented  # Python then rebinds the name, as it does for NumPy's scalars.
     if try_eager(update, tensor._device, functions[0], tensor, (tensor, other)):
         return tensor
-    return full_path(type(tensor)._operate_in_place, (tensor, functions[0], other), None)
+    return full_path(type(tensor)._operate_in_place, (tensor, functions[0], other), functions[2], (tensor, other), None)
 
 
 cdef object multiply_matrices(TensorBase tensor, object first, object second):
     if (result := try_eager(call, tensor._device, MATRIX_PRODUCT, (first, second), None)) is not None:
         return result
-    return full_path(type(tensor)._operate, (tensor, np.matmul, first, second), None)
+    return full_path(type(tensor)._operate, (tensor, np.matmul, first, second), operator.matmul, (first, second), None)
 
 
 cdef EagerOperand whole_operand(TensorBase tensor):
@@ -52,17 +52,17 @@ cdef bint is_own_view(TensorBase tensor, object key, object value) noexcept:
     return ref.parent is tensor._ref and ref.key is key and not ref.is_opaque
 
 
-cdef tuple ADD = (np.add, operator.add)
-cdef tuple SUB = (np.subtract, operator.sub)
-cdef tuple MUL = (np.multiply, operator.mul)
-cdef tuple TRUEDIV = (np.divide, operator.truediv)
-cdef tuple FLOORDIV = (np.floor_divide, operator.floordiv)
-cdef tuple MOD = (np.remainder, operator.mod)
-cdef tuple LSHIFT = (np.left_shift, operator.lshift)
-cdef tuple RSHIFT = (np.right_shift, operator.rshift)
-cdef tuple AND = (np.bitwise_and, operator.and_)
-cdef tuple OR = (np.bitwise_or, operator.or_)
-cdef tuple XOR = (np.bitwise_xor, operator.xor)
+cdef tuple ADD = (np.add, operator.add, operator.iadd)
+cdef tuple SUB = (np.subtract, operator.sub, operator.isub)
+cdef tuple MUL = (np.multiply, operator.mul, operator.imul)
+cdef tuple TRUEDIV = (np.divide, operator.truediv, operator.itruediv)
+cdef tuple FLOORDIV = (np.floor_divide, operator.floordiv, operator.ifloordiv)
+cdef tuple MOD = (np.remainder, operator.mod, operator.imod)
+cdef tuple LSHIFT = (np.left_shift, operator.lshift, operator.ilshift)
+cdef tuple RSHIFT = (np.right_shift, operator.rshift, operator.irshift)
+cdef tuple AND = (np.bitwise_and, operator.and_, operator.iand)
+cdef tuple OR = (np.bitwise_or, operator.or_, operator.ior)
+cdef tuple XOR = (np.bitwise_xor, operator.xor, operator.ixor)
 cdef tuple POW = (np.power, operator.pow)
 cdef tuple NEG = (np.negative, operator.neg)
 cdef tuple POS = (np.positive, operator.pos)
@@ -136,13 +136,13 @@ cdef class TensorBase:
             return result
         if (result := try_eager(getitem, self._device, self, key, None)) is not None:
             return result
-        return full_path(type(self)._getitem, (self, key), None)
+        return full_path(type(self)._getitem, (self, key), get_item, (self, key), None)
 
     def __setitem__(self, key, value):
         if set_element(self, key, value) or is_own_view(self, key, value):
             return
         if not try_eager(setitem, self._device, self, key, value):
-            full_path(type(self)._setitem, (self, key, value), None)
+            full_path(type(self)._setitem, (self, key, value), set_item, (self, key, value), None)
 
     def __delitem__(self, key):
         raise ValueError("cannot delete array elements. Use np.delete(x, index) for a copy without them.")
@@ -157,12 +157,13 @@ cdef class TensorBase:
         if rule is not None and not (isinstance(inputs[0], cnp.number) and may_be_scalar(self)):
             if (result := try_call(self._device, rule, inputs, kwargs)) is not None:
                 return result
-        return full_path(type(self)._call_ufunc, (self, ufunc, method, *inputs), kwargs)
+        numpys = ufunc if method == "__call__" else getattr(ufunc, method)
+        return full_path(type(self)._call_ufunc, (self, ufunc, method, *inputs), numpys, inputs, kwargs)
 
     def __array_function__(self, func, types, args, kwargs):
         if (result := try_call(self._device, rule_for(func), tuple(args), kwargs)) is not None:
             return result
-        return full_path(type(self)._call_function, (self, func, *args), kwargs)
+        return full_path(type(self)._call_function, (self, func, *args), func, tuple(args), kwargs)
 
     def __richcmp__(self, other, int code):
         return operate(self, <tuple>COMPARISONS[code], self, other)
@@ -287,7 +288,7 @@ cdef class TensorBase:
     def __ipow__(self, other, modulus):
         if try_eager(write, self._device, operator.ipow, self, ((self, other), {})):
             return self
-        return full_path(type(self)._operate_in_place, (self, np_power, other), None)
+        return full_path(type(self)._operate_in_place, (self, np_power, other), operator.ipow, (self, other), None)
 
     def __matmul__(self, other):
         return multiply_matrices(self, self, other)

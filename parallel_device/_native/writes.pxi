@@ -39,11 +39,14 @@ cdef bint claim(Attempt attempt, TensorBase tensor) except -1:
 
     Call it before looking at the operands, whose arrays would look like outside references.
     """
-    cdef ReferenceBase top = top_of(tensor._ref)
     attempt.count(tensor)
-    if tensor._ref.is_read_only or top.undecided is not None or top.has_mixed or top.waiting:
+    return not tensor._ref.is_read_only and claim_base(attempt, top_of(tensor._ref))
+
+
+cdef bint claim_base(Attempt attempt, ReferenceBase top) except -1:
+    if top.undecided is not None or top.has_mixed or top.waiting or top.is_ahead:
         return False
-    if top.node:
+    if top.node or top.leases:
         return True
     if type(top.result) is list:
         top.result = list(top.result)
@@ -56,7 +59,7 @@ cdef bint claim(Attempt attempt, TensorBase tensor) except -1:
     if top.finished is not None:
         storage, is_replicated = top.finished, top.is_replicated
     else:
-        value = top.get()
+        value = top.current if type(top) is python.reference_type else top.get()
         storage, is_replicated = value.storage, value.replicated
         if storage.step is not None or storage.failure is not None or value.path:
             return False
@@ -132,11 +135,11 @@ cdef bint set_element(TensorBase tensor, object key, object number) except -1:
         return False
     if (array := idle_array(tensor)) is None:
         return False
-    if ref.result is None:
+    if ref.result is None and not ref.leases:
         if dispatcher.in_flight or ref.finished.holds or not is_only_holder(ref.finished, array):
             return False
     cdef char* address = element_at(array, key)
-    if not address or not is_private(array, 2 if ref.result is not None else 1 + dispatcher.count):
+    if not address or not (ref.leases or is_private(array, 2 if ref.result is not None else 1 + dispatcher.count)):
         return False
     PyArray_Pack(<cnp.dtype>cnp.PyArray_DESCR(array), address, number)
     return True

@@ -1,7 +1,7 @@
 """Conversion between NumPy's arrays and tensors: which results of the one import become tensors."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -9,15 +9,18 @@ import numpy as np
 
 from .._api.default import default_device
 from .._dispatch import trace_hook
-from .._ir.types import Function
+from .._ir.layout import overlaps_itself
+from .._ir.types import Array, Function
 from .._native.core import adopt, hooks
 from .._runtime.ownership import holders, is_exclusive
 from .._runtime.slot import current
-from .._tensor.array import from_plain
-from .._tensor.handle import Handle
+from .._tensor.handle import DeviceCore, Handle
 from .._tensor.operands import host_value
+from .._tensor.plain_tensors import from_plain
 from .._tensor.protocols.deferral import to_host
 
+DISPATCHER = type(np.sum)
+"""The type of the NumPy functions that dispatch through ``__array_function__``."""
 _ATOMS = frozenset({int, float, bool, complex, str, type(None), np.ndarray, np.float64, np.int64, np.dtype, type})
 _SEQUENCES = frozenset({list, tuple})
 
@@ -66,24 +69,48 @@ def tree_to_host(thing: Any) -> Any:
     return to_host(thing)
 
 
-def placed(box: list[Any]) -> Any:
-    """The result in `box`, with its fresh arrays as tensors. The caller must hold no other reference to it.
+def placed(
+    box: list[Any],
+    device: DeviceCore | None = None,
+    originals: Mapping[int, Handle] | None = None,
+    hosts: Sequence[Array] | None = None,
+) -> Any:
+    """The result in `box`, with its new arrays as `Array`s. The caller must hold no other reference to it.
 
-    An array that something else can reach, or a view of one, stays NumPy's: a tensor could not share its memory.
+    An array that something else can reach, or a view of one, stays NumPy's.
+
+    Args:
+        device: By default, the default device.
+        originals: The `Array` for the id of each alias that the call was given.
+        hosts: The only other arrays that the call could reach, if that is known.
     """
     kind = type(box[0])
     if kind is np.ndarray:
-        is_private = is_exclusive(box, 0) and (box[0].flags.owndata or box[0].flags.forc)
-        if is_private and not box[0].dtype.hasobject:
-            device = default_device()
-            dispatcher = device._dispatcher
-            if dispatcher.backend.runs_inline and not trace_hook.open_traces:
-                return adopt(device, box[0])
-            return from_plain(device._wrap(host_value(dispatcher, box * dispatcher.count, replicated=True)))
+        if originals and id(box[0]) in originals:
+            return originals[id(box[0])]
+        is_new = is_exclusive(box, 0) and (box[0].flags.owndata or box[0].flags.forc)
+        if (is_new or (hosts is not None and _is_apart(box[0], hosts))) and not box[0].dtype.hasobject:
+            return _as_array(device or default_device(), box[0])
     elif (kind is list or issubclass(kind, tuple)) and holders(box) == 1 and np.ndarray in map(type, box[0]):
         boxes = [[item] for item in box.pop()]
-        return getattr(kind, "_make", kind)(map(placed, boxes))
+        return getattr(kind, "_make", kind)([placed(each, device, originals, hosts) for each in boxes])
     return box[0]
+
+
+def _is_apart(array: Array, hosts: Sequence[Array]) -> bool:
+    """Whether an array lies in memory that NumPy has just allocated, as each of the results of ``nonzero`` does."""
+    owner = array if array.base is None else array.base
+    is_allocated = type(owner) is np.ndarray and owner.flags.owndata and array.flags.writeable
+    if not is_allocated or overlaps_itself(array.shape, array.strides, array.itemsize):
+        return False
+    return not any([owner is host or owner is host.base for host in hosts])
+
+
+def _as_array(device: DeviceCore, array: Array) -> Any:
+    dispatcher = device._dispatcher
+    if dispatcher.backend.runs_inline and not trace_hook.open_traces:
+        return adopt(device, array)
+    return from_plain(device._wrap(host_value(dispatcher, [array] * dispatcher.count, replicated=True)))
 
 
 hooks.place = placed

@@ -9,18 +9,20 @@ from numpy.lib.npyio import NpzFile
 
 from .._api.default import default_device
 from .._dispatch import mapped_files, trace_hook
-from .._dispatch.tape_hook import open_recorders, paused
+from .._dispatch.tape_hook import paused
 from .._ir.types import Args, Function, Kwargs
 from .._native.core import EagerFunction, rule_for
-from .._ops.quantities import refuse_units, unit_of
+from .._ops.quantities import refuse_units
 from .._ops.record import functions_of
 from .._ops.retry import retrying
 from .._runtime.buffer_pool import retrying_pure
-from .._tensor.array import from_plain, map_tensors
+from .._tensor.eager import NUMBERS
 from .._tensor.handle import DeviceCore, Handle
+from .._tensor.plain_tensors import from_plain, map_tensors
 from .._thresholds import thresholds
-from .convert import as_callback, call_as_numpy, find_tensor, is_plain, placed, tree_to_host
-from .namespace import DISPATCHER, OWN, call_on_device
+from .convert import DISPATCHER, as_callback, call_as_numpy, find_tensor, is_plain, placed, tree_to_host
+from .fallback import Operands, call_numpy
+from .namespace import OWN, call_on_device
 
 _TAKE_CALLBACKS = functions_of("apply_along_axis apply_over_axes piecewise fromfunction pad mask_indices")
 _CONVERSIONS = frozenset(
@@ -36,18 +38,6 @@ _TAKE_TENSORS_AS_THEY_ARE = functions_of("iterable isfortran")
 def on_host(function: Function, args: Args, kwargs: Kwargs) -> Any:
     """NumPy's own result, from the values of the tensors among the arguments."""
     return retrying(function, *map(tree_to_host, args), **tree_to_host(kwargs))
-
-
-def _wants_objects(dtype: Any) -> bool:
-    return dtype is not None and np.dtype(dtype).hasobject
-
-
-def _is_foreign(thing: Any) -> bool:
-    """Whether `thing` is, or directly holds, an array that no tensor can represent."""
-    return any(
-        isinstance(item, np.ndarray) and (item.dtype.hasobject or hasattr(item, "mask") or unit_of(item))
-        for item in (thing if type(thing) in (list, tuple) else [thing])
-    )
 
 
 class _Archive(NpzFile):
@@ -87,55 +77,44 @@ def taking_tensors(function: Function) -> Function:
     return call
 
 
-def _is_numeric(thing: Any) -> bool:
-    """Whether a list that holds tensors stacks into one. With `None` or records in it, NumPy must decide."""
-    if type(thing) in (list, tuple):
-        return all(map(_is_numeric, thing))
-    return isinstance(thing, Handle | int | float | complex | np.generic | np.ndarray) and not _is_foreign(thing)
-
-
-def _device_for(function: Function, tensor: Handle | None, args: Args, kwargs: Kwargs) -> DeviceCore | None:
-    """The device to run a call on, or `None` if NumPy runs it on the host. `tensor` is one of its arguments."""
-    if tensor is None and function not in _FILLS:
-        return None
+def _device_for_fill(function: Function, args: Args, kwargs: Kwargs) -> DeviceCore | None:
+    """The default device, for a large array of one number. Its workers then touch the memory first."""
     dtype_at = 2 if function is np.full else 1
-    if _wants_objects(args[dtype_at] if function in OWN and len(args) > dtype_at else kwargs.get("dtype")):
+    shape, fill = args[0] if args else 0, [*args[1:dtype_at], kwargs.get("fill_value", 0)]
+    lengths: Any = shape if type(shape) in (tuple, list) else [shape]
+    if set(map(type, lengths)) != {int} or math.prod(lengths) <= thresholds.eager:
         return None
-    if function in _FILLS:
-        shape, fill = args[0] if args else 0, [*args[1:dtype_at], kwargs.get("fill_value", 0)]
-        lengths: Any = shape if type(shape) in (tuple, list) else [shape]
-        is_large = set(map(type, lengths)) == {int} and math.prod(lengths) > thresholds.eager
-        if open_recorders and (watched := find_tensor(fill)) is not None:  # A tape or a trace must see the op.
-            return watched._device
-        if not (is_large and kwargs.keys() <= {"dtype", "order"} and _is_numeric(fill)):
-            return None
-        return default_device() if tensor is None else tensor._device
-    if function in OWN:
-        is_apt = not args or _is_numeric(args[0])
-    else:
-        is_apt = isinstance(function, DISPATCHER) and not any(map(_is_foreign, (*args, *kwargs.values())))
-    return tensor._device if tensor is not None and is_apt else None
+    is_numeric = np.dtype(args[dtype_at] if len(args) > dtype_at else kwargs.get("dtype")).kind in "biufc"
+    is_plain_fill = is_numeric and kwargs.keys() <= {"dtype", "order"} and NUMBERS.issuperset(map(type, fill))
+    return default_device() if is_plain_fill else None
 
 
 def _call(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    """Run a function on a device if one applies, or else in NumPy, with the new arrays that it returns as tensors."""
+    """Run a function on the device of a plain tensor among its arguments, or else in NumPy, to give `Array`s."""
     if kwargs.get("like") is not None:
         return function(*args, **kwargs)
     tensor = find_tensor((*args, *kwargs.values()) if kwargs else args)
     device = kwargs.get("device")
-    if isinstance(device, DeviceCore) or (device := _device_for(function, tensor, args, kwargs)) is not None:
+    if not isinstance(device, DeviceCore):
+        if tensor is not None:
+            device = tensor._device if function in OWN or isinstance(function, DISPATCHER) else None
+        else:
+            device = _device_for_fill(function, args, kwargs) if function in _FILLS else None
+    if device is not None:
         options = {name: value for name, value in kwargs.items() if name not in ("device", "like")}
         result = call_on_device(device, function, args, options)
         return map_tensors(from_plain, result) if tensor is None else result
-    here = _empty if function is np.empty else function
-    result = placed([retrying(here, *args, **kwargs) if tensor is None else on_host(here, args, kwargs)])
-    if function in _CONVERSIONS and isinstance(result, Handle):
+    if tensor is not None:
+        return placed([on_host(function, args, kwargs)])
+    operands = Operands((*args, *kwargs.values()))
+    result = call_numpy(_empty if function is np.empty else function, args, kwargs, operands)
+    if operands.has_foreign and function in _CONVERSIONS and isinstance(result, Handle):
         refuse_units(args[function is np.full] if len(args) > (function is np.full) else list(kwargs.values()))
     return result
 
 
 def _empty(shape: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-    return (np.empty if _wants_objects(dtype) else np.zeros)(shape, dtype, *args, **kwargs)
+    return (np.empty if np.dtype(dtype).hasobject else np.zeros)(shape, dtype, *args, **kwargs)
 
 
 def giving_tensors(function: Function) -> Function:
@@ -166,12 +145,13 @@ def giving_tensors(function: Function) -> Function:
         np.load: _load,
         np.isscalar: lambda element: OWN[np.isscalar](None, element),
     }
-    if function in wrappers:
-        rule, here = rule_for(function) if function is np.pad else None, None
-    else:
-        rule = rule_for(np.zeros if function is np.empty else function) if dispatches or function in _EAGER else None
-        here = _empty if function is np.empty else function
-    return functools.wraps(function)(EagerFunction(rule, wrappers.get(function, call), here))
+    if function in (np.load, np.isscalar):
+        return functools.wraps(function)(EagerFunction(None, wrappers[function]))
+    has_rule = (dispatches or function in _EAGER) and (function not in wrappers or function is np.pad)
+    rule = rule_for(np.zeros if function is np.empty else function) if has_rule else None
+    numpys = _empty if function is np.empty else function
+    eager = EagerFunction(rule, wrappers.get(function, call), numpys, creates=function not in wrappers)
+    return functools.wraps(function)(eager)
 
 
 class vectorize(np.vectorize):

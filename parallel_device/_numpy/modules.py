@@ -12,15 +12,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._native.core import EagerFunction
-from .._runtime.imports import import_on_use
-from .classes import classifying
-from .convert import is_plain, placed
+from .._runtime.imports import import_on_use, when_imported
+from .classes import ndarray, nditer
+from .convert import DISPATCHER, is_plain, placed
 from .functions import giving_tensors, taking_tensors, vectorize
-from .namespace import DISPATCHER, INDEX_TRICKS, IndexTrick
+from .namespace import INDEX_TRICKS, IndexTrick
 
 if TYPE_CHECKING:
+    from . import numba_types
     from .random.generators import wrap_attribute
 else:
+    import_on_use(globals(), ".", "numba_types")
     import_on_use(globals(), ".random.generators", "wrap_attribute")
 
 PREFIX = "parallel_device."
@@ -45,8 +47,10 @@ def _wrap_attribute(source: ModuleType, name: str, found: Any) -> Any:
         return vectorize
     if source.__name__ == "numpy.random":
         return wrap_attribute(name, found)
+    if found is np.nditer:
+        return nditer
     if isinstance(found, type):
-        return classifying(found) if source is np else found
+        return ndarray if source is np and found is np.ndarray else found
     if not (inspect.isfunction(found) or inspect.isbuiltin(found) or isinstance(found, DISPATCHER)):
         return found
     return (giving_tensors if source.__name__ in _GIVE_TENSORS else taking_tensors)(found)
@@ -93,3 +97,4 @@ class _Importer:
 
 # It goes first, or the folders of type stubs would be imported as empty packages.
 sys.meta_path.insert(0, _Importer())
+when_imported("numba", lambda _: numba_types.register())

@@ -18,11 +18,12 @@ from .._ops.record import functions_of
 from .._ops.retry import retrying
 from .._ops.views import contiguous
 from .._runtime.imports import import_on_use
-from .._tensor.array import call_on_plain_tensors
 from .._tensor.handle import DeviceCore, Handle
 from .._tensor.operands import as_array, concrete, has_tensor, host_array
+from .._tensor.plain_tensors import call_on_plain_tensors
 from .._tensor.protocols.deferral import to_host
 from .._tensor.protocols.functions import ARRAY_API_VERSIONS, astype, call_function, check_placement, has_dtype
+from .convert import DISPATCHER
 
 if TYPE_CHECKING:
     import optree
@@ -38,8 +39,6 @@ else:
     import_on_use(globals(), ".", "array_api")
 
 INDEX_TRICKS = ("mgrid", "ogrid", "r_", "c_")
-DISPATCHER = type(np.sum)
-"""The type of the NumPy functions that dispatch through ``__array_function__``."""
 _PER_DEVICE = functions_of("arange eye identity tri indices bartlett blackman hamming hanning kaiser")
 """Functions that do not dispatch on a tensor argument, but make sense per device. So do those of ``fft``."""
 

@@ -10,6 +10,7 @@ import numpy as np
 from .._ir.template import leaves_of
 from .._ir.types import Args, Function, Kwargs
 from .._runtime.buffer_pool import release_pools
+from .._runtime.call_sites import LateWarnings
 from .arguments import by_name
 from .record import Kind, functions_of, op_of
 
@@ -37,7 +38,8 @@ def is_repeatable(error: MemoryError, function: Function, args: Args, kwargs: Kw
     A ufunc allocates all its arrays before it writes an element. So does an assignment, unless it runs on the thread
     pool, and then it reads nothing that it writes. Other writes may be half done.
     """
-    if np.geterrcall() is not None or not all(map(_is_data, leaves_of((args, kwargs)))):
+    has_callback = not isinstance(np.geterrcall(), LateWarnings | None)
+    if has_callback or not all(map(_is_data, leaves_of((args, kwargs)))):
         return False
     if function is operator.setitem:
         return is_array_allocation(error)

@@ -47,7 +47,10 @@ class _FlagLog(set[str]):
             for message in sorted(line for line in self if line.startswith(words)):
                 if np.geterr()[flag] == "raise":  # type: ignore[literal-required]
                     raise FloatingPointError(message)
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+                if np.geterr()[flag] == "log":  # type: ignore[literal-required]
+                    np.geterrcall().write(f"Warning: {message}\n")  # type: ignore[union-attr]
+                else:
+                    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _common_shape(operands: Args) -> Shape:
@@ -131,7 +134,7 @@ def _prepare_outputs(pool: ThreadPool, function: Function, args: Args, kwargs: K
 @parallelizes(np.ufunc, Cast, writes=True)
 def _call_with_out(pool: ThreadPool, function: Function, /, *args: Any, **kwargs: Any) -> object:
     """The rule for elementwise ops that accept ``out``: each piece is written in place."""
-    require(set(np.geterr().values()) <= {"ignore", "warn", "raise"})
+    require(set(np.geterr().values()) <= {"ignore", "warn", "log", "raise"})
     out = kwargs.get("out")
     with declining_on_error():
         outs = _prepare_outputs(

@@ -10,8 +10,8 @@ import functools
 import os
 import sys
 import warnings
-from collections.abc import Hashable
-from types import CodeType, FrameType
+from collections.abc import Callable, Hashable, Sequence
+from types import CodeType, FrameType, TracebackType
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,11 @@ running_site: contextvars.ContextVar[Site | None] = contextvars.ContextVar("runn
 """The call site of the running op. Set wherever an op runs after its call has returned."""
 
 _show = warnings._showwarnmsg  # type: ignore[attr-defined]
+
+warning_filters: Callable[[], Sequence[Any]] = getattr(
+    warnings, "_get_filters", functools.partial(getattr, warnings, "filters")
+)
+"""From Python 3.14, a context may have filters of its own, which ``warnings.filters`` does not show."""
 
 
 def _library_frames(frame: FrameType | None) -> tuple[list[FrameType], FrameType | None]:
@@ -62,6 +67,49 @@ def _module_at(file: str) -> dict[str, Any]:
     return {"module": names[0] if names else "__main__", "registry": {}}
 
 
+def _matches(pattern: Any, text: str) -> bool:
+    return pattern is None or bool(pattern == text if isinstance(pattern, str) else pattern.match(text))
+
+
+class LateWarnings:
+    """Issues the warnings of an op that has been held back, under the filters that stood when it was called.
+
+    It is the log of ``np.errstate`` in the op's context, so NumPy tells it of floating-point errors.
+    """
+
+    def __init__(self) -> None:
+        self._filters = warning_filters()
+        self._entries = list(self._filters)
+        self._show = warnings._showwarnmsg_impl  # type: ignore[attr-defined]
+        self._shown: set[tuple[str, Site]] = set()
+
+    def write(self, line: str) -> None:
+        self.issue(RuntimeWarning(line.removeprefix("Warning: ").strip()), running_site.get() or call_site())
+
+    def issue(self, warning: Any, site: Site) -> None:
+        if warning_filters() is self._filters and self._filters == self._entries:
+            warnings.warn_explicit(warning, type(warning), *site, **_module_at(site[0]))
+        elif not self._ignores(warning, site) and (str(warning), site) not in self._shown:
+            self._shown.add((str(warning), site))
+            self._show(warnings.WarningMessage(warning, type(warning), *site))
+
+    def _ignores(self, warning: Warning, site: Site) -> bool:
+        for action, text, category, module, line in self._entries:
+            if isinstance(warning, category) and line in (0, site[1]) and _matches(text, str(warning)):
+                if _matches(module, _module_at(site[0])["module"]):
+                    return bool(action == "ignore")
+        return False
+
+
+def _late_context() -> contextvars.Context:
+    """A copy of the caller's context, in which floating-point errors that would warn go to a `LateWarnings`."""
+    context = contextvars.copy_context()
+    modes: Any = {flag: "log" for flag, mode in np.geterr().items() if mode == "warn"}
+    context.run(np.seterr, **modes)
+    context.run(np.seterrcall, LateWarnings())
+    return context
+
+
 def _show_at_users_line(warning: warnings.WarningMessage) -> None:
     frames, caller = _library_frames(sys._getframe(1))
     site = _site_of(frames, caller) if warning.filename.startswith(LIBRARIES) else None
@@ -71,7 +119,10 @@ def _show_at_users_line(warning: warnings.WarningMessage) -> None:
     for frame in frames:  # Python has noted the warning against the library's line, and would not show it again.
         if frame.f_code.co_filename == warning.filename:
             frame.f_globals.get("__warningregistry__", {}).clear()
-    warnings.warn_explicit(warning.message, warning.category, *site, **_module_at(site[0]))
+    if isinstance(late := np.geterrcall(), LateWarnings):
+        late.issue(warning.message, site)
+    else:
+        warnings.warn_explicit(warning.message, warning.category, *site, **_module_at(site[0]))
 
 
 warnings._showwarnmsg = _show_at_users_line  # type: ignore[attr-defined]
@@ -99,10 +150,22 @@ def _warn_late(name: str, flags: int, code: CodeType | None, offset: int) -> Non
     lines = [line or 0 for start, end, line in (code.co_lines() if code else ()) if start <= offset < end]
     site = code.co_filename if code else "", lines[0] if lines else 0
     running_site.set(site)
-    try:
-        give_flags(name, flags)
-    except Warning as warning:  # The filters that make it an error were not in force at the call.
-        warnings.showwarning(warning, type(warning), *site)
+    give_flags(name, flags)
 
 
-hooks.warn_late, hooks.libraries = _warn_late, LIBRARIES
+def _hide_frames(error: Exception) -> Exception:
+    """Take the package's frames out of an error's traceback, unless Python runs with ``-X dev``."""
+    kept, entry = None, error.__traceback__
+    entries = []
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    for entry in reversed(entries):
+        file = entry.tb_frame.f_code.co_filename
+        if sys.flags.dev_mode or not (file.startswith(PACKAGE) or file.endswith(".pxi")):
+            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return error.with_traceback(kept)
+
+
+hooks.warn_late, hooks.late_context, hooks.libraries = _warn_late, _late_context, LIBRARIES
+hooks.hide_frames = _hide_frames

@@ -8,9 +8,12 @@ import contextvars
 import gc
 import importlib
 import os
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
 from .waiting import locked, shielded
@@ -77,6 +80,45 @@ def import_on_use(namespace: dict[str, Any], module: str, names: str) -> None:
     namespace.update({name: _Placeholder(namespace, module, name) for name in names.split()})
 
 
+_callbacks: dict[str, Callable[[ModuleType], None]] = {}
+
+
+class _CallingLoader:
+    """A module's loader, made to call the module's callback before the program gets the module."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _callbacks[module.__name__](module)
+
+
+class _CallingFinder:
+    """Finds the modules that have callbacks, as the finders after it do."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name in _callbacks:
+            for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+                spec: Any = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+                if spec is not None:
+                    spec.loader = _CallingLoader(spec.loader)
+                    return spec  # type: ignore[no-any-return]
+        return None
+
+
+def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
+    """Call `callback` with a module that is too slow to import just in case: now, or once the program imports it."""
+    _callbacks[name] = callback
+    if sys.modules.get(name) is not None:
+        callback(importlib.import_module(name))  # This waits if another thread is still importing it.
+
+
+sys.meta_path.insert(0, _CallingFinder())
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release

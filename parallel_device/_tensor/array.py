@@ -1,130 +1,172 @@
-"""`Array`: the tensor of the one import, whose scalars are NumPy's own.
+"""`Array`: the tensor of the one import, which behaves as NumPy's arrays do, in other libraries too."""
 
-The full path knows only plain tensors. An op on `Array`s is given plain tensors that share their references, and its
-results are then converted.
-"""
-
-import inspect
-import operator
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import functools
+import sys
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from .._dispatch import trace_hook
-from .._ir.types import Args, Function, Kwargs
-from .._native.core import hooks
-from .._runtime.imports import import_on_use
+from .._ir.types import Array as NDArray
+from .._ir.types import Function
+from .._native.core import ArrayBase, EagerMethod, Rule, hooks, lease_of, try_unwrap
+from .._runtime.ownership import holders
+from . import aliases
 from .eager import view_rule
-from .handle import Handle
 from .host_escapes import is_watched
-from .protocols.methods import Methods, eager_method
+from .plain_tensors import call_on_plain_tensors
+from .protocols.class_tests import passes_for_ndarray
+from .protocols.methods import Methods
 from .protocols.operators import Operators
 from .tensor import ParallelTensor
 
 if TYPE_CHECKING:
-    from .._ir.trees import flatten
-else:
-    import_on_use(globals(), ".._ir.trees", "flatten")
-
-_DEEPEST = 8
-"""Of the lists among a call's arguments. One may hold itself."""
+    from numpy.typing import DTypeLike
 
 
-def _through_plain_tensors(name: str, function: Function | None = None) -> property:
-    own: property = getattr(ParallelTensor, name)
-    return property(eager_method(view_rule(function), own.fget), own.fset, doc=own.__doc__)  # type: ignore[type-var]
+def _like_numpys(method: Any, name: str) -> Any:
+    """Give a method the signature and the docstring of `ndarray`'s."""
+    return functools.update_wrapper(method, getattr(np.ndarray, name))
 
 
-class Array(ParallelTensor):
+def _view_property(name: str, function: Function | None = None) -> property:
+    own: Any = getattr(ParallelTensor, name)
+    numpys = getattr(np.ndarray, name)
+
+    def assign(array: "Array", value: object) -> None:
+        setter = EagerMethod(None, own.fset, numpys.__set__)
+        setter(array, value)
+
+    getter = EagerMethod(view_rule(function), own.fget, numpys.__get__)
+    return property(getter, own.fset and assign, doc=numpys.__doc__)
+
+
+class Array(ParallelTensor, ArrayBase):
     """A tensor that is always replicated, and means what a NumPy array does. ``parallel_device.numpy`` makes them.
 
     An op whose tensor operands are all Arrays gives Arrays. Where NumPy gives a scalar, it waits and gives NumPy's own,
-    except while tracing or where a tape watches an operand.
+    except while tracing or where a tape watches an operand. On CPUs, NumPy and other libraries share its memory.
     """
 
     __slots__ = ()
-    mT = _through_plain_tensors("mT", np.matrix_transpose)
-    real = _through_plain_tensors("real", np.real)
-    imag = _through_plain_tensors("imag")
-    base = _through_plain_tensors("base")
+    __array_priority__ = 0.0
+    mT = _view_property("mT", np.matrix_transpose)
+    real = _view_property("real", np.real)
+    imag = _view_property("imag")
+
+    @property
+    def __class__(self) -> type:  # type: ignore[override]
+        return np.ndarray if passes_for_ndarray(self, sys._getframe(1)) else Array
+
+    @property
+    def base(self) -> Any:
+        """The Array that this is a view of, or `None`."""
+        owner = self._ref.owner
+        if type(owner) is Array and owner._ref is self._ref.top():
+            return owner
+        return call_on_plain_tensors(ParallelTensor.base.fget, (self,), {})  # type: ignore[attr-defined]
+
+    def _has_memory(self) -> bool:
+        """Whether NumPy can be given its memory, with no gradient or recording lost."""
+        return self._device._dispatcher.backend.runs_inline and trace_hook.current() is None and not is_watched(self)
+
+    def view(self, *args: Any, **kwargs: Any) -> Any:
+        args = tuple([each for each in args if each is not Array])
+        return _view(self, *args, **{name: each for name, each in kwargs.items() if each is not Array})
+
+    @property
+    def data(self) -> memoryview:
+        """A buffer of the array's memory. Waits."""
+        return aliases.lend(self, "data").data
+
+    @property
+    def ctypes(self) -> Any:
+        """As ``ndarray.ctypes``. Waits. Since an address can outlive it, the array's ops never fuse again."""
+        return aliases.pinned(aliases.lend(self, "ctypes")).ctypes
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        if trace_hook.current() is not None or is_watched(self) or not aliases.has_interface_format(self.dtype):
+            raise AttributeError("__array_interface__")  # NumPy then calls `__array__`, which can say why.
+        alias = aliases.pinned(aliases.lend(self))
+        return alias.__array_interface__ | ({} if lease_of(alias) else {"data": alias.tobytes(), "strides": None})
+
+    def __array__(self, dtype: "DTypeLike | None" = None, copy: bool | None = None) -> NDArray:
+        return np.array(aliases.lend(self), dtype, copy=copy)
+
+    def __array_wrap__(self, array: NDArray, context: object = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array
+
+    def __arrow_array__(self, type: object = None) -> object:
+        return sys.modules["pyarrow"].array(aliases.lend(self), type)
+
+    def __dlpack__(self, **options: Any) -> object:
+        if not self._has_memory() or self._is_scalar:
+            return super().__dlpack__(**options)
+        return aliases.lend(self).__dlpack__(**options)
+
+    def __bytes__(self) -> bytes:
+        return bytes(aliases.lend(self, "bytes()"))
+
+    def _has_buffer_format(self) -> bool:
+        return aliases.has_buffer_format(self.dtype)
+
+    _pin = staticmethod(aliases.pinned)
+
+    def setflags(self, write: bool | None = None, align: bool | None = None, uic: bool | None = None) -> None:
+        if align is not None or uic is not None:
+            aliases.lend(self).setflags(align=align, uic=uic)
+        super().setflags(write)
+
+    def resize(self, *new_shape: Any, refcheck: bool = True) -> None:
+        resized = np.array(self, order="A")
+        resized.resize(*new_shape, refcheck=False)
+        if resized.size == self.size:
+            self.shape = resized.shape
+        elif self._ref.parent is not None:
+            raise ValueError("cannot resize this array: it does not own its data")
+        elif refcheck and (self._ref.is_exposed or holders([self._ref]) > 2):
+            raise ValueError("cannot resize an array that another array refers to. Use np.resize, or refcheck=False.")
+        else:
+            self._ref = self.device.replicate(resized)._ref
+            self._ref.is_array = True
+
+    def _become(self, function: Function, *args: object, **kwargs: object) -> None:
+        call_on_plain_tensors(ParallelTensor._become, (self, function, *args), kwargs)
+
+    def wait(self, timeout: float | None = None) -> Self:
+        return self if self._ref.is_exposed and not self._ref.top().is_ahead else super().wait(timeout)
+
+    def _shown(self) -> Any:
+        """The value to print, or a message saying why there is none."""
+        if (found := try_unwrap(self)) is not None:
+            return found
+        shown = self._printable([0])
+        return _Message(f"<Array {shown}>") if isinstance(shown, str) else shown[0]
 
     def __repr__(self) -> str:
-        shown = self._printable([0])
-        return f"<Array {shown}>" if isinstance(shown, str) else repr(shown[0])
+        return repr(self._shown())
+
+    def __str__(self) -> str:
+        return str(self._shown())
 
 
+class _Message(str):
+    __repr__ = str.__str__
+
+
+def _as_numpys(name: str, method: Any) -> Any:
+    """A method of plain tensors as one of Arrays, which NumPy's own may stand in for."""
+    rule: Rule | None = getattr(method, "rule", None)
+    return _like_numpys(EagerMethod(rule, getattr(method, "full", method), getattr(np.ndarray, name)), name)
+
+
+_view = _as_numpys("view", Methods.view)
 for _name, _method in (vars(Methods) | vars(Operators)).items():
-    if inspect.isfunction(_method) and (_name.startswith("__") or not _name.startswith("_")):
-        setattr(Array, _name, eager_method(None, _method))
+    if _name in vars(Array) and isinstance(vars(Array)[_name], FunctionType):
+        _like_numpys(vars(Array)[_name], _name)
+    elif isinstance(_method, FunctionType | EagerMethod) and hasattr(np.ndarray, _name) and _name != "to_device":
+        setattr(Array, _name, _as_numpys(_name, _method))
 
-
-def _sharing(kind: type[ParallelTensor], tensor: Handle) -> Any:
-    """A tensor of another class, with the same reference."""
-    other = kind.__new__(kind)
-    other._device, other._ref = tensor._device, tensor._ref
-    return other
-
-
-def as_plain(thing: Any) -> Any:
-    """The plain tensor that shares an `Array`'s reference. Anything else stays as it is."""
-    return _sharing(ParallelTensor, thing) if type(thing) is Array else thing
-
-
-def from_plain(thing: Any, gives_scalars: bool = True) -> Any:
-    """The `Array` or NumPy scalar for a plain tensor that is replicated. Anything else stays as it is."""
-    if type(thing) not in (ParallelTensor, Array) or not (thing._ref.lazy_meta or thing.is_replicated):
-        return thing
-    if gives_scalars and trace_hook.current() is None and thing._spec().scalar and not is_watched(thing):
-        scalar = thing._constant("A scalar")
-        return scalar[()] if isinstance(scalar, np.ndarray) else scalar
-    thing._ref.is_array = True
-    return thing if type(thing) is Array else _sharing(Array, thing)
-
-
-def map_tensors(convert: Callable[[Handle], Any], thing: Any, depth: int = _DEEPEST) -> Any:
-    """`thing` with the tensors in its tuples and lists converted. A list with none stays the same object."""
-    if isinstance(thing, Handle):
-        return convert(thing)
-    if not depth or not (type(thing) in (tuple, list) or (isinstance(thing, tuple) and hasattr(thing, "_make"))):
-        return thing
-    items = [map_tensors(convert, item, depth - 1) for item in thing]
-    return thing if all(map(operator.is_, items, thing)) else getattr(thing, "_make", type(thing))(items)
-
-
-def call_on_plain_tensors(function: Function, args: Args, kwargs: Kwargs, gives_scalars: bool = True) -> Any:
-    """``function(*args, **kwargs)`` for arguments among which there is an `Array`."""
-    plain: dict[int, Handle] = {}
-    originals: dict[int, Handle] = {}
-    others: list[Handle] = []
-
-    def given(tensor: Handle) -> Handle:
-        if type(tensor) is not Array:
-            others.append(tensor)
-            return tensor
-        if id(tensor) not in plain:
-            plain[id(tensor)] = as_plain(tensor)
-            originals[id(plain[id(tensor)])] = tensor
-        return plain[id(tensor)]
-
-    def returned(tensor: Handle) -> Any:
-        if id(tensor) in originals:
-            return originals[id(tensor)]
-        return tensor if others else from_plain(tensor, gives_scalars)
-
-    options = {name: map_tensors(given, value) for name, value in kwargs.items()}
-    result = function(*[map_tensors(given, arg) for arg in args], **options)
-    for array in originals.values():
-        array._ref = plain[id(array)]._ref  # A write to a scalar replaces its reference.
-    return map_tensors(returned, result)
-
-
-def like_inputs(results: Any, inputs: Any) -> Any:
-    """A tree of results, as `Array`s and NumPy scalars if the tensors in the tree of inputs are all `Array`s."""
-    if {type(leaf) for leaf in flatten(inputs)[0] if isinstance(leaf, Handle)} != {Array}:
-        return results
-    leaves, structure = flatten(results)
-    return structure.unflatten(map(from_plain, leaves))
-
-
-hooks.array_type, hooks.call_on_plain_tensors = Array, call_on_plain_tensors
+hooks.array_type = Array

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from .._dispatch.tape_hook import open_recorders
-from .._ir.layout import empty_as
+from .._ir.layout import copy_with_layout
 from .._ir.template import leaves_of
 from .._ir.types import Args, Array, Function, Kwargs
 from .._native.core import Rule, RuleKind, broadcast_size, hooks, try_call
@@ -169,10 +169,4 @@ def catch_up(device: DeviceCore, operands: Iterable[object], only_whole: bool = 
     return is_behind and dispatcher.catch_up()
 
 
-def _copy_with_layout(array: Array) -> Array:
-    copy = empty_as(array, np.empty)
-    copy[...] = array
-    return copy
-
-
-hooks.as_component, hooks.copy_with_layout = as_component, _copy_with_layout
+hooks.as_component, hooks.copy_with_layout = as_component, copy_with_layout

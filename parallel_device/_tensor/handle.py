@@ -3,19 +3,17 @@
 import functools
 import threading
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from .._dispatch import trace_hook
 from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.results import known_spec, on_host, read, spec_of_value
 from .._dispatch.value import Value
-from .._ir.metadata import TensorSpec, dense_meta, spec_of
+from .._ir.metadata import TensorSpec, dense_meta, meta_of
 from .._ir.types import Component, DType, Shape
-from .._native.core import DeviceBase, TensorBase
+from .._native.core import DeviceBase, TensorBase, try_lend
 from .._status import NotReplicatedError
-
-if TYPE_CHECKING:
-    from .reference import Reference
+from .reference import Reference, replicated_spec
 
 
 class DeviceCore(DeviceBase, ABC):
@@ -45,7 +43,7 @@ class DeviceCore(DeviceBase, ABC):
 
 @functools.lru_cache(maxsize=256)
 def _dense_spec(shape: Shape, dtype: DType, count: int) -> TensorSpec:
-    return spec_of([dense_meta(shape, dtype)] * count)
+    return replicated_spec(dense_meta(shape, dtype), count)
 
 
 class Handle(TensorBase):
@@ -53,7 +51,7 @@ class Handle(TensorBase):
 
     __slots__ = ()
     _device: DeviceCore
-    _ref: "Reference"
+    _ref: Reference
     _is_weak = False
     """Whether the tensor is weakly typed: it represents a Python number during tracing."""
 
@@ -61,11 +59,21 @@ class Handle(TensorBase):
         """The shapes and dtype, waiting if they are not known yet."""
         if (lazy := self._ref.lazy_meta) is not None:
             return _dense_spec(*lazy, len(self._device))
+        if (spec := self._exposed_spec()) is not None:
+            return spec
         value = self._ref.get()
         return value.spec or spec_of_value(self._device._dispatcher, value)
 
     def _known_spec(self) -> TensorSpec | None:
-        return self._spec() if self._ref.lazy_meta else known_spec(self._device._dispatcher, self._ref.get())
+        if self._ref.lazy_meta:
+            return self._spec()
+        return self._exposed_spec() or known_spec(self._device._dispatcher, self._ref.get())
+
+    def _exposed_spec(self) -> TensorSpec | None:
+        """The spec of an exposed tensor, whose value would cost a snapshot."""
+        is_exposed = self._ref.is_exposed and not trace_hook.open_traces
+        alias = try_lend(self, is_settled=True) if is_exposed else None
+        return None if alias is None else replicated_spec(meta_of(alias), len(self._device))
 
     def _value_on(self, device: DeviceCore) -> Value:
         """The tensor's current value. Raises `TypeError` if it belongs to another device."""

@@ -17,4 +17,9 @@ def check_escape(tensor: Handle, purpose: str) -> None:
 
 
 def is_watched(tensor: Handle) -> bool:
-    return bool(tape_hook.open_recorders and tape_hook.interested([tensor._ref.get()]))
+    if not tape_hook.open_recorders:
+        return False
+    top = tensor._ref.top()
+    if top.is_exposed and not top.is_ahead and not (top.snapshot and top.snapshot()):
+        return False  # A tape would be holding its snapshot.
+    return bool(tape_hook.interested([tensor._ref.get()]))

@@ -21,15 +21,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from .._dispatch import trace_hook
+import numpy as np
+
+from .._dispatch import tape_hook, trace_hook
 from .._dispatch.dispatcher import Dispatcher
 from .._dispatch.results import spec_of_value, wait_step
 from .._dispatch.trace_hook import NEVER, open_traces
 from .._dispatch.value import Request, Value
+from .._ir.layout import copy_with_layout
 from .._ir.metadata import ArrayMeta, TensorSpec, describe, meta_of, spec_of
 from .._ir.program import Instruction, View, view_of
 from .._ir.template import Operand, PerDevice
-from .._ir.types import Args, Function
+from .._ir.types import Args, Array, Function
 from .._native.core import NO_KEY as NO_KEY
 from .._native.core import ReferenceBase, hooks
 from .._ops.callables import pick
@@ -115,8 +118,19 @@ class Mixed:
 
 
 @functools.lru_cache(maxsize=1024)
-def _replicated_spec(meta: ArrayMeta, count: int) -> TensorSpec:
+def replicated_spec(meta: ArrayMeta, count: int) -> TensorSpec:
     return spec_of((meta,) * count)
+
+
+def _replicated_value(array: Array, count: int) -> Value:
+    return Value(Storage([array] * count), replicated_spec(meta_of(array), count), True)
+
+
+def _has_same_bits(first: Array | None, second: Array) -> bool:
+    """Whether two arrays of one shape and dtype are equal. `first` is `None` if a step has taken its memory."""
+    size = second.itemsize
+    words = np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
+    return first is not None and np.array_equal(first.view(words), second.view(words))
 
 
 class Reference(ReferenceBase):
@@ -183,10 +197,42 @@ class Reference(ReferenceBase):
             if type(ndarray) is list:
                 value = Value(Storage(ndarray), describe(ndarray), False)
             else:
-                count = self.dispatcher.count
-                value = Value(Storage([ndarray] * count), _replicated_spec(meta_of(ndarray), count), True)
+                value = _replicated_value(ndarray, self.dispatcher.count)
             self.value = value
         return self.value
+
+    def _take_snapshot(self) -> Value:
+        """The value of a base that is or was exposed: the last one, if the memory still equals it. Needs the lock."""
+        memory, last = self.finished_array(), self.snapshot and self.snapshot()
+        if last is not None and _has_same_bits(last.storage.parts[0], memory):
+            if not self.is_exposed:
+                self.value = last
+            return last  # type: ignore[no-any-return]
+        self.snapshot = None
+        if self.is_exposed:
+            value = _replicated_value(copy_with_layout(memory), self.dispatcher.count)
+            self.snapshot = weakref.ref(value)
+        else:
+            value = self.value
+        if last is not None:
+            value.lineage = last.begin_lineage()
+            for recorder in tape_hook.interested([last]):
+                recorder._on_escape(last, "The write through NumPy that has changed this array")
+        return value
+
+    def update_aliases(self) -> None:
+        """After a step has written a snapshot of an exposed base: wait for it, and copy the result to the memory."""
+        value = self.value
+        wait_step(self.dispatcher, value.storage.step)
+
+        def update() -> None:
+            if self.is_ahead and self.value is value:
+                if value.storage.failure is None:
+                    self.memory[...] = value.parts()[0]
+                    self.snapshot = weakref.ref(value)
+                self.hold_only(self.memory)
+
+        self.dispatcher.locked(update)
 
     def _refresh(self, mixed: Mixed, view: View, base: Value) -> None:
         if (trace := trace_hook.current()) is not None and not trace.owns(self):

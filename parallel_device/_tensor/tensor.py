@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from .._dispatch.results import spec_of_value, wait_for_results, wait_value_asyn
 from .._ir.layout import dense_strides
 from .._ir.metadata import TensorSpec
 from .._ir.types import Function, Shape
-from .._native.core import hooks
+from .._native.core import hooks, try_unwrap
 from .._ops.callables import Method
 from .._ops.dummy_arrays import dummy_array
 from .._runtime.imports import import_on_use
@@ -47,6 +47,12 @@ class _UnevenIteration(NotReplicatedError, ValueError):
     """Raised on iteration over components that differ in length. Callers may catch either base class."""
 
 
+_SHORT_FLAGS = {
+    **{"C": "c_contiguous", "F": "f_contiguous", "O": "owndata", "W": "writeable", "A": "aligned"},
+    **{"X": "writebackifcopy", "B": "behaved", "CA": "carray", "FA": "farray"},
+}
+
+
 class Flags:
     """The result of ``x.flags``. A layout flag is true if it holds on every device."""
 
@@ -64,12 +70,28 @@ class Flags:
     def __getattr__(self, name: str) -> bool:
         if name == "owndata":
             return self._tensor.base is None
+        if name in ("behaved", "carray", "farray") and not self.writeable:
+            return False
+        if name == "aligned" and type(array := try_unwrap(self._tensor)) is np.ndarray:
+            return array.flags.aligned
         metas = set(self._tensor._layout().metas)
         return all(getattr(dummy_array(shape, dtype, strides or ()).flags, name) for shape, dtype, strides, _ in metas)
 
     def __getitem__(self, key: str) -> bool:
-        short = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable", "O": "owndata", "A": "aligned"}
-        return bool(getattr(self, short.get(key, key.lower())))
+        if key not in ("W", "O"):
+            np.empty(0).flags[key]  # type: ignore[index]  # It raises KeyError for a name that NumPy lacks.
+        return bool(getattr(self, _SHORT_FLAGS.get(key, key.lower())))
+
+    def __setitem__(self, key: str, value: bool) -> None:
+        if key not in ("W", "WRITEABLE"):
+            raise KeyError(f"Only the flag WRITEABLE can be set: got {key!r}.")
+        self.writeable = value
+
+    def __eq__(self, other: object) -> bool:
+        return repr(self) == repr(other)
+
+    def __repr__(self) -> str:
+        return "".join([f"  {name.upper()} : {getattr(self, name)}\n" for name in list(_SHORT_FLAGS.values())[:6]])
 
 
 class ParallelTensor(Operators, Methods, Conversions):
@@ -146,7 +168,7 @@ class ParallelTensor(Operators, Methods, Conversions):
         return None if (size := self.size) is None else size * self.itemsize
 
     def _layout(self) -> TensorSpec:
-        return spec_of_value(self._device._dispatcher, self._ref.get())
+        return self._exposed_spec() or spec_of_value(self._device._dispatcher, self._ref.get())
 
     @property
     def strides(self) -> tuple[Any, ...]:
@@ -170,19 +192,20 @@ class ParallelTensor(Operators, Methods, Conversions):
         """The tensor that this is a view of, or `None`. Waits if that depends on an unfinished op."""
         if (ref := views.resolved_reference(self)).parent is None:
             return None
-        base = self.device._wrap(ref.value)
-        base._ref = ref.top()
+        base = ParallelTensor.__new__(ParallelTensor)
+        base._device, base._ref = self._device, ref.top()
         return base
 
     @property
-    def ctypes(self) -> NoReturn:
+    def ctypes(self) -> Any:
         """Raises `AttributeError`: there is one address per device, and it changes with each write."""
         raise AttributeError("A tensor has no one address for ctypes. Use array.ctypes inside dev.run(fn, x).")
 
     @property
     def is_replicated(self) -> bool:
         """Whether every device is known, from how the tensor was made, to hold the same value. Does not wait."""
-        return self._ref.get().replicated
+        ref = self._ref
+        return ref.is_exposed or ref.lazy_meta is not None or ref.get().replicated
 
     @property
     def _is_scalar(self) -> bool:

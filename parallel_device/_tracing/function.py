@@ -16,9 +16,9 @@ from .._ir.trees import flatten
 from .._ops.callables import name_of
 from .._runtime.slot import current
 from .._status import TracingError
-from .._tensor.array import like_inputs
 from .._tensor.handle import DeviceCore, Handle
 from .._tensor.operands import is_array_like
+from .._tensor.plain_tensors import like_inputs
 from .capture.calls import TracedCall, assumptions_of
 from .capture.trace import likeliest_device, on_one_device
 

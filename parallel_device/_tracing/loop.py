@@ -21,8 +21,8 @@ from .._runtime.call_sites import call_site
 from .._runtime.slot import current
 from .._status import NotReplicatedError, TracingError
 from .._tensor.apply import apply
-from .._tensor.array import like_inputs
 from .._tensor.handle import DeviceCore, Handle
+from .._tensor.plain_tensors import like_inputs
 from .._tensor.writes import assign
 from .capture.calls import tracer_like
 from .capture.trace import Trace, TracedOp, likeliest_device, on_one_device

@@ -62,7 +62,7 @@ def test_a_path_with_no_gradient_raises(w, fn):
         (lambda w: w.device.numpy.full(3, w[1]), [0, 3]),
         (lambda w: pnp.array([w[0], w[1]]), [1, 1]),
         (lambda w: pnp.ones(2, like=w) * w, [1, 1]),
-        (lambda w: pnp.float32(w[1]), [0, 1]),
+        (lambda w: pnp.asarray(w[1], pnp.float32), [0, 1]),
     ],
 )
 def test_creation_keeps_the_gradient(w, fn, expected):
@@ -140,7 +140,7 @@ def test_explicit_ways_printing_and_saving_are_quiet(w, tmp_path):
     def logged(w):
         loss = (w * w).sum()
         assert (loss.item(), f"{loss:.1f}", str(loss), w.tolist()) == (5, "5.0", "5.0", [1, 2])
-        assert (int(loss), round(loss), bool(loss), pnp.int64(loss)) == (5, 5, True, 5)
+        assert (int(loss), round(loss), bool(loss)) == (5, 5, True)
         assert w.device.gather(w).tolist() == w.device.unpack(w)[0].tolist() == [1, 2]
         assert pickle.loads(pickle.dumps(w)).tolist() == [1, 2]
         assert "[1. 2.]" in repr(w) and pnp.format_float_positional(loss) == "5."

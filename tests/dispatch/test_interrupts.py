@@ -131,7 +131,8 @@ def test_an_interrupted_op_leaves_its_input_alone(dev, name, size, is_occupied):
 @pytest.mark.parametrize("size", [2, LARGE])
 @pytest.mark.parametrize("write", [add_in_place, set_slice])
 def test_an_interrupted_write_is_undone_or_done_on_every_device(dev, write, size, is_occupied):
-    assert len(sweep(dev, write, size, is_occupied, [{1}, {2}])) > 1
+    is_in_the_core = size == 2 and not is_occupied
+    assert len(sweep(dev, write, size, is_occupied, [{1}, {2}])) > (0 if is_in_the_core else 1)
 
 
 def read_total(dev, x):
@@ -143,7 +144,8 @@ def read_total(dev, x):
 def test_an_interrupted_op_on_a_whole_array_is_undone_or_done(path, turn):
     action = [add_in_place, set_slice, read_total][turn]
     with forced(path), open_with_threads(COUNTS[(PATHS.index(path) + turn) % len(COUNTS)]) as dev:
-        assert len(sweep(dev, action, 600, False, [{1}, {2}], is_whole=True)) > 1
+        is_in_the_core = path in ("eager", "lazy") and action is not read_total
+        assert len(sweep(dev, action, 600, False, [{1}, {2}], is_whole=True)) > (0 if is_in_the_core else 1)
 
 
 def test_a_signal_during_work_on_the_calling_thread_comes_after_it(dev):

@@ -40,7 +40,7 @@ UNDER_A_LIMIT = """
     drawn = np.random.default_rng(0).normal(size=count)[-1]
     x, ours = xp.array(host), xp.random.default_rng(0)
     dev = x.device
-    sharded, backwards = dev.shard(host), x[::-1]
+    sharded, plain, backwards = dev.shard(host), dev.replicate(host), x[::-1]
     dev.run(np.sort, x), (x + 1).wait()  # Every thread starts.
     pool = BufferPool(2**29)  # No idle worker empties this one.
 
@@ -52,10 +52,10 @@ UNDER_A_LIMIT = """
         "kernel": (lambda: (x * 2)[-1], 2 * host[-1]),
         "call": (lambda: xp.cumsum(x)[-1], host.sum()),
         "sharded": (lambda: dev.gather(np.cumsum(sharded)[1])[0], 1),
-        "operand": (lambda: (x == host).all(), True),
+        "operand": (lambda: (plain == host).all(), True),
         "placement": (lambda: dev.replicate(host)[-1], host[-1]),
         "gather": (lambda: dev.gather(sharded)[-1], host[-1]),
-        "export": (lambda: np.array(x)[-1], host[-1]),
+        "export": (lambda: np.array(plain)[-1], host[-1]),
         "creation": (lambda: xp.arange(float(count))[-1], host[-1]),
         "conversion": (lambda: xp.array(host)[-1], host[-1]),
         "load": (lambda: xp.load(path)[-1], host[-1]),

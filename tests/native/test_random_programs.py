@@ -2,9 +2,11 @@
 
 import itertools
 import math
+import os
 
 import pytest
 from array_programs import BINARY, DTYPES, NUMBERS, check_program, write_program
+from paths import forced
 
 from parallel_device._thresholds import thresholds
 
@@ -29,6 +31,15 @@ def test_lazy_programs(dev, graph, shape):
     for seed in seeds(dev, shape, 2 if shape in LAZY else 1):
         check_program(write_program(seed, shape, 40 if shape in LAZY else 30))
     assert graph.flushes
+
+
+@pytest.mark.parametrize("path", ["queued", "parallel", "fused", "compiled"])
+def test_programs_of_steps(dev, path):
+    """`SOAK_PROGRAMS` is a count and a first seed, as in `make soak`."""
+    count, first = map(int, os.environ.get("SOAK_PROGRAMS", "3:0").split(":"))
+    with forced(path):
+        for seed in range(first, first + count):
+            check_program(write_program(100 * seed + 10 * len(dev) + len(path), [(600,), (19, 37)][seed % 2], 40))
 
 
 @pytest.mark.parametrize("dev", [2], indirect=True)

@@ -141,3 +141,11 @@ def test_ops_leak_nothing(dev, graph, size):
         assert bytes_of_small_objects() - before < 200 * 24  # Less than one object a turn.
     assert later_counts == counts
     assert abs(later_dtype_count - dtype_count) < 100
+
+
+def test_arrays_that_die_in_a_cycle_leave_later_views_alone(dev):
+    cycle = []
+    cycle += [cycle, *[np.ones(2) for _ in range(200)]]
+    del cycle
+    gc.collect()
+    assert {view.shape for view in [np.ones((1, 3)).squeeze() for _ in range(100)]} == {(3,)}

@@ -263,7 +263,7 @@ def test_what_a_replay_could_not_repeat_is_refused_and_draws_nothing(deed):
         lambda xp, x: xp.array([1, 2]),
         lambda xp, x: xp.r_[x, 0:2],
         lambda xp, x: xp.mgrid[:2, :2],
-        lambda xp, x: xp.array([xp.float32(x[1])]),
+        lambda xp, x: xp.array([x[1].astype(xp.float32)]),
         lambda xp, x: xp.array([xp.isscalar(x[0]), xp.isscalar(x), isinstance(x, xp.ndarray)]) * 1,
         lambda xp, x: xp.where(xp.allclose(x, [1, 2, 3]) | xp.array_equal(x, [2, 3, 4]), x, 0),
     ],

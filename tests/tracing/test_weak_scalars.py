@@ -52,7 +52,7 @@ np.float32(3) * n; n * np.float32(3); xp.where(x > 0.5, x, n); xp.where(n < 0.5,
 x.clip(n); xp.clip(x, max=n); xp.clip(n, x, 2); xp.clip(x, 0, n, out=x * 1); xp.quantile(x, n)
 xp.linspace(x[0], n, 3); xp.gradient(x, n); xp.select([x > 0.5], [x], n); xp.concatenate([x, n], axis=None)
 xp.zeros(2, xp.result_type(x, n)); xp.full_like(x, n); assigned(x, n); copied(x, n)
-x * xp.exp(n); x * xp.float64(n); x * xp.asarray(n); x * xp.array(n); x * (n * np.float64(2)); x * xp.add(n, 1)
+x * xp.exp(n); x * xp.array(n, float); x * xp.asarray(n); x * xp.array(n); x * (n * np.float64(2)); x * xp.add(n, 1)
 xp.append(x, n); xp.dot(x, n); x * rng.integers(1, 9); x * rng.poisson(3); x * rng.choice(5); x * rng.normal(n)
 x * rng.normal(x[0]); x * rng.random(()); x * rng.choice([0.1, 0.2])
 """

@@ -1,5 +1,6 @@
 """Conversions of a replicated tensor to a host value. All of these wait."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -43,8 +44,7 @@ def _of_host_value(name: str) -> Function:
     def method(self: "Conversions", *args: object, **kwargs: object) -> Any:
         return getattr(read_only(self._constant(f"{name}()")), name)(*args, **kwargs)
 
-    method.__name__, method.__doc__ = name, f"As ``ndarray.{name}``, for a replicated tensor. Waits."
-    return method
+    return functools.update_wrapper(method, getattr(np.ndarray, name))
 
 
 def _conversion(convert: Callable[[Any], T], purpose: str) -> Callable[["Conversions"], T]:

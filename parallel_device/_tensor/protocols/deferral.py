@@ -17,9 +17,11 @@ from ..._ops.arguments import by_name
 from ..._ops.callables import name_of
 from ..._ops.quantities import comes_from, held_by, unit_of
 from ..._ops.record import Kind, Op
+from ..aliases import lend
 from ..eager import NUMBERS
 from ..handle import Flat, Handle
 from ..operands import is_array_like
+from ..plain_tensors import is_array
 
 UFUNC, FUNCTION = "__array_ufunc__", "__array_function__"
 
@@ -43,8 +45,8 @@ def _is_host_operand(thing: object) -> bool:
         return False
     if comes_from(thing, "xarray"):
         return type(held_by(thing)) is np.ndarray
-    is_array = hasattr(type(thing), "__dlpack__") or (comes_from(thing, "pandas") and hasattr(thing, "__array__"))
-    return is_array and not unit_of(thing)
+    is_data = hasattr(type(thing), "__dlpack__") or (comes_from(thing, "pandas") and hasattr(thing, "__array__"))
+    return is_data and not unit_of(thing)
 
 
 def overrides(thing: object, protocol: str) -> bool:
@@ -128,8 +130,8 @@ def deferred_function(op: Op, function: Function, args: Args, kwargs: Kwargs) ->
 
 
 def to_host(thing: Any, purpose: str = "A call that NumPy runs on the host") -> Any:
-    """A tensor's value, as a NumPy scalar or a read-only array. Waits. Anything else is returned unchanged."""
+    """A tensor as a NumPy scalar, an `Array`'s alias or a read-only array. Waits. Anything else stays as it is."""
     if not isinstance(thing, Handle):
         return thing
-    value = thing._on_host(purpose)
-    return np.asarray(value)[()] if thing._spec().scalar else read_only(value)
+    value = lend(thing, purpose) if is_array(thing) else read_only(thing._on_host(purpose))
+    return value[()] if not value.ndim and thing._spec().scalar else value

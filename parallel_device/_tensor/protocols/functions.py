@@ -384,6 +384,10 @@ _HANDLERS: dict[Function, Function] = {
 }
 
 
+def has_handler(function: Function) -> bool:
+    return function in _HANDLERS
+
+
 def _rule_of(function: Function) -> Rule | None:
     """The rule with which a ufunc or one of NumPy's functions first tries the eager path."""
     if function in _PLAIN_ELEMENTWISE:

@@ -26,7 +26,7 @@ else:
 _REPEATABLE = frozenset({list, tuple, str, bytes})
 
 
-_ELEMENTWISE: dict[Function, Function] = {
+ELEMENTWISE: dict[Function, Function] = {
     np.add: operator.add,
     np.subtract: operator.sub,
     np.multiply: operator.mul,
@@ -50,7 +50,7 @@ _ELEMENTWISE: dict[Function, Function] = {
     np.invert: operator.invert,
 }
 """On scalars, operators differ from their ufuncs: integers report an overflow, and complex numbers round otherwise."""
-_OPERATORS: dict[Function, Function] = _ELEMENTWISE | {
+_OPERATORS: dict[Function, Function] = ELEMENTWISE | {
     np.matmul: operator.matmul,
     np.divmod: divmod,
     np.power: operator.pow,
@@ -63,7 +63,7 @@ def _is_in_operator(ufunc: np.ufunc) -> bool:
     frame = sys._getframe(1)
     while frame.f_code.co_filename.startswith(PACKAGE) and frame.f_back is not None:
         frame = frame.f_back
-    return ufunc in _ELEMENTWISE and frame.f_code.co_code[frame.f_lasti] == opcode.opmap["BINARY_OP"]
+    return ufunc in ELEMENTWISE and frame.f_code.co_code[frame.f_lasti] == opcode.opmap["BINARY_OP"]
 
 
 def _is_claimed(other: object) -> bool:
@@ -100,15 +100,15 @@ def _dispatch_binary(tensor: Handle, ufunc: np.ufunc, first: object, second: obj
         return NotImplemented  # Python then repeats the sequence, as it does for one of NumPy's scalars.
     if ufunc is np.power:
         return power(tensor, first, second)
-    if ufunc not in _ELEMENTWISE:
+    if ufunc not in ELEMENTWISE:
         return call_ufunc(tensor._device, ufunc, "__call__", (first, second), {})
     try:
-        return dispatch_elementwise(tensor._device, ufunc, (first, second), _ELEMENTWISE[ufunc])
+        return dispatch_elementwise(tensor._device, ufunc, (first, second), ELEMENTWISE[ufunc])
     except TypeError:
         if ufunc not in (np.equal, np.not_equal):
             raise
     return apply(
-        tensor._device, _ELEMENTWISE[ufunc], (first, second)
+        tensor._device, ELEMENTWISE[ufunc], (first, second)
     )  # These two also compare records, and unlike kinds.
 
 
@@ -120,7 +120,7 @@ class Operators(Handle):
     def _operate(self, ufunc: np.ufunc, *operands: object) -> Any:
         if len(operands) == 2:
             return _dispatch_binary(self, ufunc, *operands)
-        return dispatch_elementwise(self._device, ufunc, operands, _ELEMENTWISE[ufunc])
+        return dispatch_elementwise(self._device, ufunc, operands, ELEMENTWISE[ufunc])
 
     def _operate_in_place(self, ufunc: np.ufunc, other: object) -> Any:
         if self._spec().scalar or outranks(other):
@@ -134,8 +134,8 @@ class Operators(Handle):
 
     def _call_ufunc(self, ufunc: np.ufunc, method: str, /, *inputs: object, **kwargs: object) -> Any:
         if isinstance(inputs[0], np.number) and not kwargs and _is_in_operator(ufunc):
-            result = try_elementwise(self._device, ufunc, _ELEMENTWISE[ufunc], inputs)
-            return dispatch_elementwise(self._device, ufunc, inputs, _ELEMENTWISE[ufunc]) if result is None else result
+            result = try_elementwise(self._device, ufunc, ELEMENTWISE[ufunc], inputs)
+            return dispatch_elementwise(self._device, ufunc, inputs, ELEMENTWISE[ufunc]) if result is None else result
         return call_ufunc(self._device, ufunc, method, inputs, kwargs)
 
     def __divmod__(self, other: object) -> Any:

@@ -1,4 +1,5 @@
 import gc
+import os
 import signal
 
 import pytest
@@ -8,7 +9,8 @@ import parallel_device as pdev
 
 
 def pytest_configure():
-    """A shell starts a background job with Ctrl-C ignored, and some tests press it."""
+    """A shell starts a background job with Ctrl-C ignored, and some tests press it. No test uses the user's kernels."""
+    os.environ["PARALLEL_DEVICE_CACHE"] = ""
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 

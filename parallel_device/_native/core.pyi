@@ -17,6 +17,8 @@ _P = ParamSpec("_P")
 
 AWAIT_WORD: int
 """The address of ``void await_word(int64_t *word, int64_t value)``, for machine code."""
+FLAG_BITS: dict[str, int]
+"""The bit that machine code returns for each name of ``np.errstate``."""
 NO_KEY: object
 """The `key` of a reference that is no view by an index."""
 open_recorders: dict[Any, object]

@@ -48,6 +48,9 @@ cdef extern from "portable.h" nogil:
     int take_flags()
     int eager_depth
 
+cdef extern from "<fenv.h>":
+    const int FE_DIVBYZERO, FE_OVERFLOW, FE_UNDERFLOW, FE_INVALID
+
 cdef extern from "Python.h":
     ctypedef struct PyFrameObject
     Py_ssize_t clipped_index "PyNumber_AsSsize_t"(object number, void* no_error) except? -1

@@ -11,6 +11,9 @@ cdef enum:
     SHORTEST_COMPILED_ROW = 64
     MOST_KNOWN_PROGRAMS = 256
 
+cdef int[4] C_FLAGS = [FE_DIVBYZERO, FE_OVERFLOW, FE_UNDERFLOW, FE_INVALID]  # In the order of NumPy's own bits.
+FLAG_BITS = dict(zip(("divide", "over", "under", "invalid"), C_FLAGS))
+
 
 @cython.final
 @cython.no_gc
@@ -19,7 +22,6 @@ cdef class KnownProgram:
     cdef double seconds, work  # What the interpreter has spent on it since Python was last asked for its code.
     cdef TileFunction function
     cdef size_t scratch_bytes
-    cdef int[4] flag_bits  # The machine code's bit for each of NumPy's.
     cdef object owner
 
     cdef int ask_for_code(self, object find_code) except -1:
@@ -27,7 +29,6 @@ cdef class KnownProgram:
         words = np.frombuffer(self.signature, np.intc)
         instructions = [describe(row) for row in words[1:].reshape(-1, SIGNATURE_WORDS).tolist()]
         if (code := find_code(int(words[0]), instructions, work)) is not None:
-            self.flag_bits = [code.flag_bits[name] for name in ("divide", "over", "under", "invalid")]
             self.owner, self.scratch_bytes = code, code.scratch_bytes
             self.function = <TileFunction><uintptr_t>code.address
         return 0
@@ -52,7 +53,7 @@ cdef class KnownProgram:
         cdef Job job = Job(self.function, args, tiles, self.scratch_bytes)
         pool.run_job(&job, program.seconds * program.code.size / 2, &raised)
         for flag in range(4):
-            if reported >> flag & 1 and raised & self.flag_bits[flag]:
+            if reported >> flag & 1 and raised & C_FLAGS[flag]:
                 return False
         return raised >= 0
 

@@ -20,7 +20,7 @@ from .._dispatch.tape_hook import open_recorders
 from .._ir.types import Args, Array, Function, Kwargs
 from .._native.core import hooks, lease_of
 from .._ops.callables import Method
-from .._ops.record import Kind, op_of
+from .._ops.record import Kind, functions_of, op_of
 from .._ops.retry import retrying
 from .._runtime.slot import current
 from .._tensor.aliases import lend
@@ -54,7 +54,15 @@ _IN_PLACE = {
     for function, ufunc in _UFUNCS.items()
     if hasattr(operator, name := "i" + function.__name__.rstrip("_"))
 }
+_VIEW_EACH_ARGUMENT = frozenset(functions_of("atleast_1d atleast_2d atleast_3d broadcast_arrays meshgrid ix_"))
+"""A view of a host array must share its memory, so it cannot be a tensor."""
 _VIEW_OF_AN_ARRAY = object()
+
+
+def _holds_no_numbers(array: Any) -> bool:
+    """Whether an Array is known to hold records, strings or times. Does not wait."""
+    known = array if array._ref.top().finished_shape is not None else array._known_spec()
+    return known is not None and known.dtype.kind not in _NUMERIC
 
 
 class Operands:
@@ -79,7 +87,7 @@ class Operands:
             elif (kind is tuple or kind is list) and depth:
                 if not _CONSTANTS.issuperset(map(type, thing)):
                     self._add(thing, depth - 1)
-            elif issubclass(kind, Handle | Flat):
+            elif issubclass(kind, Handle) or (issubclass(kind, Flat) and not is_array(thing.base)):
                 self.has_plain_tensor = True
             elif not issubclass(kind, (type, np.dtype, DeviceCore)):
                 self.has_foreign = True
@@ -98,7 +106,7 @@ class Operands:
         dispatcher = self.arrays[0]._device._dispatcher
         if self.has_foreign or not dispatcher.backend.runs_inline:
             return self.has_foreign
-        if any([each._ref.is_exposed for each in self.arrays]):
+        if any([each._ref.is_exposed or _holds_no_numbers(each) for each in self.arrays]):
             return True
         if not dispatcher.allows_eager or open_recorders:
             return False
@@ -107,8 +115,6 @@ class Operands:
         shapes = [each._ref.top().finished_shape for each in self.arrays]
         if None in shapes:
             return False
-        if any([each.dtype.kind not in _NUMERIC for each in self.arrays]):
-            return True
         return max(map(math.prod, shapes)) <= thresholds.largest_lazy and self.size() <= thresholds.largest_lazy
 
     def size(self) -> int:
@@ -198,7 +204,8 @@ def _is_unknown(function: Function) -> bool:
     """Whether `function` is one of NumPy's that the full path could only hand back to NumPy."""
     if isinstance(function, DISPATCHER):
         return op_of(function).kind is Kind.UNKNOWN and not has_handler(function)
-    return inspect.isfunction(function) and function.__module__.startswith("numpy") and function not in OWN
+    is_function = inspect.isfunction(function) or inspect.isbuiltin(function)
+    return is_function and str(function.__module__).startswith("numpy") and function not in OWN
 
 
 def _inherit(array: Handle) -> None:
@@ -224,6 +231,7 @@ def call_on_arrays(full: Function, args: Args, numpys: Function | None, given: A
     if numpys is None or not operands.can_go_to_numpy() or isinstance(kwargs.get("device"), DeviceCore):
         return call_on_plain_tensors(full, args, kwargs)
     is_unknown = _is_unknown(numpys) and operands.arrays[0]._device._dispatcher.allows_eager
+    is_unknown |= bool(operands.hosts) and numpys in _VIEW_EACH_ARGUMENT
     if is_unknown or operands.suit_numpy():
         result = call_numpy(numpys, given, kwargs, operands, keeps_views=operands.has_foreign or is_unknown)
         if result is not _VIEW_OF_AN_ARRAY:  # Only the full path makes views that are tensors.

@@ -145,8 +145,8 @@ def giving_tensors(function: Function) -> Function:
         np.load: _load,
         np.isscalar: lambda element: OWN[np.isscalar](None, element),
     }
-    if function in (np.load, np.isscalar):
-        return functools.wraps(function)(EagerFunction(None, wrappers[function]))
+    if function in (np.load, np.isscalar, np.require):  # To `require`, an alias would not own its data.
+        return functools.wraps(function)(EagerFunction(None, wrappers.get(function, call)))
     has_rule = (dispatches or function in _EAGER) and (function not in wrappers or function is np.pad)
     rule = rule_for(np.zeros if function is np.empty else function) if has_rule else None
     numpys = _empty if function is np.empty else function

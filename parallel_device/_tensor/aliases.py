@@ -21,9 +21,12 @@ def lend(array: Handle, purpose: str = "Conversion to a NumPy array") -> Array:
     dispatcher = array._device._dispatcher
     if dispatcher.backend.runs_inline and trace_hook.current() is None:
         dispatcher.check_caller()
-        _settle(array)
-        if (alias := try_lend(array, is_settled=True)) is not None:
-            return alias
+        while True:  # Another thread may write it again meanwhile.
+            _settle(array)
+            if (alias := try_lend(array, is_settled=True)) is not None:
+                return alias
+            if array._spec().scalar:
+                break
     copy: Array = read_only(Handle._on_host(array, purpose))
     return copy
 

@@ -10,13 +10,13 @@ import numpy as np
 from .._dispatch import trace_hook
 from .._ir.types import Array as NDArray
 from .._ir.types import Function
-from .._native.core import ArrayBase, EagerMethod, Rule, hooks, lease_of, try_unwrap
+from .._native.core import ArrayBase, EagerMethod, Rule, adopt, hooks, lease_of, try_unwrap
 from .._runtime.ownership import holders
 from . import aliases
 from .eager import view_rule
 from .host_escapes import is_watched
-from .plain_tensors import call_on_plain_tensors
-from .protocols.class_tests import passes_for_ndarray
+from .plain_tensors import call_on_plain_tensors, from_plain
+from .protocols.libraries import hand_over, wants_ndarrays
 from .protocols.methods import Methods
 from .protocols.operators import Operators
 from .tensor import ParallelTensor
@@ -55,9 +55,13 @@ class Array(ParallelTensor, ArrayBase):
     real = _view_property("real", np.real)
     imag = _view_property("imag")
 
-    @property
-    def __class__(self) -> type:  # type: ignore[override]
-        return np.ndarray if passes_for_ndarray(self, sys._getframe(1)) else Array
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        frame = sys._getframe().f_back
+        if frame is None or not wants_ndarrays(frame) or not self._has_memory():
+            return Array
+        hand_over(self, frame)
+        return np.ndarray
 
     @property
     def base(self) -> Any:
@@ -79,6 +83,11 @@ class Array(ParallelTensor, ArrayBase):
     def data(self) -> memoryview:
         """A buffer of the array's memory. Waits."""
         return aliases.lend(self, "data").data
+
+    @property
+    def _data(self) -> NDArray:
+        """pandas knows an array in a list by this name, and otherwise takes it for a label."""
+        return aliases.lend(self)
 
     @property
     def ctypes(self) -> Any:
@@ -120,17 +129,19 @@ class Array(ParallelTensor, ArrayBase):
         super().setflags(write)
 
     def resize(self, *new_shape: Any, refcheck: bool = True) -> None:
+        if not self.flags.forc:
+            raise ValueError("resize only works on single-segment arrays")
         resized = np.array(self, order="A")
         resized.resize(*new_shape, refcheck=False)
         if resized.size == self.size:
-            self.shape = resized.shape
+            self._become(np.reshape, resized.shape, order="A", copy=False)
         elif self._ref.parent is not None:
             raise ValueError("cannot resize this array: it does not own its data")
         elif refcheck and (self._ref.is_exposed or holders([self._ref]) > 2):
             raise ValueError("cannot resize an array that another array refers to. Use np.resize, or refcheck=False.")
         else:
-            self._ref = self.device.replicate(resized)._ref
-            self._ref.is_array = True
+            made = adopt(self._device, resized) if self._has_memory() else from_plain(self.device.replicate(resized))
+            self._ref = made._ref
 
     def _become(self, function: Function, *args: object, **kwargs: object) -> None:
         call_on_plain_tensors(ParallelTensor._become, (self, function, *args), kwargs)

@@ -13,13 +13,19 @@ from .._native.core import EagerFunction
 from .._ops.callables import set_flat
 from .handle import Flat
 from .operands import as_array, has_tensor, target
-from .views import frozen_copy
 from .writes import converted, write
 
 
+def _flattened(leaf: Any) -> Any:
+    """For ``x.flat``, a copy that is read-only: were it used as ``out``, the write would be lost."""
+    if type(leaf) is FlatIterator:
+        leaf = leaf.copy()
+        leaf.setflags(write=False)
+    return leaf
+
+
 def _on_flattened(function: Function, args: Args, kwargs: Kwargs) -> object:
-    # The copies are read-only: were one used as ``out``, the write would be lost.
-    args, kwargs = substitute((args, kwargs), lambda x: frozen_copy(x.copy()) if type(x) is FlatIterator else x)
+    args, kwargs = substitute((args, kwargs), _flattened)
     return function(*args, **kwargs)
 
 

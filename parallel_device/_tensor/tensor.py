@@ -301,6 +301,8 @@ class ParallelTensor(Operators, Methods, Conversions):
     @property
     def __array_namespace__(self) -> Function:
         """A method that returns ``dev.numpy``. The lookup itself raises, as xarray only tests for the attribute."""
+        if sys._getframe(1).f_code.co_name == "as_indexable":
+            raise AttributeError("xarray would write an outer index as a pointwise one.")
         self._check_is_one_array()
         return self._namespace
 

@@ -13,7 +13,7 @@ from parallel_device._ir.metadata import dense_meta
 
 pytest.importorskip("llvmlite")
 
-from parallel_device._compiler.codegen import jit
+from parallel_device._compiler.codegen import object_code
 
 glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It is about glibc's heaps.")
 
@@ -39,7 +39,7 @@ def output_of(source):
     ],
 )
 def test_each_processor_has_its_own_fence_and_flags(triple, fence, flags):
-    text = str(jit._source_of(signature(), triple)[0])
+    text = str(object_code.source_of(signature(), triple)[0])
     assert fence in text[text.rindex("!nontemporal") :]
     assert text.count('call i32 @"fetestexcept"') == text.count(f'@"fetestexcept"(i32 {flags})') == 2
 
@@ -93,7 +93,7 @@ def test_kernels_of_closed_devices_can_be_collected():
             gc.collect()
         print(sum(library() is None for library in libraries))
     """)
-    assert output == "3\n"  # One for each device, and the probe of the flags. The driver stays.
+    assert output == "2\n"  # One for each device.
 
 
 @glibc

@@ -36,6 +36,11 @@ x[1:].base is x, x.base, m.T[1].base is m, repr(m.T.flags), x.flags["C_CONTIGUOU
 x.flags.writeable = False; numpy.asarray(x).flags.writeable, memoryview(x).readonly
 type(x[0]) is np.float64, x.dtype.type is np.float64, np.float32(x[:2]), np.issubdtype(k.dtype, np.integer)
 np.polynomial.Polynomial.fit(x[:9], x[:9] ** 2, 2)(x[:3]), np.poly1d(x[:3])(x[:2]), np.polyval(x[:3], x[:2])
+rows = np.zeros(len(x), "f8,f8"); rows["f0"] = np.sin(x); rows[1]["f1"] = -3; rows
+np.sum(x.flat), np.sin(m.T.flat), np.sort(m.flat), numpy.lib.recfunctions.merge_arrays(x[:3])
+host = numpy.zeros(3); np.atleast_2d(x, host)[1][0] = 4; host
+np.frombuffer(x)[0] = 7; np.require(x, None, "O")[1] = 8; x
+y = np.array(m, order="F"); y.resize(m.shape[::-1]); numpy.testing.assert_equal({"a": x[:3]}, {"a": x[:3]}); y
 np.char.add(k[:3].astype(str), "a"), k[:3].astype("T").tolist(), np.vectorize(lambda each: each + 1)(x[:4])
 """
 
@@ -53,6 +58,11 @@ pandas.cut(x, 3).codes, pandas.qcut(x, 2).codes, pandas.unique(k), pandas.factor
 pandas.isna(x), pandas.to_numeric(x), pandas.to_datetime(k[:3], unit="D"), pandas.get_dummies(k[:9])
 pandas.MultiIndex.from_arrays([k, b])[:2].tolist(), table.set_index(k).index[:3].tolist(), table.reindex(k[:3])
 np.mean(table), np.sum(table.a), np.unique(table.a), np.array(table), np.column_stack([x, table.a]), np.log1p(table.a)
+series, index = pandas.Series(x), pandas.Index(x); series[0] = 4; x[1] = 9; (x, series, index)
+pandas.DataFrame(np.zeros(3, "f8,i4")), pandas.DataFrame(m[:0]), pandas.Series(x[:0]), pandas.Series(x[0, ...], [0, 1])
+table[b] = 0; table[table > 3] = 1; (table + x[:, None], table.where(table < 1, x[:, None]))
+pandas.DataFrame(m[:2, :2], index=[k[:2], b[:2]]), table[:9].merge(table[:9], left_on=x[:9], right_on=x[:9])
+cells = xarray.DataArray(m); cells[[1, 2], [0, 1]] = 0; m
 table.a.map(dict(zip(x[:3], k))), table.a.searchsorted(x[:2]), table.a.quantile(x[:2] / 9), table.a.repeat(k)[:9]
 """
 
@@ -61,6 +71,9 @@ labels = np.zeros(m.shape, "i4"); ndimage.label(m % 3 > 0, output=labels), label
 out = np.zeros(m.shape, bool); ndimage.binary_dilation(m % 7 == 0, output=out); out
 out = np.zeros_like(m); ndimage.uniform_filter(m, 3, output=out); ndimage.morphological_gradient(out, 2, output=m); m
 ndimage.map_coordinates(m, np.ones((2, 3)), order=1), ndimage.sum_labels(x, k, [1, 2]), ndimage.maximum_position(m)
+far = np.zeros(9); ndimage.distance_transform_edt(k[:9], distances=far); far
+scipy.sparse.linalg.cg(np.eye(9), x[:9])[0], scipy.signal.find_peaks(k, height=x * 0)[0], warp(m[:4], np.eye(3))
+GridSearchCV(Ridge(), {"alpha": x[1:3]}, cv=2).fit(m[:4], x[:4]).best_params_
 scipy.linalg.solve(m[:4, :4] + np.eye(4), x[:4]), scipy.linalg.norm(x), scipy.linalg.toeplitz(x[:3])
 scipy.fft.rfft(x), scipy.signal.lfilter([1, 1], [1], x), scipy.signal.find_peaks(k)[0], scipy.special.expit(x)
 matrix = scipy.sparse.csr_array((x, (k, k))); matrix @ x[:5], x[:5] @ matrix, (matrix * x[:5]).toarray()
@@ -84,6 +97,7 @@ Figure().subplots().pcolormesh(m[:4]).norm.vmax
 FILES = """
 pyarrow.array(x).to_numpy(), str(pyarrow.array(k.astype("i1")).type), pyarrow.table({"x": x, "b": b}).to_pandas()
 pyarrow.array(x).take(pyarrow.array(k[:3])).to_pylist(), np.array(pyarrow.array(x)) + x
+x[0] = np.nan; pyarrow.array(x, from_pandas=True).null_count, pyarrow.array(k, mask=b), pyarrow.array([k[:2], k[:3]])
 with h5py.File(io.BytesIO(), "w") as file: file["m"] = m.T; file["m"][1] = m[:, 0]; x = file["m"][:]
 with h5py.File(io.BytesIO(), "w") as file: file.create_dataset("x", data=x * 2); x = x + file["x"]
 with h5py.File(io.BytesIO(), "w") as file: file["x"] = x; x = file["x"][k[:3]], np.array(file["x"]), file["x"][b]

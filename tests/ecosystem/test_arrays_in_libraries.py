@@ -6,18 +6,23 @@ import warnings
 
 import library_calls
 import numpy
+import numpy.lib.recfunctions
 import pandas
 import pytest
 import scipy
 from matplotlib.figure import Figure
 from PIL import Image
+from skimage.transform import warp
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import GridSearchCV
 
 import parallel_device as pdev
 import parallel_device.numpy
 
 MODULES = "array collections copy ctypes datetime fractions h5py hashlib io json math pickle pyarrow random statistics"
-NAMES = {name: importlib.import_module(name) for name in [*MODULES.split(), "struct", "zlib"]}
+NAMES = {name: importlib.import_module(name) for name in [*MODULES.split(), "struct", "xarray", "zlib"]}
 NAMES |= {"numpy": numpy, "pandas": pandas, "scipy": scipy, "ndimage": scipy.ndimage, "Image": Image, "Figure": Figure}
+NAMES |= {"warp": warp, "Ridge": Ridge, "GridSearchCV": GridSearchCV}
 SIZES = [16, 1_200_000]
 
 

@@ -185,12 +185,12 @@ def test_the_interpreter_serves_while_a_kernel_compiles(monkeypatch):
         monkeypatch.setattr(background, "_fill", lambda order: gate.wait(PATIENCE) and fill(order))
         for _ in range(20):
             assert_array_equal(formula(x), formula(host))
-        assert dev.stats()["kernels_compiled"] and not jobs
+        assert not dev.stats()["kernels_compiled"] and not jobs
         gate.set()
         background.finish()
         for _ in range(5):
             assert_array_equal(formula(x), formula(host))
-        assert jobs
+        assert dev.stats()["kernels_compiled"] and jobs
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="There is no fork.")

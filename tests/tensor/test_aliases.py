@@ -8,6 +8,7 @@ import threading
 import traceback
 import tracemalloc
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
@@ -147,6 +148,19 @@ def test_a_view_of_an_exposed_array_is_an_array(view, size):
     found = eval(view, {"np": np, "x": x})
     alias[:] = 0
     assert type(found) is pdev.Array and not found.any()
+
+
+def test_threads_that_write_always_get_a_writable_alias():
+    x = np.ones(LARGE) * 2
+
+    def write(start):
+        for _ in range(10):
+            x[start::4] += 1
+            numpy.asarray(x)[start] += 1
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, range(4)))
+    assert x[:5].tolist() == [22, 22, 22, 22, 12]
 
 
 def test_an_alias_outlives_its_array_and_its_device(dev):

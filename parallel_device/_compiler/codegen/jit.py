@@ -1,4 +1,4 @@
-"""Compiling signatures to machine code with llvmlite. Only one thread at a time may use this module."""
+"""Machine code for a signature: object code from the disk or the compiler, linked. One thread at a time may use it."""
 
 import ctypes
 import functools
@@ -9,17 +9,12 @@ from collections.abc import Callable, Hashable
 
 import llvmlite
 import llvmlite.binding as llvm
-import numpy as np
-from llvmlite import ir
 
-from ..kernel import Expr
-from ..launch.flags import DIVISIONS
-from ..launch.gil import give_way
-from ..launch.native import Code, Motion, Signature
+from ..._native.core import AWAIT_WORD
+from .. import disk_cache
+from ..launch.gil import giving_way
+from ..launch.native import Code, Signature, numpy_loop
 from ..passes.reduction_loops import ReductionSignature
-from .groups import group_module
-from .loops import module_of
-from .reductions import reduction_module
 
 _OLDEST = (0, 45)
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
@@ -48,16 +43,20 @@ def start() -> Callable[[Hashable], Code]:
     if tuple(map(int, re.findall(r"\d+", llvmlite.__version__)[:2])) < _OLDEST:  # Numba may have pinned it.
         raise ImportError(f"llvmlite {llvmlite.__version__} is older than {_OLDEST[0]}.{_OLDEST[1]}.")
     llvm.check_jit_execution()  # Without executable memory, LLVM would end the process.
-    return functools.partial(_compile, flag_bits=_flag_bits())
+    return _code_of
+
+
+@functools.cache
+def _processor() -> tuple[str, str]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 
 
 @functools.cache
 def _machine() -> llvm.TargetMachine:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.Target.from_default_triple().create_target_machine(
-        cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), opt=2, jit=True
-    )
+    name, features = _processor()
+    return llvm.Target.from_default_triple().create_target_machine(cpu=name, features=features, opt=2, jit=True)
 
 
 @functools.lru_cache(maxsize=1)
@@ -65,65 +64,33 @@ def _linker(generation: int) -> llvm.LLJIT:
     return llvm.create_lljit_compiler(_machine())
 
 
-def _text_of(source: ir.Module) -> str:
-    for function in source.functions:
-        for instruction in itertools.chain.from_iterable(block.instructions for block in function.blocks):
-            str(instruction)  # It remembers its text.
-            give_way()
-    return str(source)
-
-
-@functools.cache
-def _register_bytes() -> int:
-    features = llvm.get_host_cpu_features()
-    return 64 if features.get("avx512f") else 32 if features.get("avx") else 16
-
-
-def _link(source: ir.Module, *names: str) -> Library:
-    """Compile and link a module, without fast-math or fused multiply-adds, so that results match NumPy's exactly."""
-    machine, number = _machine(), next(_numbers)
-    source.data_layout = str(machine.target_data)
-    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-    tuning.loop_unrolling = False
-    with llvm.create_context() as context, llvm.parse_assembly(_text_of(source), context) as module:
-        module.verify()
-        with llvm.create_pass_builder(machine, tuning) as builder:
-            passes = builder.getModulePassManager()
-            passes.run(module, builder)
-            # The class inherits an empty `_dispose` ahead of this one, so closing it would free nothing.
-            llvm.newpassmanagers.NewPassManager._dispose(passes)
-            passes.detach()
-        image = machine.emit_object(module)
-    library = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
-    for name in names:
-        library.export_symbol(name)
-    linker = _linker(number // _LIBRARIES_EACH)
-    return Library(library.link(linker, f"library{number}"), linker)
-
-
-def _source_of(signature: Hashable, triple: str) -> tuple[ir.Module, int]:
-    """A module with the function ``kernel``, and the bytes of scratch that it needs."""
+def _addresses_for(signature: Hashable) -> list[int]:
+    """What goes in a library's table ``addresses``, since it differs from one process to the next."""
     if isinstance(signature, Signature):
-        return module_of(signature, triple, _register_bytes())
-    return reduction_module(signature, triple) if isinstance(signature, ReductionSignature) else group_module(triple), 0
+        return [address for expr in signature.exprs for address in numpy_loop(expr) or (0, 0)]
+    return [AWAIT_WORD] if isinstance(signature, ReductionSignature) else []
 
 
-def _compile(signature: Hashable, flag_bits: dict[str, int]) -> Code:
-    source, scratch_bytes = _source_of(signature, _machine().triple)
-    library = _link(source, "kernel")
-    return Code(_ENTRY(library["kernel"]), library["kernel"], scratch_bytes, flag_bits, library)
+def _link(image: bytes, addresses: list[int]) -> Library:
+    number = next(_numbers)
+    builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol("kernel")
+    if addresses:
+        builder.export_symbol("addresses")
+    linker = _linker(number // _LIBRARIES_EACH)
+    library = Library(builder.link(linker, f"library{number}"), linker)
+    if addresses:
+        (ctypes.c_uint64 * len(addresses)).from_address(library["addresses"])[:] = addresses
+    return library
 
 
-@functools.cache
-def _flag_bits() -> dict[str, int]:
-    """Return the bit of each floating-point flag, found by raising it: C's FE_* constants differ by platform."""
-    double = np.dtype(np.float64)
-    division = Expr(np.divide, (~0, ~1), (double,) * 3, double)
-    code = _compile(Signature(1, ((double, Motion.SCALAR),) * 2, (division,), (), None), {})
-    tiles, scratch = np.array([0, 1], np.int64), np.empty(code.scratch_bytes, np.uint8)
+def _code_of(signature: Hashable) -> Code:
+    """An entry on disk is eight bytes for the size of the scratch, and then the object code."""
+    target = " ".join([_machine().triple, *_processor()])
+    if (entry := disk_cache.load(signature, target)) is None:
+        with giving_way():
+            from .object_code import object_code_of
 
-    def raised(first: float, second: float) -> int:
-        header = np.array([tiles.ctypes.data, 0], np.uint64)
-        return code.function(header.tobytes() + np.array([first, second, 0, 0]).tobytes(), 0, 1, scratch.ctypes.data)
-
-    return {name: raised(*operands) & ~raised(1.0, 3.0) for name, operands in DIVISIONS.items()}
+        image, scratch_bytes = object_code_of(signature, _machine())
+        disk_cache.store(signature, target, entry := scratch_bytes.to_bytes(8) + image)
+    library = _link(entry[8:], _addresses_for(signature))
+    return Code(_ENTRY(library["kernel"]), library["kernel"], int.from_bytes(entry[:8]), library)

@@ -14,7 +14,7 @@ from llvmlite import ir
 
 from ..._ir.types import DType
 from ..._runtime.buffer_pool import ALIGNMENT
-from ..launch.native import Header, Motion, Packing, Signature, numpy_loop
+from ..launch.native import Header, Motion, Packing, Signature
 from . import scalar
 from .loop_plan import BUFFER_BYTES, LoopPlan, Value
 from .scalar import INT, POINTER, WORD, advance, counting, declare, least, read, stored_type, variable
@@ -250,15 +250,14 @@ class _KernelWriter:
         self, out: ir.IRBuilder, scratch: ir.Value, call: int, runs: list[Strided], length: ir.Value
     ) -> None:
         """Call NumPy's ``loop(char **pointers, npy_intp *length, npy_intp *strides, void *data)``."""
-        found, block = numpy_loop(self._plan.exprs[call]), advance(out, scratch, _CALL)
-        assert found is not None
+        block = advance(out, scratch, _CALL)
         strides = [run.stride or WORD(run.dtype.itemsize) for run in runs]
         for position, word in enumerate([*[run.start for run in runs], length, *strides]):
             out.store(word, advance(out, block, position, WORD), align=1)
         _collect_flags(out, scratch)
         parts = [advance(out, block, position, WORD) for position in (0, len(runs), len(runs) + 1)]
-        loop = out.inttoptr(WORD(found[0]), _NUMPY_LOOP.as_pointer())
-        out.call(loop, [*parts, out.inttoptr(WORD(found[1]), POINTER)])
+        loop = scalar.address(out, 2 * call, _NUMPY_LOOP.as_pointer())
+        out.call(loop, [*parts, scalar.address(out, 2 * call + 1, POINTER)])
 
     def _chunk_shape(self, out: ir.IRBuilder, columns: ir.Value) -> _Span:
         """The most rows and columns in a chunk. Short rows share one, so that NumPy's loops get long runs."""
@@ -331,6 +330,7 @@ def module_of(signature: Signature, triple: str, register_bytes: int) -> tuple[i
     """A module with the function ``kernel``, and the bytes of scratch that it needs."""
     module = ir.Module(context=ir.Context())
     module.triple = triple
+    scalar.declare_addresses(module, 2 * len(signature.exprs))  # For each: NumPy's loop, and the data to pass it.
     writer = _KernelWriter(LoopPlan(signature, register_bytes), module)
     writer.write_entry()
     return module, writer.scratch_bytes

@@ -7,7 +7,6 @@ from typing import TypeAlias
 import numpy as np
 from llvmlite import ir
 
-from ..._native.core import AWAIT_WORD
 from ..._ops.reductions import PAIRWISE_LEAF
 from ..passes.reduction_loops import ReductionSignature, Word
 from . import scalar
@@ -251,7 +250,7 @@ def _await_turn(out: ir.IRBuilder, signature: ReductionSignature, args: ir.Value
     source = read(out, args, Word.SOURCE.value, POINTER)
     with counting(out, out.mul(first, stride), out.mul(end, stride), WORD(_CACHE_LINE)) as offset:
         out.load_atomic(advance(out, source, offset), "monotonic", 1, typ=BYTE)  # LLVM would drop a plain load.
-    await_word = out.inttoptr(WORD(AWAIT_WORD), ir.FunctionType(ir.VoidType(), [POINTER, WORD]).as_pointer())
+    await_word = scalar.address(out, 0, ir.FunctionType(ir.VoidType(), [POINTER, WORD]).as_pointer())
     out.call(await_word, [read(out, args, Word.TURN.value, POINTER), first])
 
 
@@ -259,6 +258,7 @@ def reduction_module(signature: ReductionSignature, triple: str) -> ir.Module:
     """A module with the function ``kernel``."""
     module = ir.Module(context=ir.Context())
     module.triple = triple
+    scalar.declare_addresses(module, 1)  # The core's ``await_word``.
     reduce = _ReductionWriter(signature, module).function
     out = _define(module, "kernel", INT, [POINTER, WORD, WORD, POINTER])
     args = out.function.args[0]

@@ -38,6 +38,17 @@ def declare(module: ir.Module, name: str, result: ir.Type, *parameters: ir.Type)
     return module.globals.get(name) or ir.Function(module, ir.FunctionType(result, parameters), name)
 
 
+def declare_addresses(module: ir.Module, count: int) -> None:
+    """Give a module the table ``addresses``, which is filled in once it is linked."""
+    table = ir.GlobalVariable(module, ir.ArrayType(WORD, count), "addresses")
+    table.initializer = ir.Constant(table.value_type, None)
+
+
+def address(out: ir.IRBuilder, position: int, kind: ir.Type) -> ir.Value:
+    """Emit a read of a pointer from the table ``addresses``."""
+    return out.inttoptr(out.load(out.gep(out.module.globals["addresses"], [INT(0), INT(position)])), kind)
+
+
 def raised_flags(out: ir.IRBuilder) -> ir.Value:
     """Emit a read of the floating-point flags that are set. The value is never negative."""
     mask = _POWER_FLAGS if out.module.triple.startswith(("powerpc", "ppc")) else 2**31 - 1

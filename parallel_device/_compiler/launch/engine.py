@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import math
 import threading
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -24,6 +25,7 @@ from . import background
 
 if TYPE_CHECKING:
     from ..._parallel.partition import copy_into
+    from .. import disk_cache
     from ..kernel import IndexFusion, Kernel, Outcome, RegionKernel
     from ..passes.borders import bordered
     from ..passes.tiles import join
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from .native import CacheEntry, Code, KernelBinding, bind, run_native, run_reducing
 else:
     import_on_use(globals(), "..._parallel.partition", "copy_into")
+    import_on_use(globals(), "..", "disk_cache")
     import_on_use(globals(), "..kernel", "IndexFusion RegionKernel")
     import_on_use(globals(), "..passes.borders", "bordered")
     import_on_use(globals(), "..passes.tiles", "join")
@@ -59,6 +62,7 @@ class _UseCount:
 
     work: float = 0
     is_requested: bool = False
+    is_looked_up: bool = False
 
 
 def has_meta(array: Component, meta: ArrayMeta) -> bool:
@@ -72,7 +76,8 @@ class Engine:
     """Launches one ParallelDevice's kernels. All workers use it at once, but one at a time leads its thread pool."""
 
     def __init__(self, compiles: bool, pool_bytes: int, threads: int = 1) -> None:
-        self.kernels_compiled = 0
+        self._awaited: list[weakref.ref[CacheEntry]] = []
+        self._finished = 0
         self._compiles = compiles and is_installed()
         self.buffers = BufferPool(pool_bytes)
         self.allocate: Callable[[Shape, DType], Array] = self.buffers.allocate
@@ -211,14 +216,34 @@ class Engine:
 
     def code_for(self, entry: "CacheEntry", work: float, exprs: int = 1) -> "Code | None":
         """Return an entry's machine code if it is ready. Count the work, and request compiling once it is hot."""
-        if not self._use_count(entry).is_requested and self.is_hot(entry, work, exprs):
+        count = self._use_count(entry)
+        if not count.is_requested and (self.is_hot(entry, work, exprs) or self._is_stored(entry, count)):
             locked(self._lock, self._request, entry)
         if entry.errors:
             raise entry.errors.pop()
         return entry.code
 
+    def _is_stored(self, entry: "CacheEntry", count: _UseCount) -> bool:
+        """Whether a kernel is on disk. It is looked for once, when loading it would repay importing the linker."""
+        if count.is_looked_up or not self._compiles or self._work < thresholds.hot or count.work < thresholds.hot / 16:
+            return False
+        count.is_looked_up = True
+        return disk_cache.has(entry.signature)
+
     def _request(self, entry: "CacheEntry") -> None:
         if not (count := self._use_count(entry)).is_requested:
             (background.compile_later if thresholds.hot else background.compile_now)(entry)
             count.is_requested = True
-            self.kernels_compiled += bool(thresholds.hot or entry.code)
+            self._awaited.append(weakref.ref(entry))
+            self._count_finished()
+
+    def _count_finished(self) -> int:
+        entries = [entry for ref in self._awaited if (entry := ref()) is not None]
+        self._awaited = [weakref.ref(entry) for entry in entries if entry.code is None]
+        self._finished += len(entries) - len(self._awaited)
+        return self._finished
+
+    @property
+    def kernels_compiled(self) -> int:
+        """How many of the kernels that it asked for have been compiled, or loaded from disk."""
+        return locked(self._lock, self._count_finished)

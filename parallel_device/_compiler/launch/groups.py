@@ -221,4 +221,4 @@ def launch_group(
         return False
     raised = pool.run(codes[0].address, block, call.tiles, call.scratch_bytes(codes))
     with collecting(flags):
-        return record_flags(codes[0], raised, flags) and call.finish()
+        return record_flags(raised, flags) and call.finish()

@@ -21,7 +21,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._ir.types import Array, Component, DType, Shape, Strides
-from ..._native.core import address_of, inner_loop_of
+from ..._native.core import FLAG_BITS, address_of, inner_loop_of
 from ..._ops.elementwise import overlay
 from ..._runtime.buffer_pool import ALIGNMENT
 from ..._runtime.thread_pool import ThreadPool
@@ -92,8 +92,6 @@ class Code(NamedTuple):
     function: Callable[[bytes, int, int, int], int]
     address: int
     scratch_bytes: int
-    flag_bits: dict[str, int]
-    """The bit that `function` returns for each name of ``np.errstate``."""
     owner: object
     """The machine code is freed with this object."""
 
@@ -251,10 +249,10 @@ def arguments(binding: KernelBinding, registers: list[Component], outputs: Seque
         return None
 
 
-def record_flags(code: Code, raised: int, flags: set[str]) -> bool:
+def record_flags(raised: int, flags: set[str]) -> bool:
     """Add the flags that machine code returned to `flags`. Return False if its results are invalid."""
     if raised > 0:
-        for name, bit in code.flag_bits.items():
+        for name, bit in FLAG_BITS.items():
             if raised & bit:
                 flags.add(name)
     return raised >= 0
@@ -271,7 +269,7 @@ def run_native(
     """Run a compiled kernel, and add what it raises to `flags`. Return False if these operands need the interpreter."""
     if (args := arguments(binding, registers, outputs)) is None:
         return False
-    return record_flags(code, pool.run(code.address, args, len(binding.tiles), code.scratch_bytes), flags)
+    return record_flags(pool.run(code.address, args, len(binding.tiles), code.scratch_bytes), flags)
 
 
 def run_reducing(
@@ -301,4 +299,4 @@ def run_reducing(
 
     with collecting(flags):
         partials = map_runs(pool, task, len(binding.sizes))
-    return partials if all([record_flags(code, each, flags) for each in raised]) else None
+    return partials if all([record_flags(each, flags) for each in raised]) else None

@@ -48,13 +48,15 @@ def draw(function: Function, args: Args, kwargs: Kwargs, first: int) -> Any:
         written = args[first] if len(args) > first else kwargs.get("x")
     if not isinstance(written, Handle):
         return _from_host_values(function, args, kwargs)
-    buffer = np.array(written)
+    is_shared = (buffer := np.asarray(written)).flags.writeable
+    buffer = buffer if is_shared else buffer.copy("K")
 
     def convert(arg: object) -> object:
         return buffer if arg is written else to_host(arg)
 
     result = call_as_numpy(function, *map(convert, args), **{name: convert(value) for name, value in kwargs.items()})
-    assign(written, buffer)
+    if not is_shared:
+        assign(written, buffer)
     return written if result is buffer else result
 
 

@@ -85,11 +85,6 @@ class Array(ParallelTensor, ArrayBase):
         return aliases.lend(self, "data").data
 
     @property
-    def _data(self) -> NDArray:
-        """pandas knows an array in a list by this name, and otherwise takes it for a label."""
-        return aliases.lend(self)
-
-    @property
     def ctypes(self) -> Any:
         """As ``ndarray.ctypes``. Waits. Since an address can outlive it, the array's ops never fuse again."""
         return aliases.pinned(aliases.lend(self, "ctypes")).ctypes

@@ -18,7 +18,8 @@ PROGRAM = """
     with pdev.ParallelDevice(2) as dev:
         x = dev.replicate(host)
         assert all(np.array_equal(formula(x), formula(host)) for _ in range(3))
-        print(dev.stats()["kernels_compiled"] > 0, "parallel_device._compiler.codegen.object_code" in sys.modules and "made IR")
+        print(dev.stats()["kernels_compiled"] > 0)
+    print("made IR" * ("parallel_device._compiler.codegen.object_code" in sys.modules))
 """
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="Modes say nothing of other users there.")
 

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import re
+import struct
 import weakref
 from collections.abc import Callable, Hashable
 
@@ -79,7 +80,7 @@ def _link(image: bytes, addresses: list[int]) -> Library:
     linker = _linker(number // _LIBRARIES_EACH)
     library = Library(builder.link(linker, f"library{number}"), linker)
     if addresses:
-        (ctypes.c_uint64 * len(addresses)).from_address(library["addresses"])[:] = addresses
+        ctypes.memmove(library["addresses"], struct.pack(f"={len(addresses)}Q", *addresses), 8 * len(addresses))
     return library
 
 

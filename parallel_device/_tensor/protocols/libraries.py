@@ -50,21 +50,34 @@ def hand_over(array: object, frame: FrameType | None) -> None:
         frame = frame.f_back
 
 
+def _alias_of(thing: object) -> object:
+    return np.asarray(thing) if issubclass(type(thing), ArrayBase) else thing
+
+
+def _convert_items(items: Any) -> Any:
+    """A list that starts with an array, with aliases for its `Array`s. Anything else stays as it is."""
+    has_arrays = type(items) is list and bool(items) and issubclass(type(items[0]), ArrayBase | np.ndarray | list)
+    return list(map(_alias_of, items)) if has_arrays else items
+
+
+def _convert_for_pandas(lib: Any) -> None:
+    """This compiled test tells a list of arrays, for a ``MultiIndex``, from a list of labels."""
+    own = lib.is_all_arraylike
+    lib.is_all_arraylike = lambda items: own(_convert_items(items))
+
+
 def _convert_for_arrow(pyarrow: Any) -> None:
     """``pyarrow.array`` is compiled, and passes none of its options on to ``__arrow_array__``."""
     own = pyarrow.array
 
-    def alias_of(thing: object) -> object:
-        return np.asarray(thing) if isinstance(thing, ArrayBase) else thing
-
     @functools.wraps(own)
     def array(obj: Any, *args: object, **kwargs: object) -> object:
-        is_nested = type(obj) is list and bool(obj) and isinstance(obj[0], ArrayBase)
-        options = {name: alias_of(value) for name, value in kwargs.items()}
-        return own(list(map(alias_of, obj)) if is_nested else alias_of(obj), *map(alias_of, args), **options)
+        options = {name: _alias_of(value) for name, value in kwargs.items()}
+        return own(_convert_items(_alias_of(obj)), *map(_alias_of, args), **options)
 
     array.__module__ = "pyarrow"  # So that it pickles.
     pyarrow.array = array
 
 
+when_imported("pandas._libs.lib", _convert_for_pandas)
 when_imported("pyarrow", _convert_for_arrow)

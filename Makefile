@@ -30,6 +30,7 @@ lint: .venv/with-lint .venv/core
 		--ignore-missing-stub --ignore-positional-only --ignore-disjoint-bases
 
 bench: .venv/with-bench .venv/core
+	$(BIN)/python -m benchmarks.whole_processes
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.everyday
 	$(BIN)/python -m benchmarks.scaling

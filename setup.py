@@ -8,6 +8,8 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 
 FOLDER = "parallel_device/_native"
+# Many Pythons build extensions at -O2, where GCC would leave our loops scalar. NumPy's bits need no fused multiply-add.
+OPTIONS = ["-g0", "-O3", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off"]
 
 core = Extension(
     "parallel_device._native.core",
@@ -15,8 +17,7 @@ core = Extension(
     include_dirs=[FOLDER, numpy.get_include()],
     depends=glob(f"{FOLDER}/*.h"),
     define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"), ("NPY_TARGET_VERSION", "NPY_2_0_API_VERSION")],
-    # Many Pythons build extensions at -O2, where GCC would leave the loops of casts.h scalar.
-    extra_compile_args=[] if sys.platform == "win32" else ["-g0", "-fno-strict-aliasing", "-ftree-vectorize"],
+    extra_compile_args=[] if sys.platform == "win32" else OPTIONS,
     libraries=[] if sys.platform == "win32" else ["m"],
 )
 setup(ext_modules=cythonize([core], build_dir="build"))

@@ -36,6 +36,10 @@ def inputs_of(name):
     return getattr(programs, f"{name}_data")()
 
 
+def arrays_of(inputs):
+    return [pnp.array(each) for each in inputs]
+
+
 def timed(name, dev, inputs):
     """The seconds that one run takes, and its results. With no device, it runs on NumPy."""
     began = time.perf_counter()
@@ -71,7 +75,7 @@ def warm_up(name, dev, inputs):
 def steady(name, rounds):
     host = inputs_of(name)
     with pdev.default_device() as dev:
-        placed = dev.replicate(host)
+        placed = arrays_of(host)
         agreement = check(name, timed(name, dev, placed)[1], timed(name, None, host)[1])
         warm_up(name, dev, placed)
         row = {"numpy": [], "ours": []}
@@ -131,13 +135,13 @@ def cold_seconds(name, is_ours):
     if not is_ours:
         return timed(name, None, inputs_of(name))[0]
     with pdev.default_device() as dev:
-        return timed(name, dev, dev.replicate(inputs_of(name)))[0]
+        return timed(name, dev, arrays_of(inputs_of(name)))[0]
 
 
 def peak_bytes(name, is_ours):
     """The most memory that a first run allocates at once, beyond its inputs. The buffer pool counts."""
     with pdev.default_device() as dev:
-        inputs = dev.replicate(inputs_of(name)) if is_ours else inputs_of(name)
+        inputs = arrays_of(inputs_of(name)) if is_ours else inputs_of(name)
         dev.wait()
         tracemalloc.start()
         timed(name, dev if is_ours else None, inputs)

@@ -14,7 +14,7 @@ UNARY = """negative positive absolute sqrt square reciprocal exp log log1p sin t
 isfinite logical_not invert conjugate""".split()
 BINARY = """add subtract multiply divide maximum minimum fmax hypot arctan2 power floor_divide remainder less equal
 logical_and logical_xor bitwise_xor""".split()
-CALLS = "sum any cumsum argmax sort flip".split()
+CALLS = "sum sum mean var std max min any cumsum argmax sort flip".split()
 VIEWS = "T ravel() reshape(-1) reshape(-1,1) swapaxes(0,-1) real squeeze() view()".split()
 UPDATES = "+ + - * * / // % ** & | ^ << >>".split()
 OPERATORS = [*UPDATES, "<", ">=", "==", "!="]
@@ -133,6 +133,7 @@ class Writer:
                 f"np.{choice(BINARY)}({first}, {second})",
                 f"{self.whole()}.astype('{choice(self.dtypes)}')",
                 f"{self.whole()} ** {self.number()}",
+                f"np.roll({self.whole()}, {self.rng.randrange(-3, 70)}, {choice([0, -1])})",
                 f"np.where({self.whole()}, {self.operand()}, {self.operand()})",
                 f"np.clip({self.whole()}, {self.operand()}, {choice([self.operand(), self.number(), 'None'])})",
             ]
@@ -171,6 +172,7 @@ class Writer:
             f"{mask}; {self.whole()}[m0] = {self.number()}",
             f"{mask}; {self.whole()}[m0] {choice(UPDATES)}= {self.number()}",
             f"{mask}; np.copyto({self.whole()}, {self.operand()}, where=m0)",
+            f"{mask}; k{kept} = {self.whole()}[m0]; {self.whole()}[m0] = k{kept}",
             f"a0 = {self.whole()}; a0[1:] {choice(['', '+', '*'])}= a0[:-1]",
             f"{self.whole()}[0] = {self.whole()}[-1]",
             f"h0[...] = {self.data(self.shape)}",
@@ -232,10 +234,12 @@ def assert_same(got, wanted, name="the result"):
         assert type(got) is type(wanted), f"{name} is a {type(got)}, not a {type(wanted)}"
     elif name[0] not in "hs":
         assert type(got) is pdev.Array, f"{name} is a {type(got)}"
-    got, wanted = numpy.asarray(got), numpy.asarray(wanted)
+    if not isinstance(wanted, numpy.ndarray):
+        got, wanted = numpy.asarray(got), numpy.asarray(wanted)
     assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), f"{name} is {got.dtype}, not {wanted.dtype}"
     strides = [[step for step, length in zip(each.strides, each.shape) if length > 1] for each in (got, wanted)]
-    assert strides[0] == strides[1], f"{name} has strides {got.strides}, not {wanted.strides}"
+    is_alike = strides[0] == strides[1] or not wanted.size  # NumPy calls an empty array's strides arbitrary.
+    assert is_alike, f"{name} has strides {got.strides}, not {wanted.strides}"
     if not numpy.array_equal(bits(got), bits(wanted)):
         wrong = numpy.flatnonzero((bits(got) != bits(wanted)).any(axis=1))
         raise AssertionError(

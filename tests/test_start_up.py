@@ -40,8 +40,9 @@ def test_the_hooks_of_the_core_are_set_at_import():
         from parallel_device._native.core import hooks
         print(*[name for name in dir(hooks) if name[0] != "_" and getattr(hooks, name) is None])
     """
-    assert output_of(script) == "default_device\n"
-    assert output_of(script, "") == "call_on_arrays default_device place\n"  # Only the one import makes Arrays.
+    assert output_of(script) == "default_device packages_of_host_draws\n"
+    # Only the one import makes Arrays.
+    assert output_of(script, "") == "call_on_arrays default_device packages_of_host_draws place\n"
 
 
 def test_importing_starts_no_thread():

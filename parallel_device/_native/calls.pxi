@@ -1,7 +1,7 @@
 # Other NumPy calls on the eager path: unwrap the arguments, guess the work, make the call, and wrap the result.
 
 cpdef enum RuleKind:
-    ELEMENTWISE, CALL, PRODUCT, VIEW, FILL, ASTYPE, CALL_OR_ALIAS, ATTRIBUTE
+    ELEMENTWISE, CALL, PRODUCT, VIEW, FILL, ASTYPE, CALL_OR_ALIAS, ATTRIBUTE, ONLY_SHORTCUT
 
 cdef enum:
     MULTIPLIES_A_UNIT = 64
@@ -24,7 +24,9 @@ cdef class Rule:
     cdef readonly object function, own, cost
     cdef readonly double passes
     cdef readonly Py_ssize_t positional
-    cdef object key, reducer
+    cdef object key, reducer, shortcut
+    cdef frozenset shortcut_keywords
+    cdef Py_ssize_t shortcut_least, shortcut_most
     cdef bint needs_array
 
     def __init__(self, RuleKind kind, function, own=None, Py_ssize_t positional=64, double passes=0, cost=None):
@@ -32,6 +34,18 @@ cdef class Rule:
         self.positional, self.passes, self.cost = positional, passes, cost
         self.needs_array = getattr(own, "__objclass__", None) is ndarray
         self.reducer = REDUCERS.get(function)
+
+    def add_shortcut(self, shortcut, Py_ssize_t least, Py_ssize_t most, frozenset keywords):
+        self.shortcut, self.shortcut_least, self.shortcut_most, self.shortcut_keywords = shortcut, least, most, keywords
+
+    cdef object try_shortcut(self, DeviceBase device, tuple args, dict kwargs):
+        if not self.shortcut_least <= len(args) <= self.shortcut_most or not is_array(args[0]):
+            return None
+        if not device._dispatcher.allows_eager or recorders or traces:
+            return None
+        if not kwargs:
+            return self.shortcut(*args)
+        return self.shortcut(*args, **kwargs) if self.shortcut_keywords.issuperset(kwargs) else None
 
     cdef inline object function_for(self, tuple args):
         return self.function if self.needs_array and not (args and type(args[0]) is ndarray) else self.own
@@ -200,7 +214,8 @@ cdef object call(Attempt attempt, object rule_object, object args, object kwargs
     if work > attempt.limit():
         return None
     result = NotImplemented
-    if work > limits.eager and rule.kind != PRODUCT:  # At these sizes BLAS's own threads are quicker than ours.
+    # At these sizes BLAS's own threads are quicker than ours. Dividing a call takes a tenth of a millisecond.
+    if work > 2 * limits.eager and arguments.elements > limits.eager and rule.kind != PRODUCT:
         result = attempt.dispatcher.try_with_pool(rule.function, arguments.args, arguments.kwargs or {})
     if result is NotImplemented:
         result = attempt.call(rule.function_for(arguments.args), arguments.args, arguments.kwargs, <npy_intp>work)
@@ -263,7 +278,11 @@ cdef object np_reshape = np.reshape, np_asarray = np.asarray
 
 cpdef object try_call(DeviceBase device, Rule rule, tuple args, dict kwargs):
     """``rule.function(*args, **kwargs)`` on each device, or once if every tensor is replicated. Or `None`."""
-    if rule is None or len(args) > rule.positional or (kwargs and not EFFECTS.isdisjoint(kwargs)):
+    if rule is None:
+        return None
+    if rule.shortcut is not None and (result := rule.try_shortcut(device, args, kwargs)) is not None:
+        return result
+    if rule.kind == ONLY_SHORTCUT or len(args) > rule.positional or (kwargs and not EFFECTS.isdisjoint(kwargs)):
         return None
     if rule.kind == ELEMENTWISE:
         is_plain = len(args) == rule.positional and not kwargs

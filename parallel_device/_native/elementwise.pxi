@@ -42,6 +42,16 @@ cdef object power_shortcut(list operands):
     return function
 
 
+cdef bint has_row_major_matrix(list operands, Layout* shape) noexcept:
+    """Whether some operand is a whole matrix in C order. NumPy's result is then too, whatever the others are."""
+    cdef EagerOperand operand
+    for operand in operands:
+        if shape.ndim == 2 and has_shape(&operand.layout, shape):
+            if operand.form == NODE or operand.layout.strides[0] > operand.layout.strides[1] > 0:
+                return True
+    return False
+
+
 cdef Loop checked_loop(object function, list operands, Layout* shape, EagerOperand target):
     """The loop for an op, with its numbers converted. `None` unless the interpreter gives NumPy's bits and layout."""
     cdef EagerOperand operand
@@ -67,7 +77,9 @@ cdef Loop checked_loop(object function, list operands, Layout* shape, EagerOpera
             if not convert_number(operand.constant, operand.data, operand.type, loop.inputs[position]):
                 return None
         elif operand.form == ARRAY:
-            if not is_in_c_order(&operand.layout) or (not loop.is_exact and has_negative_stride(&operand.layout)):
+            if not loop.is_exact and has_negative_stride(&operand.layout):
+                return None
+            if not is_in_c_order(&operand.layout) and not (loop.is_exact and has_row_major_matrix(operands, shape)):
                 return None
             if loop.has_shortcuts and position and operand.layout.ndim and repeats_elements(&operand.layout, shape):
                 return None
@@ -100,6 +112,47 @@ cdef bint overlaps_target(TileProgram single, list operands, Layout* shape, Eage
     return single.conflicts(&target.layout, target.type, True)
 
 
+cdef bint move_base(Attempt attempt, EagerOperand target) except -1:
+    """Give a base new memory, if a write is to replace all of it but a border. The lazy graph keeps the old.
+
+    A stencil's step then needs no temporary and no second pass.
+    """
+    cdef ReferenceBase top = target.top
+    cdef cnp.ndarray old = target.data, new
+    cdef Layout* region = &target.layout
+    cdef Layout whole
+    cdef npy_intp[MOST_AXES] corner
+    if top.leases or top.is_written or top.result is not old or old.ndim != region.ndim or not owns_data(old):
+        return False
+    if not cnp.PyArray_IS_C_CONTIGUOUS(old) or memcmp(old.strides, region.strides, old.ndim * sizeof(npy_intp)):
+        return False
+    if 4 * size_of(region) < 3 * cnp.PyArray_SIZE(old):
+        return False
+    read_layout(&whole, old)
+    context = attempt.graph.allocator.enter()
+    try:
+        new = new_array(&whole, <cnp.dtype>cnp.PyArray_DESCR(old))
+    finally:
+        PyContext_Exit(context)
+    if attempt.is_stale() or top.result is not old:
+        return False
+    locate(corner, &whole, (region.data - old.data) // cnp.PyArray_ITEMSIZE(old))
+    copy_border(new.data, old.data, &whole, region, corner, 0)
+    region.data, target.data, top.result = new.data + (region.data - old.data), new, new
+    return True
+
+
+cdef void copy_border(char* new, char* old, Layout* whole, Layout* region, npy_intp* corner, int axis) noexcept:
+    """Copy what lies outside a region of a dense array, from one axis on."""
+    cdef npy_intp step = whole.strides[axis], before = corner[axis] * step, after = before + region.shape[axis] * step
+    cdef npy_intp offset
+    memcpy(new, old, before)
+    memcpy(new + after, old + after, whole.shape[axis] * step - after)
+    if axis + 1 < whole.ndim:
+        for offset in range(region.shape[axis]):
+            copy_border(new + before + offset * step, old + before + offset * step, whole, region, corner, axis + 1)
+
+
 cdef object record(Attempt attempt, Loop loop, list operands, Layout* shape, EagerOperand target):
     """Add an op to the lazy graph. Returns its tensor, or true for a write, or `AGAIN`."""
     cdef LazyGraph graph = attempt.graph
@@ -111,12 +164,15 @@ cdef object record(Attempt attempt, Loop loop, list operands, Layout* shape, Eag
     graph.find_line()
     if attempt.is_stale():
         return AGAIN
-    cdef bint can_join = graph.can_take(shape, loop)
+    cdef bint can_join = graph.can_take(shape, loop.seconds)
     for operand in operands:
         if can_join and operand.form == ARRAY and operand.is_pending():
             can_join = not graph.program.conflicts(&operand.layout, operand.type, False)
     if can_join and graph.ops and target is not None and target.form == ARRAY:
-        can_join = not graph.program.conflicts(&target.layout, target.type, True)
+        if graph.program.conflicts(&target.layout, target.type, True):
+            can_join = all([operand.form != ARRAY for operand in operands]) and move_base(attempt, target)
+            if attempt.is_stale():
+                return AGAIN
     if not can_join:
         graph.flush()
         return AGAIN

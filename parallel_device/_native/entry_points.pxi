@@ -53,7 +53,7 @@ def try_unwrap(TensorBase tensor not None):
 cdef TensorBase find_tensor(object things, bint wants_array, int depth=DEEPEST_NESTING):
     """A tensor, or only an `Array`, in nested tuples and lists."""
     for thing in things:
-        if is_array(thing) or (not wants_array and isinstance(thing, TensorBase)):
+        if isinstance(thing, ArrayBase) or (not wants_array and isinstance(thing, TensorBase)):
             return thing
         if depth and (type(thing) is tuple or type(thing) is list):
             if (tensor := find_tensor(thing, wants_array, depth - 1)) is not None:
@@ -83,7 +83,7 @@ cpdef bint is_host_data(object things, int depth=DEEPEST_NESTING) except -1:
             if not (depth and is_host_data(thing, depth - 1)):
                 return False
         elif type(thing) is ndarray:
-            if not cnp.PyTypeNum_ISNUMBER(cnp.PyArray_TYPE(thing)) or cnp.PyArray_SIZE(thing) > limits.eager:
+            if not cnp.PyTypeNum_ISNUMBER(cnp.PyArray_TYPE(thing)) or cnp.PyArray_SIZE(thing) > 2 * limits.eager:
                 return False
         elif type(thing) not in CONSTANTS and not isinstance(thing, (type, cnp.dtype)):
             return False
@@ -113,7 +113,7 @@ cdef object create(Rule rule, object function, tuple args, dict kwargs):
         return DECLINED
     if not is_host_data(args) or (kwargs and not (EFFECTS.isdisjoint(kwargs) and is_host_data(kwargs.values()))):
         return DECLINED
-    if python.this_thread.slot is not None or python.this_thread.is_numpy:
+    if is_plain_numpy():
         return DECLINED
     if rule is not None and rule.kind == FILL:
         if not args or (size := size_of_shape(args[0])) > limits.largest_lazy:
@@ -139,7 +139,7 @@ cdef class EagerFunction:
     cdef readonly Rule rule
     cdef readonly object full
     cdef object numpys
-    cdef bint creates  # Whether `numpys` may be called at once if no argument is a tensor.
+    cdef bint creates  # Whether `numpys` may be called at once on host data. For a draw: that it takes a shape.
     cdef dict __dict__
     cdef object __weakref__
 

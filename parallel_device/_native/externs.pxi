@@ -28,6 +28,7 @@ from numpy cimport npy_intp
 import operator
 import sys
 import weakref
+from itertools import repeat
 
 import numpy as np
 
@@ -46,7 +47,7 @@ cdef extern from "portable.h" nogil:
     void yield_core()
     double seconds_now()
     int take_flags()
-    int eager_depth
+    int eager_depth, draw_depth
 
 cdef extern from "<fenv.h>":
     const int FE_DIVBYZERO, FE_OVERFLOW, FE_UNDERFLOW, FE_INVALID
@@ -58,6 +59,7 @@ cdef extern from "Python.h":
     void PyObject_GC_Track(PyObject* thing)
     void PyObject_GC_UnTrack(PyObject* thing)
     PyFrameObject* PyEval_GetFrame()
+    PyObject* PyEval_GetGlobals()
     int PyFrame_GetLasti(PyFrameObject* frame)
     object code_of "(PyObject *)PyFrame_GetCode"(PyFrameObject* frame)
 
@@ -74,6 +76,20 @@ ctypedef void (*InnerLoop)(char** arrays, const npy_intp* count, const npy_intp*
 cdef extern from "casts.h" nogil:
     ctypedef void (*CastLoop)(const void* source, void* target, Py_ssize_t count) noexcept nogil
     const CastLoop CASTS[13][13]
+
+cdef extern from "arithmetic.h" nogil:
+    ctypedef struct Values:
+        char* data
+        npy_intp step, row_step
+
+    ctypedef void (*RowLoop)(Values* first, Values* second, Values* out, npy_intp rows, npy_intp length) noexcept nogil
+    ctypedef void (*ReduceLoop)(
+        const void* source, void* target, npy_intp outer, npy_intp length, npy_intp width, npy_intp columns
+    ) noexcept nogil
+    const bint HAS_WIDE_LOOPS
+    const RowLoop ROW_LOOPS[8][2]
+    const ReduceLoop REDUCE_LOOPS[4][2]
+    void count_true(const uint8_t* mask, npy_intp length, npy_intp* total)
 
 cdef extern from "numpy/arrayobject.h":
     ctypedef struct PyDataMemAllocator:

@@ -119,10 +119,8 @@ cdef object getitem(Attempt attempt, object tensor, object key, object unused):
     if operand.form == NODE:
         operand.unwrap()
     if is_array(key) and operand.form == ARRAY and type(index := attempt.unwrap(key)) is ndarray:
-        # No selection by one mask or index array is larger than this product.
-        bound = <double>cnp.PyArray_SIZE(index) * size_of(&operand.layout)
-        if cnp.PyArray_NDIM(index) and 0 < bound <= 4 * limits.eager:
-            return attempt.wrap(operand.unwrap()[index])
+        if cnp.PyArray_NDIM(index) and not attempt.has_parts:
+            return select_from(attempt, operand.unwrap(), index)
     cdef Layout layout = operand.layout
     cdef Selection selection = select(&layout, key) if operand.form == ARRAY else NOT_BASIC
     if selection != AN_ELEMENT:
@@ -143,8 +141,24 @@ cdef object getitem(Attempt attempt, object tensor, object key, object unused):
     if is_plain(key):
         array[key]  # It raises, unless the view has too many axes.
         return None
-    cdef double work = selection_work(array, key)
-    return attempt.wrap(attempt.call(get_item, (array, key), None, <npy_intp>work)) if work <= attempt.limit() else None
+    return select_from(attempt, array, key)
+
+
+cdef object select_from(Attempt attempt, cnp.ndarray array, object key):
+    """``array[key]`` for an index with arrays. A plain tensor's caller would rather not wait for a large one."""
+    cdef npy_intp size = cnp.PyArray_SIZE(key) * cnp.PyArray_SIZE(array) if type(key) is ndarray else -1
+    is_mask = type(key) is ndarray and cnp.PyArray_TYPE(key) == cnp.NPY_BOOL
+    cdef double work = cnp.PyArray_SIZE(array) / 2
+    if not is_mask:
+        work = size if 0 < size < 4096 else selection_work(array, key)
+    result = None
+    if work < SMALLEST_POOLED // 16:
+        result = select_items(attempt.graph.pool, array, key)
+    elif work <= attempt.limit() or attempt.gives_arrays():
+        result = attempt.dispatcher.call_pooled(select_items, (attempt.graph.pool, array, key), None)
+    if result is None and work <= attempt.limit():
+        result = attempt.call(get_item, (array, key), None, <npy_intp>work)
+    return None if result is None else attempt.wrap(result)
 
 
 cdef object idle_array(TensorBase tensor):
@@ -168,7 +182,7 @@ cdef char* element_at(cnp.ndarray array, object key) noexcept:
         return NULL
     for axis in range(array.ndim):
         entry = (<tuple>key)[axis] if is_tuple else key
-        if type(entry) is not int:
+        if type(entry) is not int and type(entry) is not int64:
             return NULL
         index = clipped_index(entry, NULL)
         index += cnp.PyArray_DIM(array, axis) if index < 0 else 0
@@ -186,4 +200,4 @@ cdef object get_element(TensorBase tensor, object key):
     return PyArray_Scalar(address, <cnp.dtype>cnp.PyArray_DESCR(array), array) if address else None
 
 
-cdef object get_item = operator.getitem, set_item = operator.setitem
+cdef object int64 = np.int64, get_item = operator.getitem, set_item = operator.setitem

@@ -1,12 +1,14 @@
 # The tile interpreter: it runs NumPy's own inner loops on a few thousand bytes at a time, without the GIL.
 #
-# A tile is a run of positions in the C order of the program's shape. Every loop gets dense or constant operands and a
-# dense output, since some of NumPy's give wrong values for other strides. Other layouts go through scratch.
+# A tile is a run of positions in the C order of the program's shape: part of a row, or several rows. Every loop gets
+# dense or constant operands and a dense output, since some of NumPy's give wrong values for other strides. Other
+# layouts go through scratch.
 
 cdef struct Access:
     char* data
     npy_intp strides[MOST_AXES]
-    bint is_dense, is_constant
+    npy_intp shifts[MOST_AXES]  # If it is rolled: how far its elements are moved round along each axis.
+    bint is_dense, is_constant, is_rolled
 
 cdef struct Instruction:
     double[2] constant
@@ -16,7 +18,10 @@ cdef struct Instruction:
     int loop  # Its place in `loop_functions`, if it is a ufunc.
     void* function
     void* data
+    RowLoop row_loop  # A loop of our own that gives the same, if there is one.
     Access access  # What a load reads. For any other instruction, where its values are stored, if `data` is set.
+    bint is_in_place  # Its rows are used where they lie.
+    bint repeats  # Its values are the same in every row, so one tile's will do for the next.
     int slot  # Its place in scratch.
     int last_use
     int64_t flags  # The floating-point flags that it raised.
@@ -30,11 +35,8 @@ cdef struct Code:
     Layout loops  # The shape, and once planned its merged axes.
     npy_intp size, tile, chunk  # In elements. A chunk is what a thread claims at a time.
     int64_t chunks
+    bint by_rows  # Each tile is some whole rows, a fixed distance apart.
     size_t slot_bytes, header_bytes
-
-cdef struct Values:  # Where an instruction's values are, for the present tile.
-    char* data
-    npy_intp step
 
 ctypedef fused Word:
     uint8_t
@@ -43,7 +45,8 @@ ctypedef fused Word:
     uint64_t
 
 cdef enum:
-    LONG_ROW = 256  # From this length, no tile spans two rows, so that a dense row needs no copy.
+    SHORT_ROW = 12  # Shorter rows are copied together.
+    LONG_ROW = 256  # From this length, a dense row is never copied.
     GRAIN = 64  # Rows are cut at multiples of this, so that vector loops meet the same tail as on the whole array.
 
 
@@ -79,31 +82,57 @@ cdef inline void copy_run(
         copy_items(target, target_step, source, source_step, count, 16)
 
 
-cdef inline char* address_at(Access* access, Layout* loops, npy_intp position) noexcept nogil:
+cdef inline char* address_at(Access* access, int ndim, npy_intp* index) noexcept nogil:
     cdef char* address = access.data
     cdef int axis
+    for axis in range(ndim):
+        address += index[axis] * access.strides[axis]
+    return address
+
+
+cdef inline void locate(npy_intp* index, Layout* loops, npy_intp position) noexcept nogil:
+    cdef int axis
     for axis in range(loops.ndim - 1, 0, -1):
-        address += position % loops.shape[axis] * access.strides[axis]
-        position //= loops.shape[axis]
-    return address + position * access.strides[0]
+        index[axis], position = position % loops.shape[axis], position // loops.shape[axis]
+    index[0] = position
+
+
+cdef inline npy_intp* unrolled(Access* access, Layout* loops, npy_intp* index, npy_intp* moved) noexcept nogil:
+    """The index in an array of the element that an access has at `index`."""
+    cdef int axis
+    if not access.is_rolled:
+        return index
+    for axis in range(loops.ndim):
+        moved[axis] = index[axis] - access.shifts[axis]
+        if moved[axis] < 0:
+            moved[axis] += loops.shape[axis]
+    return moved
 
 
 cdef void transfer(Instruction* instruction, Layout* loops, npy_intp start, npy_intp count, char* tile) noexcept nogil:
     """Gather a load's elements into a dense tile, or scatter another instruction's from one."""
+    cdef Access* access = &instruction.access
     cdef int inner = loops.ndim - 1, size = instruction.itemsize
-    cdef npy_intp length = loops.shape[inner], step = instruction.access.strides[inner], run, rows, _
+    cdef npy_intp length = loops.shape[inner], step = access.strides[inner], run, rows, straight, _
+    cdef npy_intp[MOST_AXES] index, moved
+    cdef npy_intp* own
     cdef char* row
     while count:
-        row, run, rows = address_at(&instruction.access, loops, start), min(count, length - start % length), 1
+        locate(index, loops, start)
+        own = unrolled(access, loops, index, moved)
+        row, run, rows = address_at(access, loops.ndim, own), min(count, length - index[inner]), 1
+        straight = min(run, length - own[inner])  # The rest of a rolled row comes from its start.
         if run == length and inner:
-            rows = min(count // length, loops.shape[inner - 1] - start // length % loops.shape[inner - 1])
+            rows = min(count // length, loops.shape[inner - 1] - max(index[inner - 1], own[inner - 1]))
         for _ in range(rows):
-            if instruction.opcode == LOAD:
-                copy_run(tile, size, row, step, run, size)
-            else:
+            if instruction.opcode != LOAD:
                 copy_run(row, step, tile, size, run, size)
+            else:
+                copy_run(tile, size, row, step, straight, size)
+            if straight < run:
+                copy_run(tile + straight * size, size, row - own[inner] * step, step, run - straight, size)
             tile += run * size
-            row += instruction.access.strides[inner - 1] if inner else 0
+            row += access.strides[inner - 1] if inner else 0
         start += rows * run
         count -= rows * run
 
@@ -151,75 +180,121 @@ cdef void run_select(char* out, Values* mask, Values* first, Values* second, npy
             memmove(out + 16 * index, source.data + source.step * index, 16)
 
 
-cdef inline void compute(Instruction* instruction, Values* values, Values* out, npy_intp count) noexcept nogil:
-    cdef Values* first = &values[instruction.args[0]]
+cdef inline void compute_run(Instruction* instruction, Values* args, char* out, npy_intp count) noexcept nogil:
     cdef char* arrays[4]
     cdef npy_intp steps[4]
     cdef int position, size = instruction.itemsize
     if instruction.opcode == UFUNC:
         for position in range(instruction.count):
-            arrays[position] = values[instruction.args[position]].data
-            steps[position] = values[instruction.args[position]].step
-        arrays[instruction.count], steps[instruction.count] = out.data, size
+            arrays[position], steps[position] = args[position].data, args[position].step
+        arrays[instruction.count], steps[instruction.count] = out, size
         (<InnerLoop>instruction.function)(arrays, &count, steps, instruction.data)
     elif instruction.opcode == SELECT:
-        run_select(out.data, first, &values[instruction.args[1]], &values[instruction.args[2]], count, size)
+        run_select(out, &args[0], &args[1], &args[2], count, size)
     elif instruction.opcode == COPY:
-        copy_run(out.data, size, first.data, first.step, count, size)
+        copy_run(out, size, args[0].data, args[0].step, count, size)
     else:
-        (<CastLoop>instruction.function)(first.data, out.data, count if first.step else 1)
-        if not first.step and instruction.access.data:
-            copy_run(out.data + size, size, out.data, 0, count - 1, size)
-        elif not first.step:
-            out.step = 0
+        (<CastLoop>instruction.function)(args[0].data, out, count if args[0].step else 1)
+        if not args[0].step:
+            copy_run(out + size, size, out, 0, count - 1, size)
 
 
-cdef void run_tile(Code* code, npy_intp start, npy_intp count, char* scratch) noexcept nogil:
-    cdef Layout* loops = &code.loops
-    cdef int inner = loops.ndim - 1, number, flags
-    cdef bint is_in_one_row = start % loops.shape[inner] + count <= loops.shape[inner], is_in_scratch
+cdef inline void compute(
+    Instruction* instruction, Values* values, Values* out, npy_intp rows, npy_intp length
+) noexcept nogil:
+    cdef Values[3] args
+    cdef int position
+    cdef npy_intp row
+    cdef bint is_one_run = rows == 1 or out.row_step == out.step * length
+    for position in range(instruction.count):
+        args[position] = values[instruction.args[position]]
+        is_one_run &= rows == 1 or args[position].row_step == args[position].step * length
+    if instruction.opcode == CAST and is_one_run and not args[0].step and not instruction.access.data:
+        rows, length, out.step, out.row_step = 1, 1, 0, 0  # One value stays one value.
+    if is_one_run:
+        rows, length = 1, rows * length
+    if instruction.row_loop and (HAS_WIDE_LOOPS or not is_one_run):
+        instruction.row_loop(&args[0], &args[instruction.count - 1], out, rows, length)
+        return
+    for row in range(rows):
+        compute_run(instruction, args, out.data + row * out.row_step, length)
+        for position in range(instruction.count):
+            args[position].data += args[position].row_step
+
+
+cdef inline bint point_at(
+    Values* own, Access* access, Layout* loops, npy_intp* index, npy_intp rows, npy_intp length
+) noexcept nogil:
+    """Have a tile's values be those in the array itself. False if they do not lie in rows of even steps."""
+    cdef npy_intp[MOST_AXES] moved
+    cdef int inner = loops.ndim - 1
+    index = unrolled(access, loops, index, moved)
+    if index[inner] + length > loops.shape[inner] or (rows > 1 and index[inner - 1] + rows > loops.shape[inner - 1]):
+        return False
+    own.data, own.step = address_at(access, loops.ndim, index), access.strides[inner]
+    own.row_step = access.strides[inner - 1] if inner else 0
+    return True
+
+
+cdef void run_tile(
+    Code* code, npy_intp start, npy_intp rows, npy_intp length, char* scratch, bint is_repeat
+) noexcept nogil:
+    """With `is_repeat`, scratch still has the values that are the same in every row."""
     cdef Values* values = <Values*>scratch
     cdef Values* own
     cdef Instruction* instruction
     cdef Access* access
+    cdef npy_intp[MOST_AXES] index
+    cdef int number, flags
+    cdef bint is_in_scratch
+    locate(index, &code.loops, start)
     for number in range(code.count):
         instruction, own = &code.instructions[number], &values[number]
-        access, own.step, is_in_scratch = &instruction.access, instruction.itemsize, False
-        if instruction.opcode == CONSTANT:
-            own.data, own.step = <char*>instruction.constant, 0
+        if is_repeat and instruction.repeats:
             continue
-        if access.is_dense:
+        access, is_in_scratch = &instruction.access, False
+        own.step, own.row_step = instruction.itemsize, instruction.itemsize * length
+        if instruction.opcode == CONSTANT:
+            own.data, own.step, own.row_step = <char*>instruction.constant, 0, 0
+        elif access.is_constant:
+            own.data, own.step, own.row_step = access.data, 0, 0
+        elif access.is_dense:
             own.data = access.data + start * own.step
-        elif access.is_constant or (access.data and is_in_one_row and access.strides[inner] in (0, own.step)):
-            own.data, own.step = address_at(access, loops, start), access.strides[inner]
-        else:
+        elif not (instruction.is_in_place and point_at(own, access, &code.loops, index, rows, length)):
             own.data, is_in_scratch = scratch + code.header_bytes + instruction.slot * code.slot_bytes, True
-        if instruction.opcode != LOAD:
-            compute(instruction, values, own, count)
+        if instruction.count:
+            compute(instruction, values, own, rows, length)
             flags = take_flags()  # After each loop, since some of them clear the flags.
             if flags & ~atomic_read(&instruction.flags):
                 atomic_or(&instruction.flags, flags)
         if is_in_scratch and access.data:
-            transfer(instruction, loops, start, count, own.data)
+            transfer(instruction, &code.loops, start, rows * length, own.data)
 
 
 cdef void run_span(Code* code, npy_intp start, npy_intp stop, char* scratch) noexcept nogil:
     """Compute the positions from `start` to `stop`. A short remainder joins the tile before it."""
-    cdef npy_intp row = code.loops.shape[code.loops.ndim - 1], count
+    cdef int inner = code.loops.ndim - 1
+    cdef npy_intp row = code.loops.shape[inner], count, rows, plane, filled = 0
     take_flags()
     while start < stop:
-        count = min(stop - start, row - start % row) if row >= LONG_ROW else stop - start
+        if code.by_rows and not start % row and stop - start >= row:
+            plane = code.loops.shape[inner - 1]
+            rows = min(min(stop - start, code.tile) // row, plane - start // row % plane)
+            run_tile(code, start, rows, row, scratch, 1 < rows <= filled)
+            start, filled = start + rows * row, max(rows, filled) if rows > 1 else 0
+            continue
+        count = min(stop - start, row - start % row) if row >= LONG_ROW or code.by_rows else stop - start
         if count > code.tile + code.tile // 4:
             count = code.tile
-        run_tile(code, start, count, scratch)
-        start += count
+        run_tile(code, start, 1, count, scratch, False)
+        start, filled = start + count, 0
 
 
 cdef npy_intp chunk_start(Code* code, int64_t number) noexcept nogil:
     cdef npy_intp row = code.loops.shape[code.loops.ndim - 1], start = number * code.chunk, column
     if number == code.chunks:
         return code.size
-    if row < LONG_ROW:
+    if row < LONG_ROW:  # With `by_rows`, a chunk is whole rows anyway.
         return start
     column = start % row
     return start - (column if row <= code.chunk or row - column < GRAIN else column % GRAIN)

@@ -71,9 +71,9 @@ cdef class InterpretedKernel:
 
     def keep(self, int number):
         """Have `run_span` give the values of an op, which it may then do on several threads at once."""
-        cdef Instruction* copy = self.program.append(COPY, self.program.at(number).type)
-        copy.count, copy.args[0] = 1, number
+        self.program.add_copy(number)
         self.job = self.program.plan(1)
+        self.program.at(self.program.code.count - 1).repeats = False
 
     def run_span(self, npy_intp start, npy_intp stop, cnp.ndarray kept):
         """Compute some positions, and put the kept values at the start of `kept`. Returns the flags."""

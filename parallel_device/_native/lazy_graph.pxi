@@ -10,7 +10,7 @@ cdef enum:
     MOST_HELD_BYTES = 1 << 26  # In inputs, which the program may have dropped.
     LEAST_LOOP = 24  # With this many ops, a loop is cut where it comes round, so that its turns have the same kernels.
 
-cdef double LONGEST_FLUSH = 0.016  # Seconds on one thread. Whoever flushes holds the dispatch lock meanwhile.
+cdef double LONGEST_FLUSH = 0.032  # Seconds on one thread. Whoever flushes holds the dispatch lock meanwhile.
 
 
 @cython.final
@@ -41,7 +41,7 @@ cdef class LazyGraph:
     cdef readonly double busy_seconds
 
     def __init__(self):
-        self.program, self.single = TileProgram(MOST_INSTRUCTIONS), TileProgram(INSTRUCTIONS_AN_OP)
+        self.program, self.single = TileProgram(2 * MOST_INSTRUCTIONS), TileProgram(INSTRUCTIONS_AN_OP)
         self.results, self.written, self.held = [], [], []
 
     def attach(self, NativePool pool, Allocator allocator, find_code):
@@ -83,7 +83,7 @@ cdef class LazyGraph:
             self.offset = caller.f_lasti
         return 0
 
-    cdef bint can_take(self, Layout* shape, Loop loop) noexcept:
+    cdef bint can_take(self, Layout* shape, double seconds) noexcept:
         """Whether an op from the line that was noted last may join the others."""
         if not self.ops:
             return True
@@ -94,7 +94,7 @@ cdef class LazyGraph:
             and has_shape(shape, &self.shape)
             and self.program.code.count + INSTRUCTIONS_AN_OP <= MOST_INSTRUCTIONS
             and self.held_bytes <= MOST_HELD_BYTES
-            and (self.program.seconds + loop.seconds) * self.program.code.size <= LONGEST_FLUSH
+            and (self.program.seconds + seconds) * self.program.code.size <= LONGEST_FLUSH
         )
 
     cdef int begin_op(self, Layout* shape) except -1:
@@ -143,7 +143,9 @@ cdef class LazyGraph:
         for position in range(len(outputs)):
             if outputs[position] is not None:
                 read_layout(&layout, outputs[position])
-                self.program.set_access((<ReferenceBase>self.results[position]).node - 1, &layout)
+                number = (<ReferenceBase>self.results[position]).node - 1
+                is_load = self.program.at(number).opcode == LOAD  # The result of a roll.
+                self.program.set_access(self.program.add_copy(number) if is_load else number, &layout)
         self.outputs, self.job = outputs, self.program.plan(self.pool.size)
         return 0
 

@@ -96,24 +96,3 @@ cpdef Lease lease_of(object array):
     while isinstance(array, ndarray) and base_of(array) != NULL:
         array = <object>base_of(array)
     return array if type(array) is Lease else None
-
-
-cdef class ArrayBase(TensorBase):
-    """Gives `Array` the buffer protocol."""
-
-    def __getbuffer__(self, Py_buffer* buffer, int flags):
-        if (alias := try_lend(self)) is None:
-            try:
-                alias = self.__array__()
-            except KeyboardInterrupt:
-                PyErr_SetInterrupt()  # NumPy ignores any error here, and tries another protocol.
-                raise BufferError("Ctrl-C ended the wait for this Array.") from None
-        if flags & PyBUF_FORMAT and type_of_array(alias) == NO_TYPE and not self._has_buffer_format():
-            raise BufferError(f"A buffer's format cannot describe the dtype {alias.dtype}. Use x.to_numpy().")
-        if flags & ~PyBUF_WRITABLE == PyBUF_ANY_CONTIGUOUS:  # ``ndarray(buffer=x)`` keeps only x and the address.
-            self._pin(alias)
-        PyBuffer_Release(buffer)  # Cython has filled in `None`.
-        PyObject_GetBuffer(alias, buffer, flags)
-
-    def __releasebuffer__(self, Py_buffer* buffer):
-        """Without this, ``frombuffer`` would let go of the buffer at once."""

@@ -29,6 +29,7 @@ cdef frozenset EXACT = frozenset(
     reciprocal rint sign signbit sqrt square subtract trunc""".split()
 )
 cdef int[PYTHON_INT] ITEMSIZES = [DTYPES[number].itemsize if number in DTYPES else 0 for number in range(PYTHON_INT)]
+cdef list ROW_LOOP_NAMES = "add subtract multiply divide square negative positive sqrt".split()
 cdef list CAST_ORDER = "b1 i1 u1 i2 u2 i4 u4 i8 u8 f4 f8 c8 c16 f2".split()
 cdef int[PYTHON_INT] CAST_POSITIONS = [
     CAST_ORDER.index(DTYPES[number].str[1:]) if number in DTYPES else 0 for number in range(PYTHON_INT)
@@ -74,6 +75,7 @@ cdef class Loop:
     cdef bint exists
     cdef Opcode opcode
     cdef InnerLoop inner
+    cdef RowLoop row_loop
     cdef void* data
     cdef const char* name
     cdef int[3] inputs
@@ -92,6 +94,8 @@ cdef class Loop:
             source = self.function if types[0] >= PYTHON_INT else types[0]
             self.opcode, self.exists = COPY if source == self.function else CAST, can_cast(source, self.function)
             dtypes = [DTYPES[source], DTYPES[self.function]]
+            if self.opcode == COPY and source in (cnp.NPY_FLOAT, cnp.NPY_DOUBLE):
+                self.row_loop = ROW_LOOPS[ROW_LOOP_NAMES.index("positive")][source == cnp.NPY_DOUBLE]
         elif self.function is np_where:
             result = np.result_type(*[each(0) if isinstance(each, type) else each for each in kinds[1:]])
             self.opcode, self.exists, dtypes = SELECT, len(types) == 3, [np.dtype(bool), result, result, result]
@@ -127,6 +131,8 @@ cdef class Loop:
             return []
         self.opcode, self.exists, self.name = UFUNC, True, <const char*>(<cnp.ufunc>function).name
         self.inner, self.data = <InnerLoop><uintptr_t>addresses[0], <void*><uintptr_t>addresses[1]
+        if name in ROW_LOOP_NAMES and set(codes) in ({"f"}, {"d"}):
+            self.row_loop = ROW_LOOPS[ROW_LOOP_NAMES.index(name)][codes[0] == "d"]
         self.is_exact = kind in "biu" or (kind == "f" and name in EXACT)
         self.has_shortcuts = name in ("power", "clip") and not self.is_exact
         self.seconds = 3e-10 if name in EXACT and kind != "c" else 1e-9 if name in EXACT else 4e-9

@@ -110,6 +110,9 @@ cdef KnownProgram known_program(dict known, TileProgram program):
         return None
     if loops.shape[loops.ndim - 1] < SHORTEST_COMPILED_ROW:
         return None
+    for number in range(program.code.count):
+        if program.at(number).access.is_rolled:
+            return None
     signature = signature_of(program)
     cdef KnownProgram found = known.get(signature)
     if found is None and len(known) < MOST_KNOWN_PROGRAMS:

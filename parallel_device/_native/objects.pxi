@@ -145,26 +145,30 @@ cdef inline ReferenceBase top_of(ReferenceBase ref):
     return ref
 
 
-cdef list spare_references = []  # Making and freeing one costs as much as a small op does.
+cdef list spare_references = [None] * 64  # Making and freeing one costs as much as a small op does.
+cdef Py_ssize_t spare_count = 0
 
 
 cdef TensorBase new_tensor(DeviceBase device, bint is_array):
     """A tensor whose reference is still empty."""
+    global spare_count
     cdef TensorBase tensor = <TensorBase>new_instance(python.array_type if is_array else python.tensor_type, ())
-    ref = spare_references.pop() if spare_references else new_instance(python.reference_type, ())
-    tensor._ref = <ReferenceBase>ref
+    if spare_count:
+        spare_count -= 1
+        tensor._ref, spare_references[spare_count] = <ReferenceBase>spare_references[spare_count], None
+    else:
+        tensor._ref = <ReferenceBase>new_instance(python.reference_type, ())
     tensor._device, tensor._ref.dispatcher, tensor._ref.is_array = device, device._dispatcher, is_array
     return tensor
 
 
 cdef void recycle(TensorBase tensor) noexcept:
     """Keep the reference of a tensor that is being freed, if it is the last holder and only the core has used it."""
+    global spare_count
     cdef ReferenceBase ref = tensor._ref
     if ref is None or Py_REFCNT(ref) > 2 or ref.current is not None or ref.dispatcher is None:
         return
-    if ref.waiting is not None or ref.has_mixed or has_weak_references(ref) or len(spare_references) >= 64:
-        return
-    if ref.leases or ref.snapshot is not None:
+    if ref.waiting is not None or ref.has_mixed or has_weak_references(ref) or ref.leases or ref.snapshot is not None:
         return
     ref.is_read_only, ref.is_transposed, ref.depth, ref.key = False, False, 0, NO_INDEX
     ref.result = ref.view_call = ref.owner = None
@@ -172,7 +176,9 @@ cdef void recycle(TensorBase tensor) noexcept:
     # The collector may be freeing a cycle that held the tensor, and would go on to clear the reference.
     PyObject_GC_UnTrack(<PyObject*>ref)
     PyObject_GC_Track(<PyObject*>ref)
-    spare_references.append(ref)
+    if spare_count < len(spare_references):
+        spare_references[spare_count] = ref
+        spare_count += 1
 
 
 cdef inline bint is_array(object thing) noexcept:

@@ -61,9 +61,9 @@ static inline int take_flags(void) {
            (raised & FE_INVALID ? 8 : 0);
 }
 
-/* How many eager ops this thread is inside. */
+/* How many eager ops, and how many draws, this thread is inside. */
 #ifdef _MSC_VER
-static __declspec(thread) int eager_depth;
+static __declspec(thread) int eager_depth, draw_depth;
 #else
-static _Thread_local int eager_depth;
+static _Thread_local int eager_depth, draw_depth;
 #endif

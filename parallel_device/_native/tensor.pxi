@@ -39,6 +39,18 @@ cdef EagerOperand whole_operand(TensorBase tensor):
     return operand if operand is not None and operand.form != PARTS else None
 
 
+cdef object transposed(Attempt attempt, object base, object unused, object unused_too):
+    """The body for ``tensor.T``."""
+    cdef EagerOperand operand = attempt.operand(base)
+    if operand is None or operand.form == NUMBER or (<TensorBase>base)._ref.depth >= DEEPEST_VIEW:
+        return None
+    if operand.form != ARRAY:
+        return view(attempt, TRANSPOSE, (base,), None)
+    cdef TensorBase tensor = attempt.wrap_view(base)
+    tensor._ref.view_call, tensor._ref.is_transposed = TRANSPOSE_CALL, True
+    return tensor
+
+
 cdef bint may_be_scalar(TensorBase tensor) except -1:
     cdef EagerOperand operand = whole_operand(tensor)
     return operand is None or operand.form == NUMBER
@@ -77,6 +89,7 @@ cdef tuple COMPARISONS = (  # In the order of CPython's codes.
     (np.greater_equal, operator.ge),
 )
 cdef Rule MATRIX_PRODUCT = Rule(PRODUCT, np.matmul), TRANSPOSE = Rule(VIEW, np.transpose, np.ndarray.transpose)
+cdef tuple TRANSPOSE_CALL = (np.transpose, ())
 
 
 cdef class TensorBase:
@@ -123,7 +136,7 @@ cdef class TensorBase:
 
     @property
     def T(self):
-        if (result := try_eager(view, self._device, TRANSPOSE, (self,), None)) is not None:
+        if (result := try_eager(transposed, self._device, self, None, None)) is not None:
             return result
         return self.transpose()
 

@@ -23,6 +23,7 @@ cdef enum:
     STACK_SCRATCH = 1 << 15
 
 cdef double SPIN_SECONDS = 2e-4  # How long a helper looks for the next job before it sleeps.
+cdef double GIL_SECONDS = 2e-6  # A shorter job keeps the GIL.
 cdef double WAKING_SECONDS = 1e-4  # A shorter job is over before a sleeping helper can join it.
 
 
@@ -81,6 +82,7 @@ cdef class NativePool:
     cdef double last_ended
     cdef Job job
     cdef int64_t signals  # It changes whenever the helpers should look up.
+    cdef readonly int64_t shared_jobs
     cdef char padding[128]
     cdef int64_t unfinished, result
 
@@ -113,6 +115,7 @@ cdef class NativePool:
 
     def call(self, int count):
         """Make `wait` return on the helpers whose members are below `count`."""
+        self.shared_jobs += 1
         for index in range(1, count):
             atomic_swap(&self.members[index].is_called, 1)
         atomic_add(&self.signals, 1)
@@ -141,11 +144,27 @@ cdef class NativePool:
                 raise MemoryError(f"Could not allocate {job.scratch_bytes} bytes for a kernel's temporaries.")
             return 0
         self.reserve_scratch(job.scratch_bytes)
-        self.is_busy = True
+        self.is_busy, self.shared_jobs = True, self.shared_jobs + 1
         with nogil:
             result[0] = self.lead(job, seconds)
         self.is_busy = False
         return 0
+
+    cdef int64_t tiles_for(self, double seconds, npy_intp most) except -1:
+        """Into how many tiles to cut a job that should take `seconds` on one thread."""
+        if self.size == 1 or most < 2 or seconds < 2 * limits.shared_seconds:
+            return 1
+        self.ensure_started()
+        return min(most, 4 * self.size)
+
+    cdef int run_tiles(self, TileFunction function, void* args, int64_t tiles, double seconds) except -1:
+        """Run a job that needs no scratch, and whose results are not negative. A short one keeps the GIL."""
+        cdef Job job = Job(function, args, tiles, 0)
+        cdef int result = 0
+        if tiles == 1 and seconds < GIL_SECONDS:
+            return function(args, 0, 1, NULL)
+        self.run_job(&job, seconds, &result)
+        return result
 
     cdef int reserve_scratch(self, size_t wanted) except -1:
         if wanted > self.scratch_bytes or not self.scratch:
@@ -196,7 +215,7 @@ cdef class NativePool:
         cdef double deadline = seconds_now() + SPIN_SECONDS
         cdef int _
         while seconds_now() < deadline:
-            for _ in range(64):
+            for _ in range(512):  # A yield slows the leader, if the two share a physical core.
                 if atomic_read(&self.signals) != seen:
                     return
                 relax_core()

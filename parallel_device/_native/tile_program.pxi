@@ -4,8 +4,6 @@ cdef enum:
     CHUNKS_EACH = 8  # With this many for each thread, one that starts late holds up the others little.
     MOST_TILES_A_CHUNK = 16
 
-cdef double GIL_SECONDS = 2e-6  # A shorter program keeps the GIL.
-
 
 @cython.final
 cdef class TileProgram:
@@ -42,6 +40,7 @@ cdef class TileProgram:
         instruction.opcode, instruction.type, instruction.itemsize = opcode, type, ITEMSIZES[type]
         instruction.count = instruction.loop = instruction.flags = 0
         instruction.access.data = instruction.code = NULL
+        instruction.access.is_rolled, instruction.row_loop = False, NULL
         return instruction
 
     cdef int add_constant(self, double* value, int type) noexcept:
@@ -58,6 +57,20 @@ cdef class TileProgram:
                 self.code.count -= 1
                 return number
         self.seconds += 1e-10
+        return self.code.count - 1
+
+    cdef int add_rolled_load(self, Layout* layout, int type, npy_intp* shifts) noexcept:
+        cdef Access* access = &self.append(LOAD, type).access
+        self.set_access(self.code.count - 1, layout)
+        access.is_rolled = True
+        memcpy(access.shifts, shifts, sizeof(access.shifts))
+        self.seconds += 2e-10
+        return self.code.count - 1
+
+    cdef int add_copy(self, int arg) noexcept:
+        cdef Instruction* copy = self.append(COPY, self.at(arg).type)
+        copy.count, copy.args[0] = 1, arg
+        self.seconds += 2e-10
         return self.code.count - 1
 
     cdef int add_cast(self, int arg, int type, const char* name) noexcept:
@@ -80,6 +93,7 @@ cdef class TileProgram:
         memcpy(instruction.args, args, count * sizeof(int))
         instruction.count, instruction.name, instruction.loop = count, loop.name, loop.number
         instruction.function, instruction.data = <void*>loop.inner, loop.data
+        instruction.row_loop = loop.row_loop
         self.seconds += loop.seconds
         return self.code.count - 1
 
@@ -90,6 +104,8 @@ cdef class TileProgram:
 
     cdef inline bint is_same(self, Instruction* one, Instruction* other) noexcept:
         if one.access.data != other.access.data or one.itemsize != other.itemsize:
+            return False
+        if one.access.is_rolled or other.access.is_rolled:
             return False
         return not memcmp(one.access.strides, other.access.strides, self.code.loops.ndim * sizeof(npy_intp))
 
@@ -108,7 +124,7 @@ cdef class TileProgram:
         cdef char* own[2]
         cdef char* other[2]
         cdef int number
-        wanted.access.data, wanted.itemsize = layout.data, ITEMSIZES[type]
+        wanted.access.data, wanted.access.is_rolled, wanted.itemsize = layout.data, False, ITEMSIZES[type]
         spread_strides(wanted.access.strides, layout, self.code.loops.ndim)
         self.bounds_of(&wanted, own)
         for number in range(self.code.count):
@@ -126,34 +142,60 @@ cdef class TileProgram:
             access = &self.at(number).access
             if access.data and access.strides[outer] != access.strides[inner] * self.code.loops.shape[inner]:
                 return False
+            if access.is_rolled and access.shifts[inner]:
+                return False
         return True
 
     cdef void merge_axes(self) noexcept:
         """Drop the axes of length one, and join each two neighbours that every access steps through as one."""
         cdef Layout* loops = &self.code.loops
+        cdef Access* access
         cdef int axis, number, last = -1
+        cdef bint is_merged
         for axis in range(loops.ndim):
             if loops.shape[axis] == 1:
                 continue
-            if last >= 0 and self.can_merge(last, axis):
-                loops.shape[last] *= loops.shape[axis]
-            else:
-                last += 1
-                loops.shape[last] = loops.shape[axis]
+            is_merged = last >= 0 and self.can_merge(last, axis)
+            last += not is_merged
             for number in range(self.code.count):
-                if self.at(number).access.data:
-                    self.at(number).access.strides[last] = self.at(number).access.strides[axis]
+                access = &self.at(number).access
+                if access.data:
+                    access.strides[last] = access.strides[axis]
+                if access.is_rolled:
+                    access.shifts[last] = access.shifts[last] * loops.shape[axis] if is_merged else access.shifts[axis]
+            loops.shape[last] = loops.shape[axis] * (loops.shape[last] if is_merged else 1)
         loops.ndim = max(last + 1, 1)  # One element has one loop, whose strides are all zero.
 
     cdef void classify(self, Instruction* instruction) noexcept:
         cdef Access* access = &instruction.access
         cdef npy_intp dense = instruction.itemsize
         cdef int axis
-        access.is_dense = access.is_constant = access.data != NULL
+        access.is_dense = access.is_constant = access.data != NULL and not access.is_rolled
         for axis in range(self.code.loops.ndim - 1, -1, -1):
             access.is_dense = access.is_dense and access.strides[axis] == dense
             access.is_constant = access.is_constant and access.strides[axis] == 0
             dense *= self.code.loops.shape[axis]
+
+    cdef void plan_rows(self) noexcept:
+        """Find the accesses that need no scratch, and the instructions whose values are the same in every row."""
+        cdef Layout* loops = &self.code.loops
+        cdef Instruction* instruction
+        cdef int number, position, axis, inner = loops.ndim - 1
+        cdef npy_intp row = loops.shape[inner], step
+        for number in range(self.code.count):
+            instruction = self.at(number)
+            step = instruction.access.strides[inner]
+            instruction.is_in_place = instruction.access.data and (step == instruction.itemsize or not step)
+            instruction.is_in_place &= row >= LONG_ROW or (self.code.by_rows and row >= SHORT_ROW)
+            instruction.repeats = self.code.by_rows and (instruction.opcode == LOAD or not instruction.access.data)
+            for axis in range(inner if instruction.opcode == LOAD else 0):
+                instruction.repeats &= not instruction.access.strides[axis]
+            if instruction.opcode != LOAD and not instruction.row_loop and row < GRAIN:  # A call for each row is slow.
+                instruction.is_in_place = False
+                for position in range(instruction.count):
+                    self.at(instruction.args[position]).is_in_place = False
+            for position in range(instruction.count):
+                instruction.repeats &= self.at(instruction.args[position]).repeats
 
     cdef int assign_slots(self) noexcept:
         """Give each temporary the place in scratch that was freed last. Returns how many places there are."""
@@ -169,7 +211,7 @@ cdef class TileProgram:
             self.classify(instruction)
             if instruction.opcode == CONSTANT or instruction.access.is_dense or instruction.access.is_constant:
                 instruction.slot = -1
-            elif spare:
+            elif spare and not instruction.repeats:
                 spare -= 1
                 instruction.slot = self.free_slots[spare]
             else:
@@ -178,7 +220,7 @@ cdef class TileProgram:
             # Only now, so that no loop's output is its input: some then take a path that rounds differently.
             for position in range(instruction.count + 1):
                 arg = self.at(instruction.args[position]) if position < instruction.count else instruction
-                if arg.last_use == number and arg.slot >= 0:
+                if arg.last_use == number and arg.slot >= 0 and not arg.repeats:
                     self.free_slots[spare], arg.last_use = arg.slot, -1
                     spare += 1
         return slots
@@ -191,6 +233,11 @@ cdef class TileProgram:
         for number in range(code.count):
             widest = max(widest, self.at(number).itemsize)
         code.tile = max(limits.tile_bytes // widest // GRAIN, 1) * GRAIN
+        cdef int inner = code.loops.ndim - 1
+        cdef npy_intp row = code.loops.shape[inner]
+        code.by_rows = inner and 2 * row <= code.tile and (inner == 1 or row * code.loops.shape[inner - 1] >= LONG_ROW)
+        code.tile -= code.tile % row if code.by_rows else 0
+        self.plan_rows()
         code.header_bytes = (code.count * sizeof(Values) + ALIGNMENT - 1) & ~(ALIGNMENT - 1)
         code.slot_bytes = (min(code.size, code.tile + code.tile // 4) * widest + ALIGNMENT - 1) & ~(ALIGNMENT - 1)
         code.chunk = code.tile * min(max(code.size // (code.tile * threads * CHUNKS_EACH), 1), MOST_TILES_A_CHUNK)

@@ -189,9 +189,12 @@ cdef object setitem(Attempt attempt, object tensor, object key, object value):
             return None
         calls = [(args, {}) for args in zip(found, keys, spread(source, len(found)))]
         return all_or_none(attempt, set_item, found, keys, calls)
-    if attempt.has_parts or selection_work(found, key) > attempt.limit():  # With parts, it stops being replicated.
+    if attempt.has_parts:  # It stops being replicated.
         return None
-    found[key] = source  # NumPy checks the index and the shapes first. Only a cast can fail later, and will again.
+    if not (attempt.gives_arrays() and type(found) is ndarray and assign_items(attempt.graph.pool, found, key, source)):
+        if selection_work(found, key) > attempt.limit():
+            return None
+        found[key] = source  # NumPy checks the index and the shapes first. Only a cast can fail later, and will again.
     attempt.dispatcher.last_id += 1
     return True
 

@@ -178,7 +178,7 @@ def call_numpy(function: Function, args: Args, kwargs: Kwargs, operands: Operand
         box[0] = _with_foreign_operands(function, args, kwargs)
     else:
         arrays = [*aliases.values(), *operands.hosts]
-        if sum([each.size for each in arrays]) > thresholds.parallel and trace_hook.current() is None:
+        if any([each.size > 2 * thresholds.eager for each in arrays]) and trace_hook.current() is None:
             if all([each.dtype.kind in _NUMERIC for each in arrays]):
                 box[0] = _divided(device or default_device(), function, args, kwargs)
         if box[0] is NotImplemented:

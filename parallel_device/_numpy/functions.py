@@ -147,7 +147,7 @@ def giving_tensors(function: Function) -> Function:
     }
     if function in (np.load, np.isscalar, np.require):  # To `require`, an alias would not own its data.
         return functools.wraps(function)(EagerFunction(None, wrappers.get(function, call)))
-    has_rule = (dispatches or function in _EAGER) and (function not in wrappers or function is np.pad)
+    has_rule = (dispatches or function in _EAGER) and (function not in _TAKE_CALLBACKS or function is np.pad)
     rule = rule_for(np.zeros if function is np.empty else function) if has_rule else None
     numpys = _empty if function is np.empty else function
     eager = EagerFunction(rule, wrappers.get(function, call), numpys, creates=function not in wrappers)

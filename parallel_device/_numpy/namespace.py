@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -198,13 +197,12 @@ def _bound(device: DeviceCore, function: Function) -> Function:
     return bound  # type: ignore[no-any-return]
 
 
-@dataclass(eq=False)
 class IndexTrick:
     """``mgrid``, ``ogrid``, ``r_`` or ``c_``."""
 
-    _name: str
-    _place: Callable[[list[Any]], Any]
-    """Converts the arrays in a result to tensors. The result is passed as the only item of a list."""
+    def __init__(self, name: str, place: Callable[[list[Any]], Any]) -> None:
+        """`place` converts the arrays in a result to tensors. The result is passed as the only item of a list."""
+        self._name, self._place = name, place
 
     def __getitem__(self, key: Any) -> Any:
         key = tuple(map(_with_host_bounds, key)) if type(key) is tuple else _with_host_bounds(key)

@@ -6,6 +6,7 @@ import numpy as np
 
 from .._ir.layout import order_of
 from .._ir.types import Array, DType, Function, Kwargs
+from .._native.core import Reduction, reduce_dense
 from .._ops.record import functions_of
 from .._runtime.thread_pool import ThreadPool
 from .._thresholds import thresholds
@@ -48,6 +49,7 @@ _TAKE_COMPLEX = {"sum", "mean", "var", "std", "nansum", "nanmean", "any", "all",
 """The reductions allowed on complex data. Products and magnitudes round differently in vector and scalar loops."""
 _STREAMING = {"sum", "mean", "min", "max", "any", "all"}
 """The reductions that are limited by memory bandwidth on long rows."""
+_IN_THE_CORE = {kind.name.lower(): kind for kind in Reduction}
 _OPTIONS = {"axis", "keepdims", "dtype", "ddof", "ord"}
 _LONG_ROW = 2048
 
@@ -111,13 +113,10 @@ def _reduce_other_axes(
     require(len(used) <= 1 or is_dense(array))  # NumPy would add in buffers, whose bounds depend on the shape.
     require(options.get("ddof", 0) < math.prod(array.shape[axis] for axis in used))
     keepdims = options.get("keepdims", False)
-    is_plain_sum = name == "sum" and array.dtype.char in "fd" and array.flags.c_contiguous and "dtype" not in options
 
     def call(piece: Array) -> Array:
         if name in _WARN_OF_NANS:
             check_some_numbers(piece, used, options.get("ddof", 0))
-        if is_plain_sum and piece.flags.c_contiguous and (total := sums.quick_sum(piece, used)) is not None:
-            return np.expand_dims(total, used) if keepdims else total
         result: Array = function(piece, **options)
         # Their vector loop and its scalar tail pick different zeros, and a piece has its tails elsewhere.
         require(name not in ("nanmin", "nanmax") or result.all() or not _has_both_zeros(piece, result.dtype))
@@ -138,6 +137,9 @@ def _reduction(pool: ThreadPool, function: Function, array: Array, options: Kwar
     require(array.dtype.kind != "c" or (name in _TAKE_COMPLEX and options.get("dtype") is None))
     used, keepdims = used_axes(array, options.get("axis")), options.get("keepdims", False)
     require(used and type(keepdims) is bool and type(options.get("ddof", 0)) in (int, float))
+    if name in _IN_THE_CORE and options.get("dtype") is None and function.__name__ == name:
+        if (found := reduce_dense(pool, _IN_THE_CORE[name], array, options.get("axis"), keepdims)) is not None:
+            return found
     if "arg" in name:
         require(type(options.get("axis")) is not tuple and (len(used) <= 1 or array.flags.c_contiguous))
     require(name != "norm" or len(used) <= 1)  # That is a norm of matrices.

@@ -9,12 +9,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from .._ir.types import Args, Array, Function
+from .._native.core import assign_items, select_items
 from .._ops.indexing import axes_taken
 from .._runtime.thread_pool import ThreadPool
 from .._thresholds import thresholds
 from .elementwise import is_apart
 from .partition import (
     NUMBERS,
+    Declined,
     blocks,
     corner,
     declining_on_error,
@@ -41,23 +43,22 @@ def _count_blocks(pool: ThreadPool, mask: Array, size: int) -> list[tuple[slice,
     return list(zip(rows, itertools.starmap(slice, itertools.pairwise(ends))))
 
 
+def _select(pool: ThreadPool, source: Array, key: object) -> Array:
+    """``source[key]`` by the core."""
+    if not is_array(source) or (result := select_items(pool, source, key)) is None:
+        raise Declined
+    return result
+
+
 def _select_masked(pool: ThreadPool, source: Array, mask: Array) -> Array:
+    """``source[mask]``. The core takes dense arrays, and NumPy takes blocks of the others."""
+    if (selected := select_items(pool, source, mask)) is not None:
+        return selected
     require(source.size >= 2 * thresholds.block and mask.shape == source.shape[: mask.ndim])
     require(mask.ndim == source.ndim or in_row_order(source))
-    rest = source.shape[mask.ndim :]
-    if source.flags.c_contiguous and mask.flags.c_contiguous:
-        source, mask = source.reshape(-1, *rest), mask.reshape(-1)
     parts = _count_blocks(pool, mask, source.size)
-    result = pool.allocate((parts[-1][1].stop, *rest), source.dtype)
-
-    def task(part: tuple[slice, slice]) -> None:
-        rows, span = part
-        if mask.ndim == 1 and source.flags.c_contiguous:  # Only with another mode than "raise" is `out` not buffered.
-            source[rows].take(mask[rows].nonzero()[0], 0, result[span], "clip")
-        else:
-            result[span] = source[rows][mask[rows]]
-
-    pool.map(task, parts)
+    result = pool.allocate((parts[-1][1].stop, *source.shape[mask.ndim :]), source.dtype)
+    pool.map(lambda part: np.copyto(result[part[1]], source[part[0]][mask[part[0]]]), parts)
     return result
 
 
@@ -72,6 +73,8 @@ def _take(
     axis = normalize_axis_index(axis, a.ndim)
     shape = (*a.shape[:axis], *indices.shape, *a.shape[axis + 1 :])
     require(math.prod(shape) >= 2 * thresholds.block or indices.size >= thresholds.block)
+    if axis == 0 and mode == "raise" and (found := select_items(pool, a, indices)) is not None:
+        return found
     result, flat = pool.allocate(shape, a.dtype), indices.reshape(-1)
     source = a.reshape(math.prod(a.shape[:axis]), a.shape[axis], -1)
     target = result.reshape(len(source), len(flat), -1)
@@ -93,6 +96,8 @@ def _take(
 def _gather(pool: ThreadPool, source: Array, indices: Args) -> object:
     """``source[indices]``, for integer arrays on the leading axes."""
     require(in_row_order(source) and all(is_array(index, "iu") and in_row_order(index) for index in indices))
+    if (found := select_items(pool, source, indices)) is not None:
+        return found
     if len(indices) == 1 and source.flags.c_contiguous:
         return _take(pool, np.take, source, indices[0], 0)
     selection = np.broadcast_shapes(*(index.shape for index in indices))
@@ -139,7 +144,7 @@ def _compress(
 ) -> object:
     require(out is None and is_array(condition, "b") and condition.ndim == 1 and is_array(a) and a.flags.c_contiguous)
     if axis is None or normalize_axis_index(axis, a.ndim) == 0:
-        return _select_masked(pool, a.reshape(-1) if axis is None else a, condition)
+        return _select(pool, a.reshape(-1) if axis is None else a, condition)
     return _take(pool, np.take, a, condition.nonzero()[0], axis)
 
 
@@ -172,18 +177,31 @@ def _needs_no_cast(target: Array, value: Any) -> bool:
     return (type(value) is np.ndarray or isinstance(value, np.generic)) and value.dtype == target.dtype
 
 
+@parallelizes(np.extract)
+def _extract(pool: ThreadPool, function: Function, condition: Array, arr: Array) -> Array:
+    require(is_array(condition, "b") and is_array(arr) and condition.shape == arr.shape)
+    return _select(pool, arr, condition)
+
+
+@parallelizes(np.place, writes=True)
+def _place(pool: ThreadPool, function: Function, arr: Array, mask: Array, vals: Any) -> None:
+    require(is_array(arr) and is_array(mask, "b") and mask.shape == arr.shape and assign_items(pool, arr, mask, vals))
+
+
 @parallelizes(operator.setitem, writes=True)
-def _set_masked(pool: ThreadPool, function: Function, target: Array, key: Any, value: Any) -> None:
+def _setitem(pool: ThreadPool, function: Function, target: Array, key: Any, value: Any) -> None:
+    if is_array(target) and assign_items(pool, target, key, value):
+        return
     mask = key[0] if type(key) is tuple and len(key) == 1 else key
     require(is_array(target) and is_array(mask, "b") and mask.shape == target.shape[: mask.ndim])
     require(target.size >= 2 * thresholds.block and _needs_no_cast(target, value) and is_apart(target))
     require(not np.may_share_memory(target, mask) and not np.may_share_memory(target, value))
-    parts, rest = _count_blocks(pool, mask, target.size), target.shape[mask.ndim :]
-    if value.shape == (parts[-1][1].stop, *rest):
-        pool.map(lambda part: function(target[part[0]], mask[part[0]], value[part[1]]), parts)
-    else:
-        require(value.shape in ((), rest))
-        pool.map(lambda part: function(target[part[0]], mask[part[0]], value), parts)
+    if value.shape in ((), rest := target.shape[mask.ndim :]):
+        pool.map(lambda rows: function(target[rows], mask[rows], value), blocks(pool, len(mask), target.size // 4))
+        return
+    parts = _count_blocks(pool, mask, target.size)
+    require(value.shape == (parts[-1][1].stop, *rest))
+    pool.map(lambda part: function(target[part[0]], mask[part[0]], value[part[1]]), parts)
 
 
 @parallelizes(np.copyto, writes=True)

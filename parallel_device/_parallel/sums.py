@@ -15,8 +15,6 @@ from .partition import require, spans
 STATISTICS = frozenset("sum mean var std nansum nanmean nanvar nanstd".split())
 NARROW = 128
 """Up to this many columns, per-row overhead dominates a sum along axis 0, so splitting the columns gains nothing."""
-_UNROLLED = 8
-"""NumPy's pairwise sum adds fewer entries than this one after another."""
 
 
 def add_rows(array: Array) -> Array:
@@ -24,19 +22,6 @@ def add_rows(array: Array) -> Array:
     total: Array = np.einsum("...ij->...j", array)
     # It reports no flags, but a sum that raises one is not finite.
     return total if np.isfinite(total).all() else np.add.reduce(array, axis=-2)
-
-
-def quick_sum(array: Array, used: Axes) -> Array | None:
-    """The sum of row-major floats whose last axis is so short that NumPy's loops are slow. `None` for other arrays."""
-    width = array.shape[-1]
-    if used == (array.ndim - 2,) and 1 < width <= NARROW:
-        return add_rows(array)
-    if used != (array.ndim - 1,) or width >= _UNROLLED:
-        return None
-    total = array[..., 0] + 0
-    for column in range(1, width):
-        total += array[..., column]
-    return total
 
 
 class _Terms:

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from .._ir.types import Function
 from .._native.core import ArrayBase, EagerMethod, Rule, adopt, hooks, lease_of, try_unwrap
 from .._runtime.ownership import holders
 from . import aliases
-from .eager import view_rule
+from .eager import NUMBERS, view_rule
 from .host_escapes import is_watched
 from .plain_tensors import call_on_plain_tensors, from_plain
 from .protocols.libraries import hand_over, wants_ndarrays
@@ -42,7 +42,7 @@ def _view_property(name: str, function: Function | None = None) -> property:
     return property(getter, own.fset and assign, doc=numpys.__doc__)
 
 
-class Array(ParallelTensor, ArrayBase):
+class Array(ArrayBase, ParallelTensor):
     """A tensor that is always replicated, and means what a NumPy array does. ``parallel_device.numpy`` makes them.
 
     An op whose tensor operands are all Arrays gives Arrays. Where NumPy gives a scalar, it waits and gives NumPy's own,
@@ -55,13 +55,23 @@ class Array(ParallelTensor, ArrayBase):
     real = _view_property("real", np.real)
     imag = _view_property("imag")
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        frame = sys._getframe().f_back
-        if frame is None or not wants_ndarrays(frame) or not self._has_memory():
-            return Array
-        hand_over(self, frame)
-        return np.ndarray
+    def _hand_over(self, frame: FrameType) -> bool:
+        """Give a library that is testing this Array's class an alias in its place, if it needs one."""
+        if is_needed := wants_ndarrays(frame) and self._has_memory():
+            hand_over(self, frame)
+        return is_needed
+
+    def item(self, *args: Any) -> Any:
+        return super().item(*args) if (found := try_unwrap(self)) is None else found.item(*args)
+
+    def tolist(self) -> Any:
+        return super().tolist() if (found := try_unwrap(self)) is None else found.tolist()
+
+    def fill(self, value: Any) -> None:
+        if type(value) in NUMBERS:
+            self[...] = value
+        else:
+            _fill(self, value)
 
     @property
     def base(self) -> Any:
@@ -168,8 +178,8 @@ def _as_numpys(name: str, method: Any) -> Any:
     return _like_numpys(EagerMethod(rule, getattr(method, "full", method), getattr(np.ndarray, name)), name)
 
 
-_view = _as_numpys("view", Methods.view)
-for _name, _method in (vars(Methods) | vars(Operators)).items():
+_view, _fill = _as_numpys("view", Methods.view), _as_numpys("fill", Methods.fill)
+for _name, _method in (vars(Methods) | vars(Operators) | dict.fromkeys(["item", "tolist"])).items():
     if _name in vars(Array) and isinstance(vars(Array)[_name], FunctionType):
         _like_numpys(vars(Array)[_name], _name)
     elif isinstance(_method, FunctionType | EagerMethod) and hasattr(np.ndarray, _name) and _name != "to_device":

@@ -317,6 +317,7 @@ def test_only_hot_kernels_compile_and_new_scalars_or_lengths_do_not_recompile():
 
     def run(length, scale):
         check(engine, lambda x: [(x * scale + 1) * x - scale], np.ones(length))
+        background.finish()
         return engine.kernels_compiled
 
     assert [run(2**20, 2.0) for _ in range(5)] == [0, 0, 0, 0, 1]

@@ -11,7 +11,7 @@ from paths import patient_window
 from support import PATIENCE, counted_passes, occupied, run_script, tracing_memory
 
 import parallel_device as pdev
-from parallel_device._compiler.launch import engine
+from parallel_device._compiler.launch import background, engine
 from parallel_device._thresholds import thresholds
 
 LENGTH = 2**16 + 4099
@@ -323,6 +323,7 @@ def test_only_hot_plans_compile_and_new_scalars_or_lengths_do_not_recompile():
             with one_batch(dev):
                 result = (x * scale + 1) * x - scale
             assert (dev.gather(result) == 1).all()
+            background.finish()
             return dev.stats()["kernels_compiled"]
 
         assert run(2**20, 2.0) == 0

@@ -169,17 +169,9 @@ Cast(np.dtype("f8")), x + 1j
 """
 
 
-class CountingTeam(ThreadPool):
-    tasks = 0
-
-    def map(self, task, items):
-        self.tasks = max(self.tasks, len(items))
-        return super().map(task, items)
-
-
 @pytest.fixture(scope="module", params=[2, 3, 8])
 def team(request):
-    team = CountingTeam(request.param, lambda shape, dtype: np.full(shape, 77, dtype))
+    team = ThreadPool(request.param, lambda shape, dtype: np.full(shape, 77, dtype))
     yield team
     team.close()
 
@@ -192,7 +184,7 @@ def parse(source, x=X):
 
 
 def divide(team, function, *args, **kwargs):
-    team.tasks = 0
+    team.jobs_before = team.shared_jobs
     return call_in_parallel(team, function, args, kwargs)
 
 
@@ -224,7 +216,7 @@ def check(team, source, x):
     wanted, expected = with_warnings(function, *args, **kwargs)
     assert_same(got, wanted, source in EXACT.splitlines())
     assert warned == expected
-    return team.tasks > 1
+    return team.shared_jobs > team.jobs_before
 
 
 CALLS = [*EXACT.strip().splitlines(), *ROUNDED.strip().splitlines()]
@@ -268,7 +260,7 @@ def test_writes(team, source, order):
     warned = with_warnings(divide, team, function, *args, **kwargs)[1]
     function, args, kwargs = parse(source, wanted)
     assert warned == with_warnings(function, *args, **kwargs)[1]
-    assert team.tasks > 1
+    assert team.shared_jobs > team.jobs_before
     assert_same(got, wanted)
 
 

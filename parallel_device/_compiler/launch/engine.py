@@ -6,7 +6,6 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -56,7 +55,6 @@ def is_installed() -> bool:
     return importlib.util.find_spec("llvmlite") is not None
 
 
-@dataclass
 class _UseCount:
     """How much an engine has run the kernels of one signature, until it asks for their code."""
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._dispatch import trace_hook
 from ..._ir.types import Args, Function, Kwargs
-from ..._native.core import is_host_data
+from ..._native.core import EagerDraw, EagerDrawMethod, hooks
 from ..._runtime.imports import import_on_use
 from ..._tensor.handle import Handle
 from ..._tensor.protocols.deferral import to_host
@@ -32,7 +32,7 @@ _NOT_DRAWS = {
 }
 """The methods other than draws that use a generator's state, each with the error that it raises during tracing."""
 _ALIASES = {"ranf": "random_sample", "sample": "random_sample"}
-_NEED_HOST_ARRAYS = frozenset("networkx pandas scipy skimage sklearn statsmodels".split())
+_NEED_HOST_ARRAYS = ("networkx.", "pandas.", "scipy.", "skimage.", "sklearn.", "statsmodels.")
 """Packages that take a generator and treat its draws as NumPy's own arrays, as by passing them to compiled code."""
 
 
@@ -61,7 +61,6 @@ def draw(function: Function, args: Args, kwargs: Kwargs, first: int) -> Any:
 
 
 def _drawing(function: Function, first: int) -> Function:
-    @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if trace_hook.open_traces and (trace := trace_hook.current()) is not None:
             if is_plain():
@@ -72,14 +71,12 @@ def _drawing(function: Function, first: int) -> Function:
             catch_up(args[0])
         if is_plain():
             return function(*args, **kwargs)
-        is_direct = not first and not kwargs and is_host_data(args)  # The global generator is NumPy's own.
-        box = [retrying_draw(function, *args) if is_direct else draw(function, args, kwargs, first)]
-        if type(box[0]) is not np.ndarray:
-            return box[0]
-        package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-        return box[0] if package in _NEED_HOST_ARRAYS else placed(box)
+        box = [draw(function, args, kwargs, first)]
+        is_for_a_library = str(sys._getframe(1).f_globals.get("__name__")).startswith(_NEED_HOST_ARRAYS)
+        return box[0] if is_for_a_library else placed(box)
 
-    return call
+    takes_lengths = function.__name__ in ("rand", "randn")
+    return functools.wraps(function)((EagerDrawMethod if first else EagerDraw)(None, call, function, takes_lengths))
 
 
 def _refusing_traces(function: Function, message: str) -> Function:
@@ -125,6 +122,7 @@ def _subclass(own: Any) -> Any:
     )
 
 
+hooks.packages_of_host_draws = _NEED_HOST_ARRAYS
 Generator = _subclass(np.random.Generator)
 RandomState = _subclass(np.random.RandomState)
 

@@ -26,6 +26,7 @@ from ..._runtime.imports import import_on_use
 from .. import eager
 from ..handle import DeviceCore, Handle, Tensor
 from ..operands import as_array, concrete, target
+from ..shortcuts import with_shortcut
 from .deferral import deferred_function, on_the_host
 
 if TYPE_CHECKING:
@@ -405,4 +406,4 @@ def _rule_of(function: Function) -> Rule | None:
     return eager.view_rule(function) if function in _HANDLERS else eager.rule_of(function)
 
 
-hooks.rule_of = _rule_of
+hooks.rule_of = lambda function: with_shortcut(function, _rule_of(function))

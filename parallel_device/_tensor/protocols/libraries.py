@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from ..._native.core import ArrayBase
+from ..._native.core import ArrayBase, hooks
 from ..._runtime.imports import when_imported
 
 _WANT_NDARRAYS = (
     *("pandas.", "scipy.", "sklearn.", "skimage.", "statsmodels.", "seaborn.", "h5py."),
-    *("numpy.testing.", "numpy.lib.recfunctions.", "numpy.ma."),
+    *("numpy.testing.", "numpy.lib.recfunctions", "numpy.ma."),
 )
 
 
@@ -79,5 +79,6 @@ def _convert_for_arrow(pyarrow: Any) -> None:
     pyarrow.array = array
 
 
+hooks.packages_that_want_ndarrays = _WANT_NDARRAYS
 when_imported("pandas._libs.lib", _convert_for_pandas)
 when_imported("pyarrow", _convert_for_arrow)

@@ -15,6 +15,7 @@ from ..._ops.record import Kind, op_of
 from ..._runtime.imports import import_on_use
 from .. import eager
 from ..handle import Handle
+from ..shortcuts import with_shortcut
 from . import functions
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def _with_eager_path(function: Function) -> Callable[[F], F]:
     """Have a method first try the eager path of the function that it stands for."""
     own = getattr(np.ndarray, function.__name__)
     rule = eager.alias_rule(function) if function is np.round else eager.rule_of(function, own)
-    return functools.partial(eager_method, rule)
+    return functools.partial(eager_method, with_shortcut(function, rule))
 
 
 def eager_method(rule: Rule | None, method: F) -> F:

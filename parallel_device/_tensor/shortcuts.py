@@ -1,0 +1,144 @@
+"""Quicker ways to make some of NumPy's calls on `Array`s: in the core, or out of ops that the core runs and fuses.
+
+Each gives NumPy's bits and layout, and `None` for arguments that it does not take. Its first argument is an `Array`.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._ir.types import Function
+from .._native.core import Reduction, Rule, RuleKind, adopt, hooks, try_reduce, try_roll, try_unwrap
+from .._thresholds import thresholds
+
+_EXACT_IN_FLOAT32 = 2**24
+_REAL_NUMBERS = (int, float, np.float64)
+
+
+def _is_array(thing: object) -> bool:
+    return type(thing) is hooks.array_type
+
+
+def _dense_floats(x: Any) -> Any:
+    """The ndarray of a finished `Array`, only to be read, if it is C-contiguous floats that the core can reduce."""
+    array = try_unwrap(x) if 0 < x.size <= thresholds.largest_lazy else None
+    return array if type(array) is np.ndarray and array.dtype.char in "fd" and array.flags.c_contiguous else None
+
+
+def _var(x: Any, axis: object = None, *, ddof: object = 0, keepdims: bool = False) -> Any:
+    if type(ddof) is not int or _dense_floats(x) is None or x.size > _EXACT_IN_FLOAT32:
+        return None
+    if (mean := try_reduce(Reduction.MEAN, x, axis, keepdims=True)) is None or (count := x.size // mean.size) <= ddof:
+        return None
+    squares = np.square(x - mean)
+    return squares.sum(axis, keepdims=keepdims) / (count - ddof)
+
+
+def _std(x: Any, axis: object = None, **options: Any) -> Any:
+    return None if (variance := _var(x, axis, **options)) is None else np.sqrt(variance)
+
+
+def _norm(x: Any, ord: object = None, axis: object = None, keepdims: bool = False) -> Any:
+    if ord is not None or type(axis) is not int or x.ndim < 2 or _dense_floats(x) is None:
+        return None
+    return np.sqrt((x * x).sum(axis, keepdims=keepdims)) if -x.ndim <= axis < x.ndim else None
+
+
+def _where(condition: Any) -> Any:
+    return condition.nonzero() if condition.ndim else None
+
+
+def _is_mask_of(mask: Any, x: Any) -> bool:
+    return _is_array(mask) and _is_array(x) and mask.dtype.kind == "b" and mask.shape == x.shape and x.ndim > 0
+
+
+def _extract(condition: Any, x: Any) -> Any:
+    return x[condition] if _is_mask_of(condition, x) else None
+
+
+def _take(x: Any, indices: Any, axis: object = None) -> Any:
+    is_first_axis = axis == 0 if type(axis) is int else axis is None and x.ndim == 1
+    if not (is_first_axis and x.ndim and _is_array(indices) and indices.ndim == 1 and indices.dtype.kind == "i"):
+        return None
+    array = try_unwrap(x) if indices.size > thresholds.lazy else None
+    return x[indices] if type(array) is np.ndarray and array.size and array.flags.c_contiguous else None
+
+
+def _diff(x: Any, n: object = 1, axis: object = -1) -> Any:
+    if type(n) is not int or n != 1 or type(axis) is not int or not -x.ndim <= axis < x.ndim:
+        return None
+    before = (slice(None),) * (axis % x.ndim)
+    return x[*before, 1:] - x[*before, :-1] if x.dtype.kind in "iuf" and x.size <= thresholds.largest_lazy else None
+
+
+def _outer(x: Any, y: Any) -> Any:
+    is_apt = _is_array(y) and x.ndim == y.ndim == 1 and x.size * y.size > thresholds.lazy
+    return x[:, None] * y if is_apt and x.dtype.kind in "iuf" and y.dtype.kind in "iuf" else None
+
+
+def _at_least(least: int, x: Any) -> Any:
+    if x.ndim >= least:
+        return x
+    return x[None] if x.ndim == 1 and least == 2 else None
+
+
+def _split(function: Any, x: Any, sections: object, *args: object, **kwargs: object) -> Any:
+    """NumPy's own code, which only slices."""
+    is_plain = type(sections) is int or (type(sections) is list and set(map(type, sections)) <= {int})
+    return function._implementation(x, sections, *args, **kwargs) if is_plain and x.ndim else None
+
+
+def _pad(x: Any, pad_width: object, mode: object = "constant", *, constant_values: object = 0) -> Any:
+    if mode != "constant" or type(pad_width) is not int or pad_width < 1 or type(constant_values) not in _REAL_NUMBERS:
+        return None
+    shape = tuple([length + 2 * pad_width for length in x.shape])
+    if not x.ndim or math.prod(shape) > thresholds.largest_lazy or _dense_floats(x) is None:
+        return None
+    padded = adopt(x._device, x._device._dispatcher.backend.engine.allocate(shape, x.dtype))
+    for axis in range(x.ndim):
+        before = (slice(None),) * axis
+        padded[*before, :pad_width] = padded[*before, -pad_width:] = constant_values
+    padded[(slice(pad_width, -pad_width),) * x.ndim] = x
+    return padded
+
+
+class _Shortcut(NamedTuple):
+    function: Function
+    least: int
+    most: int
+    """With `least`, how many arguments it takes by position."""
+    keywords: str = ""
+
+
+_SHORTCUTS: dict[Function, _Shortcut] = {
+    np.sum: _Shortcut(functools.partial(try_reduce, Reduction.SUM), 1, 2, "axis keepdims"),
+    np.mean: _Shortcut(functools.partial(try_reduce, Reduction.MEAN), 1, 2, "axis keepdims"),
+    np.max: _Shortcut(functools.partial(try_reduce, Reduction.MAX), 1, 2, "axis keepdims"),
+    np.min: _Shortcut(functools.partial(try_reduce, Reduction.MIN), 1, 2, "axis keepdims"),
+    np.var: _Shortcut(_var, 1, 2, "axis ddof keepdims"),
+    np.std: _Shortcut(_std, 1, 2, "axis ddof keepdims"),
+    np.linalg.norm: _Shortcut(_norm, 1, 4, "ord axis keepdims"),
+    np.roll: _Shortcut(try_roll, 2, 3, "axis"),
+    np.where: _Shortcut(_where, 1, 1),
+    np.extract: _Shortcut(_extract, 2, 2),
+    np.take: _Shortcut(_take, 2, 3, "axis"),
+    np.diff: _Shortcut(_diff, 1, 3, "n axis"),
+    np.outer: _Shortcut(_outer, 2, 2),
+    np.pad: _Shortcut(_pad, 2, 3, "mode constant_values"),
+    np.atleast_1d: _Shortcut(functools.partial(_at_least, 1), 1, 1),
+    np.atleast_2d: _Shortcut(functools.partial(_at_least, 2), 1, 1),
+    np.array_split: _Shortcut(functools.partial(_split, np.array_split), 2, 3, "axis"),
+    np.split: _Shortcut(functools.partial(_split, np.split), 2, 3, "axis"),
+}
+_SHORTCUTS |= {np.amax: _SHORTCUTS[np.max], np.amin: _SHORTCUTS[np.min]}
+
+
+def with_shortcut(function: Function, rule: Rule | None) -> Rule | None:
+    """A function's rule for the eager path, with its shortcut if it has one."""
+    if (found := _SHORTCUTS.get(function)) is None:
+        return rule
+    rule = rule or Rule(RuleKind.ONLY_SHORTCUT, function)
+    rule.add_shortcut(found.function, found.least, found.most, frozenset(found.keywords.split()))
+    return rule

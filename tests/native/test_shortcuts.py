@@ -1,0 +1,78 @@
+"""The core's own reductions, selections, rolls and row loops, against NumPy."""
+
+import itertools
+import math
+
+import pytest
+from array_programs import check_program
+
+SHAPES = [(7,), (1, 9), (40, 3), (5, 129), (3, 4, 5), (300, 301), (70, 600, 2), (2, 70001), (150_003,)]
+
+
+def start(shape, dtype):
+    return [f"v{number} = np.array(data({number}, {shape}, '{dtype}'))" for number in range(2)]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bool"])
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_reductions(graph, shape, dtype):
+    axes = [None, -1, *range(len(shape)), (0, -1), (0, 1), (), 5]
+    calls = itertools.product(["sum", "mean", "max", "min", "var", "std", "linalg.norm"], axes, [False, True])
+    lines = [f"k{n} = np.{name}(v0, axis={axis}, keepdims={keeps})" for n, (name, axis, keeps) in enumerate(calls)]
+    is_blas = lambda line: "norm" in line and "None" in line  # noqa: E731
+    check_program([*start(shape, dtype), *itertools.filterfalse(is_blas, lines)])
+
+
+@pytest.mark.parametrize("value", ["np.nan", "-np.inf", "1e308", "-0.0", "0.0"])
+@pytest.mark.parametrize("dev", [2], indirect=True)
+def test_reductions_of_edge_values(graph, value):
+    lines = [*start((500, 3), "float64"), "v0[...] = -abs(v0) * 0", "v0[::3, 1] = 0", f"v0[1::2, :2] = {value}"]
+    calls = itertools.product(["sum", "mean", "max", "min", "std"], [None, 0, 1])
+    check_program(lines + [f"k{number} = v0.{name}({axis})" for number, (name, axis) in enumerate(calls)])
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "float64", "complex128"])
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_masks_and_index_arrays(graph, shape, dtype):
+    lines = start(shape, dtype)
+    masks = ["v1.real > 2", "v1.real > 99", "v1.real < 99", "(np.arange(v1.size) // 19 % 3 > 0).reshape(v1.shape)"]
+    masks += ["v1.real.reshape(len(v1), -1)[:, 0] > 2", "(v1.real.astype('u1') & 6).view(bool)"]
+    for number, mask in enumerate(masks):
+        lines += [f"m0 = {mask}", f"a{number} = v0[m0]", f"v0[m0] = a{number} + a{number}", f"b{number} = v0.copy()"]
+        lines += [f"c{number} = np.extract(m0, v0)", f"v0[m0] = a{number}[1:]", f"d{number} = v0[::-1][m0]"]
+    picks = (50, 99) if math.prod(shape[1:]) < 200 else (3, 4)
+    lines += [f"i0 = np.array(numpy.random.default_rng(0).integers(-len(v0), len(v0), {picks}))", "j0 = i0 % 2"]
+    for number, key in enumerate(["i0", "i0[0]", "i0, j0", "i0, j0, j0", "i0, :", "i0 + len(v0)", "i0.T"]):
+        lines += [f"e{number} = 1", f"e{number} = v1[{key}]", f"v0[{key}] = e{number}", f"f{number} = v0.copy()"]
+    check_program([*lines, "k0 = np.take(v0, i0.ravel(), axis=0)", "k1 = np.take(v0, i0.ravel() * 9, axis=0)"])
+
+
+@pytest.mark.parametrize("key", ["[0, -1]", "v1 > 2", "0", "...", "1:"])
+@pytest.mark.parametrize("shape", [(7,), (1_300_000,)], ids=str)
+def test_a_scalar_out_of_range_is_cast_or_refused_as_numpy_does(shape, key):
+    check_program([*start(shape, "int8"), "v0 += 1", f"v0[{key}] = numpy.uint8(200)"])
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32", "complex128"])
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_rolls_pads_and_differences(graph, shape, dtype):
+    lines = start(shape, dtype)
+    rolls = ["1, 0", "-2, -1", "(1, 3), (0, -1)", "0, 0", "70, -1", "5", "1, 7"]
+    for number, roll in enumerate(rolls):
+        lines += [f"a{number} = np.roll(v0, {roll})", f"b{number} = np.roll(v1, {roll}); b{number} += v0"]
+        lines += [f"v0[...] = np.roll(v0, {roll})", f"c{number} = np.roll(v1[1:], {roll})"]
+    lines += ["k0 = np.pad(v0, 2)", "k1 = np.pad(v0, 1, constant_values=1.5)", "k2 = np.diff(v0, axis=0)"]
+    check_program([*lines, "k3 = np.outer(v0.ravel()[:99], v1.ravel()[:99])", "k4 = np.array_split(v0, 2, -1)[1]"])
+
+
+@pytest.mark.parametrize("row", [3, 12, 39, 64, 130, 511, 513])
+@pytest.mark.parametrize("dtype", ["int32", "float32", "float64"])
+def test_stencils_and_broadcasts_by_rows(graph, row, dtype):
+    lines = [*start((9000 // row + 5, row + 2), dtype), "r0 = np.arange(v0.shape[1])", "k0 = v0[1:]"]
+    for number in range(2):
+        lines += ["v0[1:-1, 1:-1] = (v0[2:, 1:-1] + v0[:-2, 1:-1] - v0[1:-1, 2:] * v1[1:-1, :-2]) // 2"]
+        lines += ["v1[1:, 1:] += v1[:-1, :-1] * 2", f"a{number} = v0 * r0", f"b{number} = v0[:, :1] - v1[0]"]
+        lines += [f"c{number} = np.maximum(v0[:, 1:], v1[:1, 1:])", f"d{number} = np.sqrt(abs(v1[:, :-1]))"]
+        lines += [f"e{number} = v0[:{row}, :{row}].T * v1[:{row}, :{row}]"]
+    check_program(lines)
+    assert graph.flushes

@@ -1,4 +1,4 @@
-"""The sizes and times at which an op changes its path. They affect speed, and never results.
+"""The sizes and times at which an op changes its path. Up to `split_bytes`, they affect only speed.
 
 Sizes count elements unless their names say bytes. The tests lower them, to send tiny arrays down every path.
 """
@@ -72,6 +72,13 @@ class Thresholds(CoreThresholds):
     """A kernel that touches this much memory evicts its own output, so it writes past the cache."""
     streamed_row: int = 512
     """Rows shorter than this are never written past the cache."""
+
+    split_bytes: int = 2**23
+    """On devices that share no memory, an `Array` this large is split. Its sums then round differently."""
+    gathered_bytes: int = 2**28
+    """An op that needs split arrays whole in one place is refused above this."""
+    block_bytes: int = 2**24
+    """The most of a split array that passes through the client at a time."""
 
 
 thresholds = Thresholds()

@@ -8,9 +8,9 @@ from support import ROOT, run_script
 
 PACKAGE = ROOT / "parallel_device"
 LAYERS = """_status _native _thresholds _ir _runtime _ops _parallel _compiler _executor _collectives _dispatch _backends
-    _tensor _numpy _api _autodiff _checkpoint _tracing""".split()
-ALSO_ALLOWED = {"_numpy": {"_api"}}
-"""A device has a namespace, and the one import has a default device."""
+    _tensor _numpy _api _sharding _autodiff _checkpoint _tracing""".split()
+ALSO_ALLOWED = {"_numpy": {"_api", "_sharding"}, "_api": {"_sharding"}}
+"""A device has a namespace, and the one import has a default device. Both hand split arrays to their rules."""
 
 
 def imports_of(path):

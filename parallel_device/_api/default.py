@@ -3,6 +3,7 @@
 import os
 import threading
 
+from .._backends.registry import devices_at
 from .._native.core import hooks
 from .._runtime.waiting import interruptible
 from .device import ParallelDevice
@@ -17,8 +18,8 @@ _opening = threading.RLock()
 def default_device() -> ParallelDevice:
     """The device that ``parallel_device.numpy`` uses. It is opened on first use and closed at exit. Does not wait.
 
-    Its devices come from the variable ``PARALLEL_DEVICE`` (a count, or names with commas), or else are every
-    usable core. A forked child, or a call after it was closed, gets a new one.
+    Its devices come from the variable ``PARALLEL_DEVICE`` (a count, names with commas, or the address of a Dask
+    scheduler), or else are every usable core. A forked child, or a call after it was closed, gets a new one.
     """
     global _automatic
     for device in (_chosen, _automatic):
@@ -46,12 +47,14 @@ def set_default_device(dev: ParallelDevice | None) -> None:
 
 def _open(setting: str) -> ParallelDevice:
     try:
+        if "://" in setting:
+            return ParallelDevice(devices_at(setting), prompt_errors=True)
         devices = int(setting) if setting.lstrip("+-").isdecimal() else setting.split(",") if setting else None
         return ParallelDevice(devices, prompt_errors=True)
     except ValueError as error:
         raise ValueError(
-            f"{VARIABLE} must be a count, such as 4, or names with commas, such as cuda:0,cuda:1: "
-            f"got {setting!r}. {error}"
+            f"{VARIABLE} must be a count, such as 4; names with commas, such as cuda:0,cuda:1; or the address of a Dask "
+            f"scheduler, such as tcp://127.0.0.1:8786: got {setting!r}. {error}"
         ) from None
 
 

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from .._numpy.namespace import Namespace
     from .._numpy.random.per_device import Generator, spawn
     from .._tensor import pending
+    from .._tensor.array import Array
     from .._tensor.pending import PendingOp
     from . import functions, placement
     from .prefetch import Prefetcher
@@ -112,6 +113,8 @@ class ParallelDevice(DeviceCore):
             backend, BackPressure(op_limit, byte_limit), is_async=bool(is_async), is_prompt=bool(prompt_errors)
         )
         self._names = tuple(slot.name for slot in backend.slots)
+        is_nested = any(slot.holds_tensors for slot in backend.slots)
+        self._splits = len(backend.slots) > 1 and not backend.runs_inline and not is_nested
         self._assigning = threading.RLock()
         # These refer to the device, which must be freed, and so closed, as soon as it is dropped.
         self._namespace: Callable[[], Namespace | None] = lambda: None
@@ -197,6 +200,13 @@ class ParallelDevice(DeviceCore):
     def replicate(self, x: Any, *, copy: bool = True) -> Any:
         """The same array, or tree of arrays, on every device. Does not wait."""
         return placement.map_leaves(self, x, lambda leaf: placement.replicate(self, leaf, copy))
+
+    def join(self, parts: ParallelTensor, axis: int = 0) -> "Array":
+        """The `Array` that is the components concatenated. Devices that share no memory keep them where they lie.
+
+        Waits only if their shapes are not known yet.
+        """
+        return placement.join(self, parts, axis)  # type: ignore[no-any-return]
 
     def unpack(self, x: Any) -> list[Any]:
         """Wait for `x`, and return its components, or one tree per device. They are read-only and never change."""
@@ -306,6 +316,7 @@ class ParallelDevice(DeviceCore):
                 "ops_in_flight": len(dispatcher.in_flight),
                 "ops_fused": dispatcher.monitor.ops_fused + dispatcher.graph.ops_fused,
                 "ops_on_host": dispatcher.monitor.ops_on_host,
+                "ops_gathered": dispatcher.monitor.ops_gathered,
                 **dispatcher.backend.counters(),
                 "busy_seconds": [
                     own + dispatcher.monitor.shared_seconds + dispatcher.graph.busy_seconds

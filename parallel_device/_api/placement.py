@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable, Sequence, Sized
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -21,13 +21,21 @@ from .._ir.types import Function
 from .._native.core import try_unwrap
 from .._ops.callables import pick
 from .._ops.retry import retrying
+from .._runtime.imports import import_on_use
 from .._runtime.step import Storage, Unplaced
 from .._tensor.apply import apply, materialize
 from .._tensor.handle import DeviceCore, Handle
 from .._tensor.host_escapes import is_watched
 from .._tensor.operands import host_array, host_value, snapshot
-from .._tensor.plain_tensors import as_plain
+from .._tensor.plain_tensors import as_plain, from_plain, is_split
 from .._tensor.views import frozen_copy, sliced
+
+if TYPE_CHECKING:
+    from .._sharding.placement import join_parts, shard_split
+    from .collectives import dispatch_collective
+else:
+    import_on_use(globals(), ".._sharding.placement", "join_parts shard_split")
+    import_on_use(globals(), ".collectives", "dispatch_collective")
 
 
 def map_leaves(device: DeviceCore, tree: object, place: Callable[[Any], Any]) -> Any:
@@ -62,6 +70,8 @@ def replicate(device: DeviceCore, leaf: Any, copy: bool) -> Any:
 
 def shard(device: DeviceCore, leaf: Any, axis: int, copy: bool) -> Any:
     dispatcher = device._dispatcher
+    if is_split(leaf) and leaf._device is device and leaf.ndim:
+        return shard_split(leaf, normalize_axis_index(operator.index(axis), leaf.ndim))
     whole = _own_replicated(device, leaf, "shard") if isinstance(leaf, Handle) else host_array(leaf)
     if whole.ndim == 0:
         raise ValueError(
@@ -87,6 +97,17 @@ def _snapshot_of(view: Any) -> Any:
     if not can_share or any(overlaps_itself(meta.shape, meta.strides, meta.dtype.itemsize) for meta in spec.metas):
         return view.copy("K")
     return device._wrap(materialize(device, "shard", view._ref.get(), spec))
+
+
+def join(device: DeviceCore, parts: Any, axis: int) -> Any:
+    if not isinstance(parts, Handle):
+        raise TypeError(f"join takes a tensor: got {type(parts).__name__}. Make one with dev.pack(components).")
+    tensor, joining = as_plain(parts), _Join(operator.index(axis))
+    tensor._value_on(device)
+    if not device._splits:
+        return from_plain(dispatch_collective(joining, [tensor])[0])
+    joining.result(tensor.shapes, tensor.dtype, device.devices)
+    return join_parts(tensor if any(tensor.shapes) else tensor[None], axis)
 
 
 def pack(device: DeviceCore, components: Any, copy: bool) -> Any:
@@ -186,6 +207,9 @@ def gather(device: DeviceCore, tree: object, axis: int) -> Any:
         first = parts[0]
         if type(axis) is int and 0 <= axis < first.ndim and all([part.shape == first.shape for part in parts]):
             return retrying(np.concatenate, parts, axis, dtype=first.dtype)
+    leaves, structure = flatten(tree)
+    if device._splits and any(map(is_split, leaves)):
+        return structure.unflatten([x._constant("gather") if is_split(x) else gather(device, x, axis) for x in leaves])
     dispatcher = device._dispatcher
     values, structure = _tensors_in(device, tree, "gather")
     indices = [0] if all(value.replicated for value in values) else None
@@ -208,3 +232,7 @@ class _Gather(AllGather):
     """`AllGather` under the name that the errors of `gather` should give."""
 
     name = "gather"
+
+
+class _Join(AllGather):
+    name = "join"

@@ -12,7 +12,7 @@ from .._api.device import ParallelDevice
 from .._dispatch import tape_hook
 from .._dispatch.results import hold
 from .._dispatch.value import Value
-from .._ir.trees import flatten
+from .._ir.trees import PARTS, flatten
 from .._tensor.host_escapes import CARRIERS
 from .engine import Cotangent, Gradients, Pullback, kind_of, pull_back, require_real
 from .shaping import Tensor, copy_of, unreplicated, value_of, xp
@@ -94,7 +94,7 @@ class ForwardAccumulator(Tracker):
 
     def jvp(self, y: object) -> Any:
         """The tangent of a tensor, or of each in a tree, or `None` if it is unconnected. Does not wait."""
-        leaves, structure = flatten(y)
+        leaves, structure = flatten(y, namespace=PARTS)
         results = []
         for leaf in leaves:
             if not isinstance(leaf, Tensor):

@@ -9,7 +9,8 @@ import optree
 
 from .._dispatch import tape_hook
 from .._dispatch.value import Request, Value
-from .._ir.trees import flatten
+from .._ir.trees import PARTS, flatten
+from .._sharding.placement import split_like
 from .._status import NotReplicatedError
 from .._tensor.host_escapes import CARRIERS
 from .._tensor.operands import as_array
@@ -22,7 +23,7 @@ from .shaping import Gradient, Tensor, copy_of, hold_value, spread, unreplicated
 
 def tensors_in(tree: object, role: str, *, waits: bool = False) -> tuple[list[Tensor], optree.PyTreeSpec]:
     """The leaves and structure of a tree of floating-point tensors. Unknown dtypes are checked only if `waits`."""
-    leaves, structure = flatten(tree)
+    leaves, structure = flatten(tree, namespace=PARTS)
     for leaf in leaves:
         if not isinstance(leaf, Tensor):
             raise TypeError(f"{role} must be tensors: got {type(leaf).__name__}. Place host data with dev.replicate().")
@@ -34,6 +35,8 @@ def tensors_in(tree: object, role: str, *, waits: bool = False) -> tuple[list[Te
 def conform_tree(tree: Any, structure: optree.PyTreeSpec, likes: Sequence[Tensor], role: str) -> list[Tensor]:
     """The leaves of `tree` as tensors, each in the shape and dtype of its counterpart in `likes`."""
     found = []
+    if any([like.device._splits for like in likes]):
+        tree = split_like(tree, structure.unflatten(likes))
     for given, like in zip(structure.flatten_up_to(tree), likes):
         given = as_array(given)
         tensor = given if isinstance(given, Tensor) else like.device.replicate(given)
@@ -196,7 +199,7 @@ class GradientTape(Tracker):
         if unconnected not in ("none", "zero"):
             raise ValueError(f'unconnected must be "none" or "zero": got {unconnected!r}.')
         leaves, structure = tensors_in(sources, "Sources", waits=True)
-        targets, target_structure = flatten(target)
+        targets, target_structure = flatten(target, namespace=PARTS)
         if not targets or not all(isinstance(each, Tensor) for each in targets):
             raise TypeError(f"The target must be a tensor or a tree of tensors: got {type(target).__name__}.")
         devices = {each.device for each in targets}
@@ -208,7 +211,7 @@ class GradientTape(Tracker):
             raise LookupError("There is no gradient for a target of complex values.")
         starts = [self._values_of(leaf) for leaf in leaves]
         has_replicated_source = any(versions[0].replicated for versions in starts)
-        if output_gradients is None and has_replicated_source and not all(end.replicated for end in ends):
+        if output_gradients is None and has_replicated_source and not all(x.is_replicated for x in flatten(target)[0]):
             raise NotReplicatedError(
                 "A source is replicated, so it is one value, but the target is one value per device. Reduce the loss, "
                 "and not the gradient: all_reduce(loss) for a sum, or global_reduce(terms, 'mean') for a mean. "
@@ -226,7 +229,7 @@ class GradientTape(Tracker):
             del ends, likes, targets, target
             found = backpropagate(self._take_pullbacks(), cotangents, set().union(*starts))
             gradients = _source_gradients(leaves, starts, found, unconnected == "zero")
-            return structure.unflatten(like_inputs(gradients, leaves))
+            return structure.unflatten(like_inputs(gradients, sources))
 
     def _take_pullbacks(self) -> list[Pullback]:
         if self._persistent:

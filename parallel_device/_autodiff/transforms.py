@@ -8,10 +8,10 @@ from .._api.device import ParallelDevice
 from .._dispatch import tape_hook
 from .._dispatch.value import Request, Value
 from .._ir.template import Operand
-from .._ir.trees import flatten, is_number_list
+from .._ir.trees import PARTS, flatten, is_number_list
 from .._ir.types import Args, Function, Kwargs
 from .._ops.callables import name_of
-from .._tensor.plain_tensors import like_inputs
+from .._tensor.plain_tensors import as_plain, is_split, like_inputs
 from .engine import Gradients, Pullback
 from .pullbacks import filled_in, from_user, registered
 from .shaping import Tensor, Unsupported, copy_of, hold_value, value_of
@@ -22,7 +22,7 @@ Tree = TypeVar("Tree")
 
 def stop_gradient(x: Tree) -> Tree:
     """A copy of the tensor or tree `x` through which no gradient flows. Does not wait."""
-    leaves, structure = flatten(x)
+    leaves, structure = flatten(x, namespace=PARTS)
     with tape_hook.paused():
         return structure.unflatten([copy_of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves])  # type: ignore[return-value]
 
@@ -35,7 +35,7 @@ def value_and_grad(fn: Function, has_aux: bool = False) -> Callable[..., tuple[A
 
     @functools.wraps(fn, updated=())
     def evaluate(first: object, /, *args: object, **kwargs: object) -> tuple[object, object]:
-        leaves, structure = flatten(first, is_number_list)
+        leaves, structure = flatten(first, is_number_list, PARTS)
         known = next((leaf for leaf in flatten((leaves, args, kwargs))[0] if isinstance(leaf, Tensor)), None)
         if known is not None:
             leaves = [leaf if isinstance(leaf, Tensor) else known.device.replicate(leaf) for leaf in leaves]
@@ -87,6 +87,14 @@ class _ClosureRecorder:
         self.note([value])
 
 
+def _whole(tree: Any) -> Any:
+    """A tree with its split arrays replicated, since a user's backward function takes one gradient for each."""
+    leaves, structure = flatten(tree)
+    return (
+        structure.unflatten([as_plain(x) if is_split(x) else x for x in leaves]) if any(map(is_split, leaves)) else tree
+    )
+
+
 def custom_gradient(fn: Callable[..., tuple[object, Function]]) -> Function:
     """Decorate a function that returns ``(result, backward)``. The wrapper returns `result`, and adds no wait.
 
@@ -104,7 +112,7 @@ def custom_gradient(fn: Callable[..., tuple[object, Function]]) -> Function:
     def wrapper(*args: object, **kwargs: object) -> object:
         if not (listeners := tape_hook.listening()):
             return call(args, kwargs)[0]
-        leaves, structure = flatten(args)
+        leaves, structure = flatten(args := _whole(args))
         given: list[Value] = []
         for position, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor):
@@ -114,6 +122,7 @@ def custom_gradient(fn: Callable[..., tuple[object, Function]]) -> Function:
         tape_hook.start(closure := _ClosureRecorder(given))
         try:
             result, backward = call(args, kwargs)
+            result = _whole(result)
         finally:
             tape_hook.stop(closure)
         closure.note(value_of(each) for each in flatten(result)[0] if isinstance(each, Tensor))

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 MOST_DEVICES = 1024
 ENTRY_POINT = "parallel_device.backends"
 
+_CONNECT_SECONDS = 10
 _KIND = r"[a-z][a-z0-9_-]*"
 
 
@@ -127,6 +128,15 @@ def devices(client: "Client") -> list[Device]:
     from .dask.client import devices_of
 
     return devices_of(client)
+
+
+def devices_at(address: str) -> list[Device]:
+    """One device per worker of the Dask scheduler at an address. Raises ValueError if it does not answer."""
+    try:
+        client = import_extra("distributed", "dask").Client(address, timeout=_CONNECT_SECONDS)
+    except OSError as error:
+        raise ValueError(f"No scheduler answered there within {_CONNECT_SECONDS} s: {error}") from None
+    return devices(client)
 
 
 class RemoteDevice(Device):

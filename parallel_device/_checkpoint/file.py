@@ -194,15 +194,31 @@ def _stored_array(described: JsonObject, stored: JsonObject, origin: int) -> Sto
     return StoredArray(dtype, shape, origin + start, size, described.get("crc32"), described.get("precision"))
 
 
-def read_array(file: io.BufferedIOBase, path: str, name: str, entry: StoredArray) -> Array:
-    if entry.precision != dtypes.precision(entry.dtype):
-        raise CheckpointError(f"{name!r} in {path} is a long double of another kind of processor.")
-    file.seek(entry.start)
-    data = retrying_pure(np.empty, entry.size, np.uint8)
-    if file.readinto(data.data) != entry.size or (
-        entry.checksum is not None and _checksum([data.data]) != entry.checksum
-    ):
-        raise CheckpointError(f"{path} is damaged: the checksum of {name!r} does not match. Use an earlier checkpoint.")
-    with damage_in(path):
-        array = data.view(entry.dtype).reshape(entry.shape)
-        return array.byteswap(inplace=True) if entry.dtype.str[0] == ">" else array
+class ArrayReader:
+    """Reads one array of an open file, whole or in consecutive blocks. Reading its end verifies its checksum."""
+
+    def __init__(self, file: io.BufferedIOBase, path: str, name: str, entry: StoredArray) -> None:
+        if entry.precision != dtypes.precision(entry.dtype):
+            raise CheckpointError(f"{name!r} in {path} is a long double of another kind of processor.")
+        self._file, self._path, self._name, self.entry = file, path, name, entry
+        self._done = self._checksum = 0
+
+    def read(self, shape: Shape) -> Array:
+        """The next entries."""
+        entry = self.entry
+        self._file.seek(entry.start + self._done)
+        data = retrying_pure(np.empty, math.prod(shape) * entry.dtype.itemsize, np.uint8)
+        is_whole = self._file.readinto(data.data) == data.size
+        self._done += data.size
+        if entry.checksum is not None:
+            self._checksum = zlib.crc32(data.data, self._checksum)
+        if not is_whole or (self._done == entry.size and entry.checksum not in (None, f"{self._checksum:08x}")):
+            raise CheckpointError(
+                f"{self._path} is damaged: the checksum of {self._name!r} does not match. Use an earlier checkpoint."
+            )
+        with damage_in(self._path):
+            array = data.view(entry.dtype).reshape(shape)
+            return array.byteswap(inplace=True) if entry.dtype.str[0] == ">" else array
+
+    def read_all(self) -> Array:
+        return self.read(self.entry.shape)

@@ -5,7 +5,7 @@ import functools
 import operator
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,10 +18,13 @@ from .._ir.types import Array, DType, Function, Shape
 from .._numpy.random import generators
 from .._numpy.random.per_device import Generator
 from .._runtime.waiting import locked
+from .._sharding.creation import from_blocks
+from .._sharding.spans import is_large
 from .._status import CheckpointError
 from .._tensor.operands import host_array, is_array_like
+from .._tensor.plain_tensors import from_plain, is_array, is_split
 from .._tensor.tensor import ParallelTensor
-from .file import JsonObject, PathLike, damage_in, read_array, read_header, write_file
+from .file import ArrayReader, JsonObject, PathLike, damage_in, read_header, write_file
 from .places import open_file
 
 DEEPEST = 100
@@ -93,7 +96,7 @@ class _Saver:
                 f"Two entries of the checkpoint would both be named {name!r}. Keys are joined with '/', and each "
                 "device's component adds its number. Rename one of them."
             )
-        self.arrays[name] = np.asarray(array)
+        self.arrays[name] = cast(Array, array) if is_split(array) else np.asarray(array)
         return name
 
     def describe(self, node: object, keys: tuple[str, ...]) -> JsonObject:
@@ -126,10 +129,13 @@ class _Saver:
     def read_tensors(self) -> None:
         """Take all tensors' values at one moment, between variable updates, then wait for them and fill in `arrays`."""
         values: dict[int, Value] = {}
+        frozen: dict[int, Any] = {}
         firsts: dict[int, str] = {}
 
         def take(device: ParallelDevice) -> None:
             own = [tensor for tensor, _, _ in self._tensors if tensor.device is device]
+            frozen.update({id(tensor): tensor._frozen() for tensor in own if is_split(tensor)})
+            own = [tensor for tensor in own if not is_split(tensor)]
             held = holds.enter_context(holding(device._dispatcher, [tensor._ref.get() for tensor in own]))
             values.update(zip(map(id, own), held))
 
@@ -137,7 +143,11 @@ class _Saver:
             for device in dict.fromkeys([tensor.device for tensor, _, _ in self._tensors]):
                 locked(device._assigning, take, device)
             for tensor, name, node in self._tensors:
-                node.update(self._tensor(tensor, values[id(tensor)], name))
+                if is_split(tensor):  # It is fetched in blocks, as the file is written.
+                    node.update(tensor=[self._add(name, frozen[id(tensor)].wait())], replicated=True, variable=False)
+                else:
+                    node.update(self._tensor(tensor, values[id(tensor)], name))
+                node.update({"is_array": True} if is_array(tensor) else {})
                 first = firsts.setdefault(id(tensor), node["tensor"][0])
                 if node["variable"] and first != node["tensor"][0]:
                     node["same_as"] = first
@@ -180,7 +190,7 @@ class CheckpointReader:
             raise KeyError(f"{self._path} has no entry {name!r}. Its names are the keys of .shapes.")
         with open_file(self._path) as file:
             try:
-                return read_array(file, self._path, name, self._entries[name])
+                return ArrayReader(file, self._path, name, self._entries[name]).read_all()
             except CheckpointError as error:
                 error.add_note("If the file was saved again after this reader was made, make a new reader.")
                 raise
@@ -189,8 +199,8 @@ class CheckpointReader:
 class _Loader:
     """Builds a saved tree. It reads and checks all before placing any, so that no other error looks like damage."""
 
-    def __init__(self, array: Callable[[str], Array], device: ParallelDevice, reshard_axis: Axes) -> None:
-        self._array = array
+    def __init__(self, reader: Callable[[str], ArrayReader], device: ParallelDevice, reshard_axis: Axes) -> None:
+        self._reader = reader
         self._device = device
         self._axes = reshard_axis
         self._entries: dict[str, str] = {}
@@ -198,10 +208,26 @@ class _Loader:
         self._tensors: dict[str, Callable[[], object]] = {}
         """The builder of each tensor, by the name of its first array."""
 
+    def _array(self, name: str) -> Array:
+        return self._reader(name).read_all()
+
+    def _whole_array(self, name: str, is_scalar: bool) -> Callable[[], object]:
+        """The builder of an `Array`. One that will be split is read and checked as it is placed, a block at a time."""
+        reader, device = self._reader(name), self._device
+        shape, dtype = reader.entry.shape, reader.entry.dtype
+        self._entries[name] = name
+        if device._splits and is_large(shape, dtype.itemsize):
+            return lambda: from_blocks(device, shape, dtype, reader.read)
+        arrays = [reader.read_all()]
+        return lambda: from_plain(self._tensor(name, arrays, True, False, is_scalar), False)
+
     def parse(self, node: JsonObject, depth: int = 0) -> Callable[[], object]:
         """Read and check the arrays under `node`, and return a function that builds that subtree on the device."""
         if depth > DEEPEST:
             raise ValueError(f"its tree is over {DEEPEST} levels deep")
+        if "tensor" in node and node.get("is_array"):
+            (name,) = node["tensor"]
+            return self._whole_array(name, bool(node.get("scalar")))
         if "tensor" in node:
             names, arrays = node["tensor"], [self._array(name) for name in node["tensor"]]
             if len({array.dtype for array in arrays}) != 1 or (node["replicated"] and len(arrays) > 1):
@@ -309,8 +335,8 @@ def load(path: PathLike, dev: ParallelDevice, *, reshard_axis: Axes = None) -> A
     with open_file(path) as file:
         entries, description = read_header(file, path)
         # Each entry is used once, so a file cannot ask for more memory than its length.
-        loader = _Loader(lambda name: read_array(file, path, name, entries.pop(name)), dev, axes)
+        loader = _Loader(lambda name: ArrayReader(file, path, name, entries.pop(name)), dev, axes)
         with damage_in(path):
             build = loader.parse(description)
-    loader.check_names()
-    return build()
+        loader.check_names()
+        return build()

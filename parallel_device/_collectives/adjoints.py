@@ -8,7 +8,7 @@ import numpy as np
 
 from .._ir.layout import along
 from .._ir.types import Component, DType, Shape
-from .arithmetic import AllToAll, Collective, Halo, Permute, Pieces, Shapes, join, reduce_in_order, split_range
+from .arithmetic import AllToAll, Collective, Halo, Move, Permute, Pieces, Shapes, join, reduce_in_order, split_range
 
 
 @dataclass(frozen=True)
@@ -78,4 +78,35 @@ class HaloAdjoint(Adjoint):
         return total
 
 
-ADJOINTS: dict[type, type[Adjoint]] = {AllToAll: AllToAllAdjoint, Permute: PermuteAdjoint, Halo: HaloAdjoint}
+@dataclass(frozen=True)
+class MoveAdjoint(Adjoint):
+    is_planned = True
+    forward: Move
+
+    def __str__(self) -> str:
+        return self.name
+
+    def sources(self, target: int, shapes: Shapes) -> Sequence[int]:
+        return [source for source in range(len(self.input_shapes)) if self.forward.runs(target, source)]
+
+    def piece(self, prepared: Component, source: int, target: int, shapes: Shapes) -> Component:
+        axis, route = self.forward.join_axis, self.forward.routes[source]
+        ends = itertools.accumulate((self.forward.piece_shape(*piece)[axis] for piece in route), initial=0)
+        runs = [slice(*run) for (at, _, _), run in zip(route, itertools.pairwise(ends)) if at == target]
+        return tuple(along(prepared, axis, run) for run in runs)
+
+    def assemble(self, pieces: Pieces, own: Component, target: int, shapes: Shapes, out: Component) -> Component:
+        total = np.zeros_like(own, shape=self.input_shapes[target])
+        for source, received in zip(self.sources(target, shapes), pieces):
+            for run, piece in zip(self.forward.runs(target, source), received):
+                entries = along(total, self.forward.cut_axis, run)
+                entries += piece
+        return total
+
+
+ADJOINTS: dict[type, type[Adjoint]] = {
+    AllToAll: AllToAllAdjoint,
+    Permute: PermuteAdjoint,
+    Halo: HaloAdjoint,
+    Move: MoveAdjoint,
+}

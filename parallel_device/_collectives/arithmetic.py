@@ -91,6 +91,8 @@ class Collective:
     """True if the result may be one of the pieces itself, so that `out` is not used."""
     reduces_first: ClassVar[bool] = False
     """True if each device sends a partial reduction, and not its component."""
+    is_planned: ClassVar[bool] = False
+    """True if the client has worked out every piece. The devices then compare no shapes, and meet only their peers."""
 
     def __str__(self) -> str:
         return f"{self.name}({', '.join(f'{each.name}={getattr(self, each.name)!r}' for each in fields(self))})"
@@ -275,6 +277,46 @@ class Permute(Collective):
 
     def sources(self, target: int, shapes: Shapes) -> Sequence[int]:
         return [source for source, to in self.pairs if to == target]
+
+
+@dataclass(frozen=True)
+class Move(Collective):
+    """Moves data between any bounds. Each device gets some runs of the components, joined."""
+
+    name = "move"
+    is_planned = True
+    cut_axis: int
+    join_axis: int
+    routes: tuple[tuple[tuple[int, int, int], ...], ...]
+    """For each device, in order: the source, start and stop of each of its pieces."""
+    input_shapes: tuple[Shape, ...]
+
+    def __str__(self) -> str:
+        return self.name
+
+    def runs(self, source: int, target: int) -> list[slice]:
+        return [slice(start, stop) for at, start, stop in self.routes[target] if at == source]
+
+    def piece_shape(self, source: int, start: int, stop: int) -> Shape:
+        return resized(self.input_shapes[source], self.cut_axis, stop - start)
+
+    def result(self, shapes: Shapes, dtype: DType, names: Sequence[str]) -> tuple[Shapes, DType]:
+        results = []
+        for target, route in enumerate(self.routes):
+            pieces = [self.piece_shape(*piece) for piece in route or [(target, 0, 0)]]
+            results.append(resized(pieces[0], self.join_axis, sum(shape[self.join_axis] for shape in pieces)))
+        return results, dtype
+
+    def sources(self, target: int, shapes: Shapes) -> Sequence[int]:
+        return list(dict.fromkeys(source for source, _, _ in self.routes[target]))
+
+    def piece(self, prepared: Component, source: int, target: int, shapes: Shapes) -> Component:
+        return tuple(along(prepared, self.cut_axis, run) for run in self.runs(source, target))
+
+    def assemble(self, pieces: Pieces, own: Component, target: int, shapes: Shapes, out: Component) -> Component:
+        received = dict(zip(self.sources(target, shapes), map(iter, pieces)))
+        joined = [next(received[source]) for source, _, _ in self.routes[target]]
+        return join(joined or [along(own, self.cut_axis, slice(0))], self.join_axis, out)
 
 
 def _as_padding(constant: object, dtype: DType) -> Component:

@@ -119,6 +119,9 @@ def run(
     is_numpy = all(peer.is_numpy for peer in slot.slots)
     in_place = is_numpy and isinstance(group, LocalGroup)
     arrays = list(map(_native, arrays))
+    if collective.is_planned:
+        moved = _route(collective, slot, group, tag, [((), array, array) for array in arrays])
+        return list(map(_as_result, moved)) if slot.is_numpy else moved
     is_nested = all(peer.holds_tensors for peer in slot.slots)
     # Tensors can stand in for arrays only where one shape describes each of them.
     if is_nested and group.share(tag, any(len(set(array.shapes)) > 1 for array in arrays), any):
@@ -280,7 +283,8 @@ def _route(collective: Collective, slot: Slot, group: Group, tag: str, work: _Wo
         for target in range(len(slot.slots))
     ]
     slot.synchronize([array for sent in outgoing for piece in sent.values() for array in leaves_of(piece)])
-    incoming = group.exchange(tag, outgoing)
+    sources = collective.sources(index, ()) if collective.is_planned else range(len(outgoing))
+    incoming = group.exchange(tag, [sent if sent or peer in sources else None for peer, sent in enumerate(outgoing)])
 
     def receive(piece: Component, source: int) -> Component:
         if isinstance(piece, tuple):

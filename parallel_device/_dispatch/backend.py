@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -40,6 +40,8 @@ class Backend(ABC):
 
     runs_inline = False
     """True if components are NumPy arrays in this process, so the caller may compute on them and run batches itself."""
+    cluster: tuple[Any, Sequence[str]] | None = None
+    """On a Dask cluster: the client, and the address of each slot's worker."""
 
     def __init__(self, slots: Sequence[Slot], options: Options) -> None:
         self.slots = slots

@@ -58,6 +58,7 @@ class Monitor:
         self.ops_failed = 0
         self.ops_fused = 0
         self.ops_on_host = 0
+        self.ops_gathered = 0
         self.busy_seconds = [0.0] * count
         self.shared_seconds = 0.0
         """The time spent on steps that all the devices worked on together."""

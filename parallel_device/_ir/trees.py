@@ -7,12 +7,16 @@ from typing import Any
 import optree
 
 _NUMBERS = (int, float, complex)
+PARTS = "parallel_device"
+"""The namespace in which a split `Array` is a node, whose one leaf is the tensor of its parts."""
 
 
-def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], optree.PyTreeSpec]:
+def flatten(
+    tree: Any, is_leaf: Callable[[Any], bool] | None = None, namespace: str = ""
+) -> tuple[list[Any], optree.PyTreeSpec]:
     """The leaves and the structure of a pytree. `None` is part of the structure, not a leaf."""
     try:
-        return optree.tree_flatten(tree, is_leaf)
+        return optree.tree_flatten(tree, is_leaf, namespace=namespace)
     except RecursionError:
         raise _too_deep() from None
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,12 +12,18 @@ from .._dispatch import trace_hook
 from .._ir.layout import overlaps_itself
 from .._ir.types import Array, Function
 from .._native.core import adopt, hooks
+from .._runtime.imports import import_on_use
 from .._runtime.ownership import holders, is_exclusive
 from .._runtime.slot import current
 from .._tensor.handle import DeviceCore, Handle
 from .._tensor.operands import host_value
 from .._tensor.plain_tensors import from_plain
 from .._tensor.protocols.deferral import to_host
+
+if TYPE_CHECKING:
+    from .._sharding import creation
+else:
+    import_on_use(globals(), ".._sharding", "creation")
 
 DISPATCHER = type(np.sum)
 """The type of the NumPy functions that dispatch through ``__array_function__``."""
@@ -110,6 +116,8 @@ def _as_array(device: DeviceCore, array: Array) -> Any:
     dispatcher = device._dispatcher
     if dispatcher.backend.runs_inline and not trace_hook.open_traces:
         return adopt(device, array)
+    if device._splits and (split := creation.from_host(device, array)) is not None:
+        return split
     return from_plain(device._wrap(host_value(dispatcher, [array] * dispatcher.count, replicated=True)))
 
 

@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from .._native.core import hooks, lease_of
 from .._ops.callables import Method
 from .._ops.record import Kind, functions_of, op_of
 from .._ops.retry import retrying
+from .._runtime.imports import import_on_use
 from .._runtime.slot import current
 from .._tensor.aliases import lend
 from .._tensor.eager import NUMBERS
@@ -33,6 +34,11 @@ from .._tensor.protocols.operators import ELEMENTWISE
 from .._thresholds import thresholds
 from .convert import DISPATCHER, call_as_numpy, placed
 from .namespace import OWN
+
+if TYPE_CHECKING:
+    from .._sharding import dispatch
+else:
+    import_on_use(globals(), ".._sharding", "dispatch")
 
 _CONSTANTS = NUMBERS | {str, slice, range, type(None), type(...)}
 _NUMERIC = "biufc"
@@ -80,7 +86,7 @@ class Operands:
         for thing in things:
             if (kind := type(thing)) in _CONSTANTS:
                 continue
-            if kind is hooks.array_type:
+            if issubclass(kind, hooks.array_type):
                 self.arrays.append(thing)
             elif kind is np.ndarray and not thing.dtype.hasobject:
                 self.hosts.append(thing)
@@ -228,6 +234,15 @@ def call_on_arrays(full: Function, args: Args, numpys: Function | None, given: A
     for array in operands.arrays:
         if array._device._dispatcher.is_forked:
             _inherit(array)
+    if numpys is None or not any([array._device._splits for array in operands.arrays]):
+        return _call_whole(full, args, numpys, given, kwargs, operands)
+    whole = functools.partial(_call_whole, full, args, numpys, given, kwargs, operands)
+    return dispatch.call(whole, numpys, given, kwargs, operands.has_foreign)
+
+
+def _call_whole(
+    full: Function, args: Args, numpys: Function | None, given: Args, kwargs: Kwargs, operands: Operands
+) -> Any:
     if numpys is None or not operands.can_go_to_numpy() or isinstance(kwargs.get("device"), DeviceCore):
         return call_on_plain_tensors(full, args, kwargs)
     is_unknown = _is_unknown(numpys) and operands.arrays[0]._device._dispatcher.allows_eager

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib.npyio import NpzFile
@@ -16,6 +16,7 @@ from .._ops.quantities import refuse_units
 from .._ops.record import functions_of
 from .._ops.retry import retrying
 from .._runtime.buffer_pool import retrying_pure
+from .._runtime.imports import import_on_use
 from .._tensor.eager import NUMBERS
 from .._tensor.handle import DeviceCore, Handle
 from .._tensor.plain_tensors import from_plain, map_tensors
@@ -23,6 +24,11 @@ from .._thresholds import thresholds
 from .convert import DISPATCHER, as_callback, call_as_numpy, find_tensor, is_plain, placed, tree_to_host
 from .fallback import Operands, call_numpy
 from .namespace import OWN, call_on_device
+
+if TYPE_CHECKING:
+    from .._sharding import creation
+else:
+    import_on_use(globals(), ".._sharding", "creation")
 
 _TAKE_CALLBACKS = functions_of("apply_along_axis apply_over_axes piecewise fromfunction pad mask_indices")
 _CONVERSIONS = frozenset(
@@ -50,7 +56,14 @@ class _Archive(NpzFile):
         return placed([read(key) if self.allow_pickle else retrying_pure(read, key)])
 
 
+def _made_on_devices(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """The result of a call with no tensors, if the default device makes it as a split array, or else `None`."""
+    return creation.create(device, function, args, kwargs) if (device := default_device())._splits else None
+
+
 def _load(*args: Any, **kwargs: Any) -> Any:
+    if not is_plain() and (made := _made_on_devices(np.load, args, kwargs)) is not None:
+        return made
     box = [retrying(np.load, *args, **kwargs)]
     if is_plain():
         return box[0]
@@ -94,6 +107,8 @@ def _call(function: Function, args: Args, kwargs: Kwargs) -> Any:
     if kwargs.get("like") is not None:
         return function(*args, **kwargs)
     tensor = find_tensor((*args, *kwargs.values()) if kwargs else args)
+    if tensor is None and (made := _made_on_devices(function, args, kwargs)) is not None:
+        return made
     device = kwargs.get("device")
     if not isinstance(device, DeviceCore):
         if tensor is not None:
@@ -136,7 +151,7 @@ def giving_tensors(function: Function) -> Function:
     def as_python_bool(*args: Any, **kwargs: Any) -> Any:
         """The result as a Python `bool`, which programs test with ``is`` and write as JSON. A trace gets a tensor."""
         result = call(*args, **kwargs)
-        is_answer = isinstance(result, Handle) and result._ref.get().replicated and trace_hook.current() is None
+        is_answer = isinstance(result, Handle) and result.is_replicated and trace_hook.current() is None
         return bool(result) if is_answer else result
 
     wrappers: dict[Function, Function] = {

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._api.default import default_device
 from .._native.core import EagerFunction
 from .._runtime.imports import import_on_use, when_imported
 from .classes import ndarray, nditer
@@ -19,9 +20,11 @@ from .functions import giving_tensors, taking_tensors, vectorize
 from .namespace import INDEX_TRICKS, IndexTrick
 
 if TYPE_CHECKING:
+    from .._sharding import creation
     from . import numba_types
     from .random.generators import wrap_attribute
 else:
+    import_on_use(globals(), ".._sharding", "creation")
     import_on_use(globals(), ".", "numba_types")
     import_on_use(globals(), ".random.generators", "wrap_attribute")
 
@@ -35,6 +38,14 @@ _GIVE_TENSORS = frozenset(
 _CALL_THEIR_ARGUMENTS = frozenset("assert_raises assert_raises_regex assert_warns assert_no_warnings".split())
 
 
+class _DenseGrid(IndexTrick):
+    def __getitem__(self, key: Any) -> Any:
+        if type(key) is tuple and not is_plain() and (device := default_device())._splits:
+            if (grid := creation.grid(device, np.ogrid[key])) is not None:
+                return grid
+        return super().__getitem__(key)
+
+
 def _wrap_attribute(source: ModuleType, name: str, found: Any) -> Any:
     """The object that the one import exposes for the attribute `name` of a NumPy module."""
     if name.startswith("_") or name in _CALL_THEIR_ARGUMENTS:
@@ -42,7 +53,7 @@ def _wrap_attribute(source: ModuleType, name: str, found: Any) -> Any:
     if isinstance(found, ModuleType):
         return importlib.import_module(PREFIX + found.__name__) if found.__name__.startswith("numpy.") else found
     if source is np and name in INDEX_TRICKS:
-        return IndexTrick(name, lambda box: box[0] if is_plain() else placed(box))
+        return (_DenseGrid if name == "mgrid" else IndexTrick)(name, lambda box: box[0] if is_plain() else placed(box))
     if found is np.vectorize:
         return vectorize
     if source.__name__ == "numpy.random":

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._ir.template import PerDevice, leaves_of, substitute
 from .._ir.types import Args, Function, Kwargs
-from .._native.core import has_array
+from .._native.core import has_array, hooks
 from .._ops.abstract_eval import as_shape
 from .._ops.joins import concatenated
 from .._ops.quantities import refuse_units
@@ -19,7 +19,7 @@ from .._ops.views import contiguous
 from .._runtime.imports import import_on_use
 from .._tensor.handle import DeviceCore, Handle
 from .._tensor.operands import as_array, concrete, has_tensor, host_array
-from .._tensor.plain_tensors import call_on_plain_tensors
+from .._tensor.plain_tensors import call_on_plain_tensors, from_plain, is_split
 from .._tensor.protocols.deferral import to_host
 from .._tensor.protocols.functions import ARRAY_API_VERSIONS, astype, call_function, check_placement, has_dtype
 from .convert import DISPATCHER
@@ -183,6 +183,9 @@ def _bound(device: DeviceCore, function: Function) -> Function:
 
     def call(*args: object, **kwargs: object) -> object:
         if has_array(args, kwargs):
+            if device._splits and any(map(is_split, leaves_of((args, kwargs)))):
+                result = hooks.call_on_arrays(call, args, function, args, kwargs)
+                return from_plain(device.replicate(result)[()], False) if isinstance(result, np.generic) else result
             return call_on_plain_tensors(call, args, kwargs, gives_scalars=False)
         if dispatches and args and isinstance(args[0], Handle) and not kwargs:
             return call_function(device, function, args, kwargs)

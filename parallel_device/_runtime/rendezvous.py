@@ -23,7 +23,10 @@ class Group(Protocol):
         """``combine`` of every device's payload. Devices that share memory compute it once."""
 
     def exchange(self, tag: str, outgoing: Sequence[Any]) -> list[Any]:
-        """Send entry `j` to device `j`. Returns what each device sent to this one."""
+        """Send entry `j` to device `j`. Returns what each device sent to this one.
+
+        Two devices that have nothing for each other may both give `None`, and then need not meet.
+        """
 
     def leave(self) -> None:
         """Tell the peers that this device's function has returned."""

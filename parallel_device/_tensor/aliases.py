@@ -27,7 +27,7 @@ def lend(array: Handle, purpose: str = "Conversion to a NumPy array") -> Array:
                 return alias
             if array._spec().scalar:
                 break
-    copy: Array = read_only(Handle._on_host(array, purpose))
+    copy: Array = read_only(array._on_host(purpose))
     return copy
 
 

@@ -43,7 +43,7 @@ def _view_property(name: str, function: Function | None = None) -> property:
 
 
 class Array(ArrayBase, ParallelTensor):
-    """A tensor that is always replicated, and means what a NumPy array does. ``parallel_device.numpy`` makes them.
+    """A tensor that is always one value, and means what a NumPy array does. ``parallel_device.numpy`` makes them.
 
     An op whose tensor operands are all Arrays gives Arrays. Where NumPy gives a scalar, it waits and gives NumPy's own,
     except while tracing or where a tape watches an operand. On CPUs, NumPy and other libraries share its memory.
@@ -54,6 +54,11 @@ class Array(ArrayBase, ParallelTensor):
     mT = _view_property("mT", np.matrix_transpose)
     real = _view_property("real", np.real)
     imag = _view_property("imag")
+
+    @property
+    def split_axis(self) -> int | None:
+        """The axis along which it is split over devices that share no memory, or `None`. Does not wait."""
+        return None
 
     def _hand_over(self, frame: FrameType) -> bool:
         """Give a library that is testing this Array's class an alias in its place, if it needs one."""

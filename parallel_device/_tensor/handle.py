@@ -22,6 +22,8 @@ class DeviceCore(DeviceBase, ABC):
     _dispatcher: Dispatcher
     _tensor_type: "type[Handle]"
     _assigning: threading.RLock
+    _splits: bool
+    """Whether its slots share no memory, so that a large `Array` is split over them."""
 
     @property
     @abstractmethod
@@ -54,6 +56,10 @@ class Handle(TensorBase):
     _ref: Reference
     _is_weak = False
     """Whether the tensor is weakly typed: it represents a Python number during tracing."""
+
+    def _stored(self) -> Any:
+        """The tensor that the devices hold. For a split `Array` it is another one, whose components are the parts."""
+        return self
 
     def _spec(self) -> TensorSpec:
         """The shapes and dtype, waiting if they are not known yet."""

@@ -51,11 +51,11 @@ def _convert_entry(entry: Any) -> object:
         ) from None
 
 
-def _is_fields(key: object) -> bool:
+def is_fields(key: object) -> bool:
     return isinstance(key, str) or (type(key) is list and bool(key) and all(isinstance(name, str) for name in key))
 
 
-def _parse(key: object, as_view: bool = False) -> tuple[Args, View | None]:
+def parse_key(key: object, as_view: bool = False) -> tuple[Args, View | None]:
     """The entries of an index, and its view if it is basic. With `as_view`, even one element is a view."""
     entries = tuple(key) if isinstance(key, tuple) else (key,)
     if (view := _basic_view(entries)) is None:
@@ -123,9 +123,9 @@ def _try_to_finish(*operands: object) -> bool:
 
 
 def _dispatch_index(tensor: Tensor, key: object) -> Tensor:
-    if _is_fields(key):
+    if is_fields(key):
         return derive(tensor, view_of(operator.getitem, (copy.copy(key),), {}))
-    entries, view = _parse(key)
+    entries, view = parse_key(key)
     if view is not None:
         return derive(tensor, view)
     spec = _selected(tensor, entries)
@@ -170,9 +170,9 @@ def setitem(tensor: Handle, key: object, value: object) -> None:
     if is_written_whole(tensor, key):
         return write_scalar(tensor, key, value)
     marked = target(tensor)
-    if _is_fields(key):
+    if is_fields(key):
         return assign(getitem(tensor, key), value)
-    entries, view = _parse(key, as_view=True)
+    entries, view = parse_key(key, as_view=True)
     if view is not None:
         selected = derive(tensor, view)
         if is_own_view and value._ref.view is view_by(entries) and device._dispatcher.closed is None:  # type: ignore[attr-defined]
@@ -194,7 +194,7 @@ def setitem(tensor: Handle, key: object, value: object) -> None:
 
 def check_index(tensor: Handle, key: object) -> tuple[Args, TensorSpec | None]:
     """The entries of an index, and the spec of what it selects. Raises the errors that are known without waiting."""
-    entries, view = _parse(key, as_view=True)
+    entries, view = parse_key(key, as_view=True)
     return entries, _selected(tensor, entries) if view is None else derive(tensor, view)._known_spec()
 
 

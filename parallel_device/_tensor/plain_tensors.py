@@ -26,7 +26,12 @@ DEEPEST = 32
 
 
 def is_array(thing: object) -> bool:
-    return type(thing) is hooks.array_type
+    return issubclass(type(thing), hooks.array_type)
+
+
+def is_split(thing: object) -> bool:
+    """Whether `thing` is a `SplitArray`, the only subclass of `Array`."""
+    return type(thing) is not hooks.array_type and is_array(thing)
 
 
 def _sharing(kind: Any, tensor: Handle) -> Any:
@@ -71,6 +76,8 @@ def call_on_plain_tensors(function: Function, args: Args, kwargs: Kwargs, gives_
     others: list[Handle] = []
 
     def given(tensor: Handle) -> Handle:
+        if is_split(tensor):
+            return _sharing(hooks.tensor_type, tensor)
         if not is_array(tensor):
             others.append(tensor)
             return tensor
@@ -99,7 +106,7 @@ def call_on_plain_tensors(function: Function, args: Args, kwargs: Kwargs, gives_
 
 def like_inputs(results: Any, inputs: Any) -> Any:
     """A tree of results, as `Array`s and NumPy scalars if the tensors in the tree of inputs are all `Array`s."""
-    if {type(leaf) for leaf in flatten(inputs)[0] if isinstance(leaf, Handle)} != {hooks.array_type}:
+    if {is_array(leaf) for leaf in flatten(inputs)[0] if isinstance(leaf, Handle)} != {True}:
         return results
     leaves, structure = flatten(results)
     return structure.unflatten(map(from_plain, leaves))

@@ -61,7 +61,7 @@ class Flags:
 
     @property
     def writeable(self) -> bool:
-        return views.resolved_reference(self._tensor).writable and not self._tensor._is_scalar
+        return self._tensor._can_be_written()
 
     @writeable.setter
     def writeable(self, allowed: bool) -> None:
@@ -211,6 +211,9 @@ class ParallelTensor(Operators, Methods, Conversions):
     def _is_scalar(self) -> bool:
         return self._spec().scalar
 
+    def _can_be_written(self) -> bool:
+        return views.resolved_reference(self).writable and not self._is_scalar
+
     def is_ready(self) -> bool:
         """Whether the tensor has finished, with a value or an error. Never waits."""
         return self._ref.get().is_ready()
@@ -311,7 +314,7 @@ class ParallelTensor(Operators, Methods, Conversions):
             raise NotReplicatedError(
                 "A library took this tensor for one array, but it is not replicated, so each device would compute on "
                 "its own part. For the whole, pass all_gather(x) or dev.gather(x). To run a function on each part, "
-                "use op(function)(x)."
+                "use op(function)(x). For an Array that is the components joined, use dev.join(x)."
             )
 
     def _namespace(self, *, api_version: str | None = None) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 import optree
 
 from .._dispatch import tape_hook, trace_hook
-from .._ir.trees import flatten
+from .._ir.trees import PARTS, flatten
 from .._ops.callables import name_of
 from .._runtime.slot import current
 from .._status import TracingError
@@ -115,7 +115,7 @@ class Function(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if current.slot is not None or trace_hook.current() is not None:
             return self._fn(*args, **kwargs)
-        leaves, structure = flatten((args, kwargs))
+        leaves, structure = flatten((args, kwargs), namespace=PARTS)
         given = [leaf for leaf in leaves if isinstance(leaf, Handle)]
         if tape_hook.open_recorders and tape_hook.interested([tensor._ref.get() for tensor in given]):
             return self._fn(*args, **kwargs)
@@ -125,7 +125,7 @@ class Function(Generic[P, R]):
         if found is None or (tape_hook.open_recorders and tape_hook.interested(found[1].inputs(found[2]))):
             return self._fn(*args, **kwargs)
         device, call, tensors = found
-        result: R = like_inputs(call.replay(device, self._name, tensors), given)
+        result: R = like_inputs(call.replay(device, self._name, tensors), (args, kwargs) if device._splits else given)
         return result
 
     def _find(

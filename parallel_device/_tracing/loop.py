@@ -14,11 +14,12 @@ from .._dispatch.value import Value
 from .._ir.layout import dense_strides, order_of
 from .._ir.metadata import TensorSpec, meta_of
 from .._ir.program import Instruction
-from .._ir.trees import flatten
+from .._ir.trees import PARTS, flatten
 from .._ir.types import Component
 from .._ops.record import Op, define
 from .._runtime.call_sites import call_site
 from .._runtime.slot import current
+from .._sharding.placement import split_like
 from .._status import NotReplicatedError, TracingError
 from .._tensor.apply import apply
 from .._tensor.handle import DeviceCore, Handle
@@ -79,7 +80,7 @@ def _predicate(device: DeviceCore, answer: object) -> Handle:
 
 def _next_state(device: DeviceCore, returned: Any, structure: optree.PyTreeSpec, before: Sequence[Value]) -> list[Any]:
     """The leaves that a body returned, as tensors, checked against the state as far as their specs are known."""
-    leaves, found = flatten(returned)
+    leaves, found = flatten(returned, namespace=PARTS)
     if found != structure:
         raise _changed("the state", "structure", structure, found)
     tensors = [_tensor(device, leaf) for leaf in leaves]
@@ -123,7 +124,7 @@ def _on_devices(
     copied: Collection[int] = (),
 ) -> Any:
     """Record and dispatch a loop, and return its final state. The leaves at `copied` start as dense copies."""
-    leaves, structure = flatten(state)
+    leaves, structure = flatten(state, namespace=PARTS)
     tensors = [_tensor(device, leaf) for leaf in leaves]
     if tape_hook.interested([tensor._ref.get() for tensor in tensors]):
         return _in_python(condition, body, structure.unflatten(tensors), most)
@@ -139,7 +140,8 @@ def _on_devices(
         with trace.opened():
             predicate = _predicate(device, condition(structure.unflatten(given)))._ref.get()
             exit_at, at_exit, latest = len(trace.entries), [each._ref.value for each in given], trace.latest.copy()
-            returned = _next_state(device, body(structure.unflatten(given)), structure, firsts)
+            after = body(structure.unflatten(given))
+            returned = _next_state(device, split_like(after, state) if device._splits else after, structure, firsts)
             nexts = []
             for name, tensor, old in zip(_names(structure), returned, firsts):
                 if (spec := tensor._ref.get().spec) is not old.spec or not (spec and spec.laid_out):

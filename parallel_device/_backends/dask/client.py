@@ -69,6 +69,7 @@ class DaskBackend(Backend):
         super().__init__([CpuSlot(f"dask:{address}") for address in addresses], options)  # Reads give NumPy's arrays.
         self._client = client
         self._addresses = addresses
+        self.cluster = client, addresses
         self._links: list[Link] = []
         self._tasks: list[Any] = []
 

@@ -86,14 +86,15 @@ class RemoteGroup:
         self._slot = slot
 
     def share(self, tag: str, payload: Any, combine: Callable[[list[Any]], T]) -> T:
-        return combine(self.exchange(tag, [payload] * len(self._slot.slots)))
+        return combine([each for (each,) in self.exchange(tag, [(payload,)] * len(self._slot.slots))])
 
     def leave(self) -> None:
         """Do nothing: the client tells the peers, when it hears that the step has finished here."""
 
     def exchange(self, tag: str, outgoing: Sequence[Any]) -> list[Any]:
         transport, slot = self._transport, self._slot
-        step, everyone = slot.step, range(len(slot.slots))
+        step = slot.step
+        everyone = [peer for peer, sent in enumerate(outgoing) if sent is not None or peer == slot.index]
         step.check_cancelled()
         with transport.lock:
             box = transport.box(step.id)
@@ -131,4 +132,4 @@ class RemoteGroup:
             raise twin(box.broken)
         with transport.lock:
             del box.arrived[number]
-        return [arrived[source][1] for source in everyone]
+        return [arrived[source][1] if source in arrived else None for source in range(len(outgoing))]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..._api.default import default_device
 from ..._dispatch import trace_hook
 from ..._ir.types import Args, Function, Kwargs
 from ..._native.core import EagerDraw, EagerDrawMethod, hooks
@@ -17,9 +18,9 @@ from .routines import retrying_draw
 from .streams import Watched, bits_of, catch_up
 
 if TYPE_CHECKING:
-    from ..._tensor.writes import assign
+    from ..._sharding import creation
 else:
-    import_on_use(globals(), "..._tensor.writes", "assign")
+    import_on_use(globals(), "..._sharding", "creation")
 
 _MAKING = "A generator cannot be made"
 _NOT_DRAWS = {
@@ -56,7 +57,7 @@ def draw(function: Function, args: Args, kwargs: Kwargs, first: int) -> Any:
 
     result = call_as_numpy(function, *map(convert, args), **{name: convert(value) for name, value in kwargs.items()})
     if not is_shared:
-        assign(written, buffer)
+        written[...] = buffer
     return written if result is buffer else result
 
 
@@ -71,8 +72,11 @@ def _drawing(function: Function, first: int) -> Function:
             catch_up(args[0])
         if is_plain():
             return function(*args, **kwargs)
-        box = [draw(function, args, kwargs, first)]
         is_for_a_library = str(sys._getframe(1).f_globals.get("__name__")).startswith(_NEED_HOST_ARRAYS)
+        if not is_for_a_library and (device := default_device())._splits:
+            if (drawn := call_as_numpy(creation.draw, device, function, args, kwargs, first)) is not None:
+                return drawn
+        box = [draw(function, args, kwargs, first)]
         return box[0] if is_for_a_library else placed(box)
 
     takes_lengths = function.__name__ in ("rand", "randn")

@@ -15,7 +15,7 @@ import numpy as np
 from ..._dispatch.value import Value
 from ..._ir.program import Instruction, View
 from ..._ir.template import fill
-from ..._ir.trees import flatten
+from ..._ir.trees import PARTS, flatten
 from ..._status import TracingError
 from ..._tensor.handle import DeviceCore, Handle
 from ..._tensor.indexing import getitem
@@ -102,7 +102,7 @@ class TracedCall:
         places = {each._ref: place for place, each in reversed(list(enumerate(given)))}
         firsts = {ref: ref.value for ref, place in places.items() if place not in joined}
         with trace.opened():
-            leaves, self._structure = flatten(run(given))
+            leaves, self._structure = flatten(run(given), namespace=PARTS)
             made: dict[Reference, int] = {}
             self._leaves = [self._result(trace, leaf, places, made) for leaf in leaves]
             firsts |= trace.first

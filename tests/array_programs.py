@@ -198,12 +198,12 @@ class Writer:
         )
 
 
-def write_program(seed, shape, length):
+def write_program(seed, shape, length, kind=Writer):
     """The lines of a program. Half of them keep to a few dtypes and to forward strides, so that more ops fuse."""
     rng = random.Random(seed)
     dtypes = rng.choice([DTYPES, ["float64"], ["float64", "float32"], rng.sample(DTYPES, 2), rng.sample(DTYPES, 3)])
     with warnings.catch_warnings(action="ignore"):
-        writer = Writer(seed, shape, dtypes, rng.random() < 0.5)
+        writer = kind(seed, shape, dtypes, rng.random() < 0.5)
         while len(writer.lines) < length:
             writer.add(writer.statement())
     return writer.lines

@@ -53,8 +53,8 @@ def _open(setting: str) -> ParallelDevice:
         return ParallelDevice(devices, prompt_errors=True)
     except ValueError as error:
         raise ValueError(
-            f"{VARIABLE} must be a count, such as 4; names with commas, such as cuda:0,cuda:1; or the address of a Dask "
-            f"scheduler, such as tcp://127.0.0.1:8786: got {setting!r}. {error}"
+            f"{VARIABLE} must be a count, such as 4; names with commas, such as cuda:0,cuda:1; or the address of a "
+            f"Dask scheduler, such as tcp://127.0.0.1:8786: got {setting!r}. {error}"
         ) from None
 
 

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from .._ir.metadata import dense_meta, spec_of
 from .._ir.program import View
 from .._ir.template import PerDevice, leaves_of, substitute
-from .._ir.types import Function
+from .._ir.types import Function, Shape
 from .._ops.callables import Cast, Method, identity, name_of, pick, set_flat
 from .._ops.views import contiguous, einsum_view, is_view, read_through, write_through
 from .._tensor.apply import apply
@@ -34,7 +34,10 @@ def _order(*args: object, order: str | None = None, **options: object) -> str:
 
 
 def _transpose(g: Tensor, y: Tensor, x: Tensor, axes: Axis = None) -> Tensor:
-    return xp.transpose(g, None if axes is None else np.argsort(normalize_axis_tuple(axes, x.ndim)).tolist())
+    def inverse(shape: Shape, own: Any) -> Any:
+        return None if own is None else tuple(np.argsort(normalize_axis_tuple(own, len(shape))).tolist())
+
+    return xp.transpose(g, shaping.each_device(inverse, x, axes))
 
 
 def _constant(*args: object, **kwargs: object) -> None:

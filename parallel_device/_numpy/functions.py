@@ -151,7 +151,7 @@ def giving_tensors(function: Function) -> Function:
     def as_python_bool(*args: Any, **kwargs: Any) -> Any:
         """The result as a Python `bool`, which programs test with ``is`` and write as JSON. A trace gets a tensor."""
         result = call(*args, **kwargs)
-        is_answer = isinstance(result, Handle) and result.is_replicated and trace_hook.current() is None
+        is_answer = isinstance(result, Handle) and result._ref.get().replicated and trace_hook.current() is None
         return bool(result) if is_answer else result
 
     wrappers: dict[Function, Function] = {

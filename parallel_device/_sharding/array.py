@@ -29,6 +29,8 @@ from . import moves
 from .spans import Split, blocks
 
 _CORE_REFERENCE = vars(TensorBase)["_ref"]
+_BLANK = Reference.__new__(Reference)
+"""What the core finds in place of a split array's reference. It holds nothing, so the eager path declines."""
 
 
 class Declined(Exception):
@@ -66,7 +68,7 @@ class Mirror:
             return
         copy = self._copy
         if self._seen() is not self._version() or (is_watched(self.source) and not is_watched(copy)):
-            assign(copy._tensor, parts_of(self._read(self.source), copy._split))
+            assign(copy._tensor, parts_of(self._read(self.source), copy._split, copy.device))
             self._seen = weakref.ref(self._version())
         if type(self.source) is SplitArray and self.source._is_last_holder() and trace_hook.current() is None:
             self.source = None  # As after ``x = np.arange(n).reshape(-1, 6)``. Its memory is freed.
@@ -80,7 +82,7 @@ class Mirror:
 class SplitArray(Array):
     """An `Array` that is split along one axis. A 0-d one is a view of one element, whose parts have one axis."""
 
-    __slots__ = ("_base", "_is_writable", "_meta", "_mirror", "_origin", "_split", "_tensor", "_whole")
+    __slots__ = tuple("_base _is_writable _memory _meta _mirror _offset _origin _split _tensor _whole".split())
     _base: "SplitArray | None"
     _mirror: Mirror | None
     _origin: tuple[object, object] | None
@@ -93,8 +95,11 @@ class SplitArray(Array):
         self._device, self._tensor, self._split, self._meta = tensor._device, tensor, split, meta
         self._base, self._mirror = (None, None) if base is None else (base._root(), base._mirror)
         self._is_writable: bool = base is None or base._is_writable
+        self._memory: object = object() if base is None else base._memory
+        """Stands for the memory that NumPy's array would lie in, and `_offset` for its first entry's place there."""
+        self._offset: int = 0 if base is None else base._offset
         self._origin = self._whole = None
-        _CORE_REFERENCE.__set__(self, Reference.__new__(Reference))  # It holds nothing, so the eager path declines.
+        _CORE_REFERENCE.__set__(self, _BLANK)
 
     def _root(self) -> "SplitArray":
         return self if self._base is None else self._base
@@ -103,6 +108,7 @@ class SplitArray(Array):
         """Another object for the same parts, which keeps its shape if this one's is set."""
         twin = SplitArray(self._tensor, self._split, self._meta)
         twin._mirror, twin._is_writable = self._mirror, self._is_writable
+        twin._memory, twin._offset = self._memory, self._offset
         return twin
 
     def _is_last_holder(self) -> bool:
@@ -184,7 +190,7 @@ class SplitArray(Array):
     def resize(self, *new_shape: Any, refcheck: bool = True) -> None:
         raise ValueError("A split Array cannot be resized in place. Use np.resize, np.concatenate or reshape.")
 
-    def _frozen(self) -> "SplitArray":  # type: ignore[override]
+    def _frozen(self) -> "SplitArray":
         frozen = SplitArray(self._stored()._frozen(), self._split, self._meta)
         frozen._is_writable = False
         return frozen

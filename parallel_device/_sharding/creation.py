@@ -54,21 +54,19 @@ def from_blocks(device: Any, shape: Shape, dtype: DType, next_block: Callable[[S
 
 def draw(device: Any, function: Function, args: Args, kwargs: Kwargs, first: int) -> Any:
     """A large draw, with NumPy's numbers, or `None`. Its own arguments start at `first`, after any generator."""
-    name = function.__name__
+    name, at = function.__name__, first + _SIZE_POSITION.get(function.__name__, 0)
     if name in ("rand", "randn"):
-        size, draw_block = args[first:], lambda shape: function(*args[:first], *shape)
-    elif name in _SIZE_POSITION and not name.startswith(_DRAWN_WHOLE) and "out" not in kwargs:
-        at = first + _SIZE_POSITION[name]
-        size = args[at] if len(args) > at else kwargs.get("size")
-
-        def draw_block(shape: Shape) -> Any:
-            return (
-                function(*args[:at], shape, *args[at + 1 :], **kwargs)
-                if len(args) > at
-                else function(*args, **kwargs | {"size": shape})
-            )
-    else:
+        function, args = _with_one_size(function, args[:first]), (args[first:],)
+        first = at = 0
+    elif name not in _SIZE_POSITION or name.startswith(_DRAWN_WHOLE) or "out" in kwargs:
         return None
+
+    def draw_block(shape: Shape) -> Any:
+        if len(args) > at:
+            return function(*args[:at], shape, *args[at + 1 :], **kwargs)
+        return function(*args, **kwargs | {"size": shape})
+
+    size: Any = args[at] if len(args) > at else kwargs.get("size")
     others = [each for each in (*args[first:], *kwargs.values()) if each is not size]
     lengths = size if type(size) in (tuple, list) else [size]
     if not all([type(each) in NUMBERS or isinstance(each, type | str | np.dtype) for each in others]):
@@ -77,6 +75,10 @@ def draw(device: Any, function: Function, args: Args, kwargs: Kwargs, first: int
         return None
     dtype = draw_block((0,)).dtype  # Narrow integers share a random word, whose rest each call discards.
     return from_blocks(device, as_shape(lengths), dtype, draw_block) if dtype.itemsize >= 4 else None
+
+
+def _with_one_size(function: Function, generator: Args) -> Function:
+    return lambda shape, **kwargs: function(*generator, *shape, **kwargs)
 
 
 def _full(device: Any, shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Any:
@@ -179,7 +181,7 @@ _MAKERS: dict[Function, Function] = {
 
 
 def create(device: Any, function: Function, args: Args, kwargs: Kwargs) -> Any:
-    """The result of a call with no `Array` among its arguments, if it is large and the devices can make it, or `None`."""
+    """The result of a call on host data, if it is large and the devices can make it, or `None`."""
     if (make := _MAKERS.get(function)) is None:
         return None
     try:

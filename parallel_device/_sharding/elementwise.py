@@ -59,6 +59,8 @@ def assign(target: Any, value: Any) -> None:
     check_assignable(value.shape, target.shape)
     if value.ndim > target.ndim:
         value = value.reshape(value.shape[value.ndim - target.ndim :])
+    if is_split(value) and value.ndim == 1 and value.strides != target.strides and np.may_share_memory(target, value):
+        value = value.copy()  # NumPy does not always guard against this overlap, so a part could read its own writes.
     local = _like(target, value)
     with _writing(target) as parts:
         writes.assign(parts, local)
@@ -67,7 +69,7 @@ def assign(target: Any, value: Any) -> None:
 def _into(targets: Args, function: Function, args: Args, kwargs: Kwargs) -> None:
     """A call that writes some of its arguments, which stay where they are."""
     first = targets[0]
-    require(all([isinstance(each, Handle) and each.shape == first.shape for each in targets]))
+    require(all([isinstance(each, Handle) for each in targets]) and len({each.shape for each in targets}) == 1)
     require(len({each._split if is_split(each) else None for each in targets}) == 1)
     _check_broadcast((*args, *kwargs.values()), first.shape)
     with ExitStack() as stack:

@@ -10,9 +10,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from .._api.collectives import all_gather
+from .._ir.template import PerDevice
 from .._ir.types import Args, Function, Shape
 from .._ops.indexing import check_assignable
 from .._tensor import writes
+from .._tensor.apply import apply
 from .._tensor.handle import Handle
 from .._tensor.indexing import is_fields, parse_key
 from .._tensor.operands import concrete
@@ -20,7 +22,7 @@ from .._tensor.plain_tensors import from_plain
 from . import moves
 from .array import is_split, joined, parts_of, require, whole_of
 from .elementwise import assign
-from .propagation import as_operand, by_labels, device_of, has_axes, local_parts, splits
+from .propagation import as_operand, by_labels, device_of, has_axes, local_parts, splits, summed
 from .spans import Split, consecutive, even_spans, filled, in_order, is_large
 from .views import reinterpret, view
 
@@ -202,7 +204,7 @@ def _update(write: Function, x: Any, entries: Args, value: Any) -> None:
         if not has_axes(value) or (not place and value.ndim <= source.ndim - mask.ndim):
             check_assignable(value.shape, source.shape[mask.ndim :])
             with source._writing() as parts:
-                return write(parts, parts_of(mask, source._split, device), whole_of(value))  # type: ignore[no-any-return]
+                return write(parts, parts_of(mask, source._split, device), whole_of(value))
     is_masked = _masked_split(source, indices) is not None
     if is_masked:
         mask = parts_of(mask, source._split, device)
@@ -226,7 +228,7 @@ def _update(write: Function, x: Any, entries: Args, value: Any) -> None:
 
 def _scattered(source: Any, positions: Sequence[Any], value: Any) -> tuple[Args, Any]:
     """The indices and the values that each device writes into its part, in their first order."""
-    device, (axis, spans) = source.device, source._split
+    device, axis = source.device, source._split.axis
     if axis < len(positions) and is_large(value.shape, value.itemsize):
         delivery = _Delivery(source, positions)
         return delivery.indices, delivery.deliver(parts_of(value, delivery.split, device))
@@ -256,10 +258,18 @@ def _setitem(function: Function, x: Any, key: Any, value: Any) -> None:
 
 
 @splits("ufunc.at")
-def _at(function: Function, a: Any, indices: Any, b: Any) -> None:
+def _at(function: Any, a: Any, indices: Any, b: Any) -> None:
     entries, basic = parse_key(indices)
-    require(basic is None and is_split(a))
-    _update(function, a, entries, as_operand(b))
+    require(basic is None and isinstance(a, Handle))
+    if is_split(a):
+        return _update(function, a, entries, as_operand(b))
+    # Sums by label: each device adds up its own entries.
+    require(function.__self__ is np.add and is_split(indices) and indices.dtype.kind in "iu" and a.dtype.kind in "iufc")
+    values = np.broadcast_to(as_operand(b), (*indices.shape, *a.shape[1:]))
+    require(np.can_cast(values.dtype, a.dtype, "same_kind"))
+    sums = apply(a.device, np.zeros, (PerDevice(a.shapes), a.dtype))
+    function(sums, indices._stored(), parts_of(values, indices._split, a.device) if np.ndim(b) else whole_of(b))
+    return assign(a, whole_of(a) + summed(sums))
 
 
 @splits(np.nonzero)

@@ -70,7 +70,8 @@ def _tensordot(function: Function, a: Any, b: Any, axes: Any = 2) -> Any:
     def tensordot(*parts: Any) -> Any:
         return function(*parts, pairs)
 
-    return _contract(tensordot, a, b, *pairs)
+    product = _contract(tensordot, a, b, *pairs)
+    return product if product.ndim else product[...]
 
 
 @splits(np.vdot)

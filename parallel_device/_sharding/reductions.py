@@ -1,4 +1,4 @@
-"""Rules for reductions and counts. Across the split axis, each device reduces its part, and the results are combined."""
+"""Rules for reductions and counts. Each device reduces its part, and they combine the results."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._api.collectives import all_gather, all_reduce, global_reduce
-from .._ir.types import Function, Kwargs, Shape
+from .._ir.types import Function, Shape
 from .._ops.arguments import by_name, parameters
 from .._ops.record import functions_of
 from .._tensor.operands import concrete
@@ -18,7 +18,7 @@ from . import moves
 from .array import is_split, joined, parts_of, require, whole_of
 from .elementwise import elementwise
 from .propagation import along, as_operand, plain_call, splits, summed
-from .spans import Split, filled, is_large
+from .spans import EMPTY, Split, filled, is_large
 
 _OF_UFUNCS: dict[np.ufunc, Function] = {np.add: np.sum, np.multiply: np.prod, np.maximum: np.max, np.minimum: np.min}
 _IGNORING_NANS: dict[Function, np.ufunc] = {np.nanmin: np.fmin, np.nanmax: np.fmax}
@@ -108,7 +108,7 @@ def _reduce(function: Function, *args: Any, **kwargs: Any) -> Any:
     named = by_name(function, args, kwargs)
     x = named.pop("a", None)
     require(is_split(x) and not any([named.get(name) is not None for name in ("mean", "weights")]))
-    require(not (function.__name__.endswith(("argmin", "argmax")) and np.ndim(named.get("axis"))))
+    require(not (function.__name__.endswith(("argmin", "argmax")) and type(named.get("axis")) is tuple))
     axes, keepdims = _axes(named.get("axis"), x.ndim), bool(named.get("keepdims"))
     if (mask := named.pop("where", True)) is not True:
         require(function in _NEUTRAL and np.broadcast_shapes(np.shape(mask), x.shape) == x.shape)
@@ -181,11 +181,10 @@ def _as_bool(answer: Any) -> Any:
     return bool(answer) if isinstance(answer, np.bool) else answer
 
 
-def _weighted(function: Function, x: Any, weights: Any, **options: Any) -> Any:
-    """The result of a function that counts, on each part of `x`."""
-    require(is_split(x) and (weights is None or np.shape(weights) == x.shape))
-    weighting: Kwargs = {} if weights is None else {"weights": parts_of(as_operand(weights), x._split, x.device)}
-    return function(x._stored(), **weighting, **options)
+def _weights_like(x: Any, weights: Any) -> Any:
+    """The parts of the weights of a function that counts the entries of `x`."""
+    require(weights is None or np.shape(weights) == x.shape)
+    return None if weights is None else parts_of(as_operand(weights), x._split, x.device)
 
 
 @splits(np.histogram)
@@ -195,7 +194,7 @@ def _histogram(
     require(is_split(a) and not isinstance(bins, str) and a.dtype.kind in "iuf")
     if np.ndim(bins) == 0 and range is None:
         range = a.min(), a.max()
-    counts, _ = _weighted(function, a, weights, bins=whole_of(bins), range=concrete(range))
+    counts, _ = function(a._stored(), whole_of(bins), concrete(range), weights=_weights_like(a, weights))
     edges = np.histogram_bin_edges(np.empty(0, a.dtype), concrete(bins), concrete(range))
     counts, edges = from_plain(summed(counts)), from_plain(a.device.replicate(edges))
     return (counts / np.diff(edges).astype(float) / counts.sum() if density else counts), edges
@@ -204,9 +203,10 @@ def _histogram(
 @splits(np.bincount)
 def _bincount(function: Function, x: Any, weights: Any = None, minlength: int = 0) -> Any:
     require(is_split(x) and x.ndim == 1 and x.dtype.kind in "biu" and minlength >= 0)
-    length = max(int(x.max()) + 1, minlength)
-    counts = _weighted(function, x, weights, minlength=length)
-    return summed(counts if weights is None else counts.astype(float))
+    parts, weights = x._stored(), _weights_like(x, weights)
+    if weights is not None and EMPTY in x._split.spans:  # NumPy's counts of nothing are integers, weights or not.
+        parts, weights = np.pad(parts, (0, 1)), np.pad(weights, (0, 1))
+    return summed(function(parts, weights, max(int(x.max()) + 1, minlength)))
 
 
 @splits(np.cumsum, np.cumprod, np.nancumsum, np.nancumprod)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._ir.layout import dense_strides
+from .._ir.layout import dense_strides, extent
 from .._ir.metadata import ArrayMeta, meta_of
 from .._ir.template import PerDevice
 from .._ir.types import Array, Function, Shape
@@ -30,6 +30,25 @@ def _dummy(x: SplitArray) -> Array:
 def _address(array: Array) -> int:
     address: int = array.__array_interface__["data"][0]
     return address
+
+
+def _as_view(x: SplitArray, parts: Any, split: Split, source: Array, real: Array) -> SplitArray:
+    """The view of `x` that `real` is of its dummy, `source`."""
+    result = SplitArray(parts, split, meta_of(real), x)
+    result._is_writable &= real.flags.writeable
+    result._offset += _address(real) - _address(source)
+    return result
+
+
+@splits(np.shares_memory, np.may_share_memory)
+def _shares_memory(function: Function, a: Any, b: Any, **options: Any) -> bool:
+    """NumPy's answer for the arrays that it would have had. A view that was gathered counts as all of its base."""
+    a, b = [x.base if is_split(x) and x._memory is None else x for x in (a, b)]
+    if not (is_split(a) and is_split(b) and a._memory is b._memory is not None):
+        return a is b
+    size = max([x._offset + extent(x.shape, x.strides, x.itemsize)[0] for x in (a, b)])
+    memory = dummy_array((size,), np.dtype(np.uint8), (1,))
+    return bool(function(*[np.ndarray(x.shape, x.dtype, memory, x._offset, x.strides) for x in (a, b)], **options))
 
 
 def _decode(probe: Array, seen: Array) -> tuple[list[int | range], list[int | None]]:
@@ -105,13 +124,12 @@ def view(function: Function, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     source, probe = _dummy(x), dummy_array(x.shape, np.dtype(np.int8), dense_strides(x.shape, 1))
 
     def rebuild(real: Array, seen: Array) -> Any:
+        require(isinstance(real, np.ndarray))
         if real is source:
             return x
         if not real.size:
             return from_plain(x.device.replicate(np.empty(real.shape, real.dtype)))
-        result = SplitArray(*_view_of_parts(x, probe, seen), meta_of(real), x)
-        result._is_writable &= real.flags.writeable
-        return result
+        return _as_view(x, *_view_of_parts(x, probe, seen), source, real)
 
     reals, seen = function(source, *args, **kwargs), function(probe, *args, **kwargs)
     return rebuild(reals, seen) if isinstance(reals, np.ndarray) else type(reals)(map(rebuild, reals, seen))
@@ -138,9 +156,9 @@ def reinterpret(function: Function, x: Any, /, *args: Any, **kwargs: Any) -> Any
         zeros = np.zeros_like(x)
         zeros.setflags(write=False)
         return zeros
-    real = function(_dummy(x), *args, **kwargs)
+    real = function(source := _dummy(x), *args, **kwargs)
     require(type(real) is np.ndarray and real.shape[: x.ndim] == x.shape)
-    return SplitArray(take_view(x._stored(), function, *args, **kwargs), x._split, meta_of(real), x)
+    return _as_view(x, take_view(x._stored(), function, *args, **kwargs), x._split, source, real)
 
 
 def _reshaped_parts(x: SplitArray, shape: Shape) -> tuple[Any, Split]:
@@ -190,7 +208,7 @@ def _reshape(_: Function, a: Any, shape: Any, order: Any = "C", *, copy: bool | 
         return SplitArray(moved._tensor, moved._split, meta, a)
     result = SplitArray(moved._tensor.copy(), moved._split, meta or moved._meta)
     if meta is not None:
-        result._is_writable = a._is_writable
+        result._is_writable, result._memory, result._offset = a._is_writable, a._memory, a._offset
         result._mirror = Mirror(
             a, result, lambda x: _reshaped(x, shape), lambda x, value: assign(x, _reshaped(value, x.shape))
         )

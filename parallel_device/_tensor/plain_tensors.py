@@ -75,7 +75,7 @@ def call_on_plain_tensors(function: Function, args: Args, kwargs: Kwargs, gives_
     originals: dict[int, Handle] = {}
     others: list[Handle] = []
 
-    def given(tensor: Handle) -> Handle:
+    def given(tensor: Handle) -> Any:
         if is_split(tensor):
             return _sharing(hooks.tensor_type, tensor)
         if not is_array(tensor):

@@ -14,6 +14,7 @@ import warnings
 import dask.array
 import distributed
 import numpy as np
+from dask.graph_manipulation import clone
 
 import parallel_device as pdev
 import parallel_device.dask
@@ -102,7 +103,9 @@ def median_seconds(run, rounds):
 
 def with_dask(client, name, host, expected, rounds):
     def run(inputs):
-        distributed.wait(result := client.persist(getattr(programs, name)(dask.array, *inputs)))
+        result = getattr(programs, name)(dask.array, *inputs)
+        # Under the same keys, the scheduler would hand back the last run's results.
+        distributed.wait(result := client.persist(clone(result, omit=inputs)))
         return result
 
     def chunked(x, count):

@@ -23,7 +23,7 @@ from .._runtime.buffer_pool import retrying_pure
 from .._runtime.rendezvous import Group, LocalGroup
 from .._runtime.slot import Routine, Slot, label
 from .._runtime.step import Step
-from .arithmetic import Collective, Shapes
+from .arithmetic import Collective, Move, Shapes
 
 SMALL_BYTES = 2**16
 """A component up to this size travels with the first rendezvous."""
@@ -90,6 +90,13 @@ class Exchange(Routine):
 
     collective: Collective
     can_be_led = True
+
+    @property
+    def can_join_window(self) -> bool:
+        return type(self.collective) is Move
+
+    def result_shape(self, index: int) -> Shape:
+        return self.collective.result((), np.dtype(bool), ())[0][index]
 
     def __call__(self, slot: Slot, arrays: list[Component]) -> Sequence[Component]:
         return run(self.collective, slot, arrays)
@@ -283,8 +290,10 @@ def _route(collective: Collective, slot: Slot, group: Group, tag: str, work: _Wo
         for target in range(len(slot.slots))
     ]
     slot.synchronize([array for sent in outgoing for piece in sent.values() for array in leaves_of(piece)])
-    sources = collective.sources(index, ()) if collective.is_planned else range(len(outgoing))
-    incoming = group.exchange(tag, [sent if sent or peer in sources else None for peer, sent in enumerate(outgoing)])
+    if collective.is_planned:
+        incoming = group.exchange(tag, [sent or None for sent in outgoing], collective.sources(index, ()))
+    else:
+        incoming = group.exchange(tag, outgoing)
 
     def receive(piece: Component, source: int) -> Component:
         if isinstance(piece, tuple):

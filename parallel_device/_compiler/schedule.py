@@ -6,10 +6,13 @@ import math
 from collections.abc import Sequence
 
 from .._ir.metadata import ArrayMeta, input_meta
-from .._ir.program import Program, excerpt
+from .._ir.program import Node, Program, excerpt, instruction_of, view_on_device
+from .._ir.template import Operand
 from .._ir.types import Component
+from .._ops.callables import received
 from .._ops.record import Kind, op_of
 from .._runtime.fallback import warn_of_bug
+from .._runtime.slot import Routine
 from .kernel import PROGRAM_ENDS, Kernel, ReductionCluster, Schedule, Stage, nodes_of
 from .kernel_cache import holds_kernels
 from .passes.lower import lower
@@ -65,16 +68,26 @@ def with_lifetimes(program: Program, schedule: Sequence[Stage]) -> Stages:
 @functools.lru_cache(maxsize=1024)
 def lowered(program: Program, inputs: tuple[ArrayMeta | type, ...]) -> Stages:
     """Return the cached stages of a program for inputs with this metadata."""
-    varies = any(view.varies for node in program.nodes for _, path in node.operands for view in path)
-    schedule = range(len(program.nodes)) if varies else _with_clusters(program, lower(program, inputs))
-    return with_lifetimes(program, schedule)
+    return with_lifetimes(program, _with_clusters(program, lower(program, inputs)))
 
 
-def schedule_for(program: Program, inputs: Sequence[Component] | None) -> Stages:
-    """The stages that run a program on these inputs. With `None`, each node is a stage by itself."""
+def _as_planned(node: Node, index: int) -> Node:
+    """A node as the compiler sees it on one device: with that device's views, and a move as what it receives."""
+    instruction, operands, results = node
+    if isinstance(function := instruction.function, Routine) and function.can_join_window:
+        instruction = instruction_of(received, (Operand(0), function.result_shape(index)), {})
+    elif not any([view.varies for _, path in operands for view in path]):
+        return node
+    own = [(register, tuple([view_on_device(view, index) for view in path])) for register, path in operands]
+    return Node(instruction, tuple(own), results)
+
+
+def schedule_for(program: Program, inputs: Sequence[Component] | None, index: int = 0) -> Stages:
+    """The stages that run a program on the inputs of device `index`. With `None`, each node is a stage by itself."""
     try:
         if inputs is not None:
-            return lowered(program, tuple(map(input_meta, inputs)))
+            planned = program._replace(nodes=tuple([_as_planned(node, index) for node in program.nodes]))
+            return lowered(planned, tuple(map(input_meta, inputs)))
     except Exception as error:
         warn_of_bug(error)
     return with_lifetimes(program, range(len(program.nodes)))

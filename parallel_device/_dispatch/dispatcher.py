@@ -138,7 +138,7 @@ class Dispatcher(DispatcherBase):
             must_wait = op.is_awaited and (
                 not self.is_async or (self._sync_errors and synchronous_errors.must_wait(op))
             )
-            can_wait = self._fuses and (op.fusible or op.small) and op.instruction.is_data
+            can_wait = self._fuses and op.can_join_window()
             if not op.is_joined and any(map(mapped_files.is_read_by, op.inputs)):
                 # An unfinished function may be waiting for the caller, who then must not wait behind it.
                 op.copies_files = bool(self.functions) or not op.is_awaited

@@ -143,6 +143,12 @@ class Request:
     step: Step = field(init=False)
     """The op's step, set when the op is published."""
 
+    def can_join_window(self) -> bool:
+        """Whether the op may be held back, so that it and its neighbours fuse."""
+        if isinstance(function := self.instruction.function, Routine):
+            return function.can_join_window
+        return (self.fusible or self.small) and self.instruction.is_data
+
     def is_whole(self, has_replicated_inputs: bool) -> bool:
         """Whether computing the op once will do for every device."""
         if isinstance(self.instruction.function, Routine):

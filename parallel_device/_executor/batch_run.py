@@ -35,7 +35,7 @@ _QUIET.run(np.seterr, all="ignore")
 def _evaluate(slot: LocalSlot, program: Program, inputs: list[Component]) -> list[Component]:
     """Run nodes that have been run before, outside any batch. The run has a copy of the slot, and so needs no mutex."""
     registers, observer = program.registers(inputs), Observer(copy.copy(slot))
-    _QUIET.copy().run(execute, program, schedule_for(program, inputs), registers, observer, program.kept)
+    _QUIET.copy().run(execute, program, schedule_for(program, inputs, slot.index), registers, observer, program.kept)
     return registers
 
 
@@ -123,8 +123,8 @@ class BatchRun(Observer):
         return functools.partial(report, slot.index, self._steps[self._reported :], self._began)
 
     def _schedule(self, program: Program) -> None:
-        if self._fuses and program.nodes[0].instruction.is_data:
-            self._stages = schedule_for(program, self._registers[: ~program.inputs : -1])
+        if self._fuses and (len(program.nodes) > 1 or program.nodes[0].instruction.is_data):
+            self._stages = schedule_for(program, self._registers[: ~program.inputs : -1], self.slot.index)
 
     def can_run(self, stage: Stage) -> bool:
         if not isinstance(stage, int):

@@ -4,6 +4,7 @@ A *register* is a number that names a value in a program: `k` for its result `k`
 Both index one list, which holds the results followed by the inputs in reverse.
 """
 
+import functools
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -88,6 +89,12 @@ def view_of(function: Function, args: Args, kwargs: Kwargs, varies: bool = False
         return _views.setdefault((function, frozen(args, varies), frozen(kwargs, varies)), view)
     except TypeError:
         return view
+
+
+@functools.lru_cache(maxsize=4096)
+def view_on_device(view: View, index: int) -> View:
+    """The view with the arguments of one device."""
+    return view_of(view.function, *fill((view.args, view.kwargs), (), index)) if view.varies else view
 
 
 def instruction_of(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._ir.types import Array, Component, DType, Function
+from .._ir.types import Array, Component, DType, Function, Shape
 from .quantities import refuse_unit
 
 
@@ -79,6 +79,11 @@ class Cast:
 
 def identity(array: Component) -> Component:
     return array
+
+
+def received(sent: Component, shape: Shape) -> Component:
+    """Stands, while a program is planned, for a move between devices that gives this one an array of `shape`."""
+    raise NotImplementedError
 
 
 def scalar_power(base: Component, exponent: Component) -> Component:

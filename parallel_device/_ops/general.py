@@ -9,7 +9,7 @@ from .._ir.metadata import ArrayMeta, dense_meta
 from .._ir.types import Args, Array, DType, Function, Kwargs, Shape, Strides
 from .abstract_eval import call_on, metas_in, try_infer
 from .arguments import by_name, rest_by_name
-from .callables import Method, identity, set_flat
+from .callables import Method, identity, received, set_flat
 from .dummy_arrays import broadcast_dummy, small_dummy
 from .record import Kind, Op, define, functions_of
 
@@ -50,6 +50,7 @@ define(Op(infer=_infer_creation), np.zeros, np.ones, np.full)
 define(Op(infer=_infer_diag), np.diag)
 define(Op(infer=_infer_astype), Method("astype"))
 define(Op(infer=lambda function, args, kwargs: [args[0]], can_fail=False), identity)
+define(Op(infer=lambda function, args, kwargs: [dense_meta(args[1], args[0].dtype.newbyteorder("="))]), received)
 define(Op(infer=try_infer, sample=_valid_indices), np.take_along_axis)
 define(
     Op(infer=try_infer),  # Every axis of the result is as long as some axis of an operand, whatever the data.

@@ -22,10 +22,10 @@ class Group(Protocol):
     def share(self, tag: str, payload: Any, combine: Callable[[list[Any]], T]) -> T:
         """``combine`` of every device's payload. Devices that share memory compute it once."""
 
-    def exchange(self, tag: str, outgoing: Sequence[Any]) -> list[Any]:
+    def exchange(self, tag: str, outgoing: Sequence[Any], sources: Sequence[int] | None = None) -> list[Any]:
         """Send entry `j` to device `j`. Returns what each device sent to this one.
 
-        Two devices that have nothing for each other may both give `None`, and then need not meet.
+        If every device gives its `sources`, an entry of `None` need not be sent, and only those are waited for.
         """
 
     def leave(self) -> None:
@@ -139,7 +139,7 @@ class LocalGroup:
         value: T = meeting.value
         return value
 
-    def exchange(self, tag: str, outgoing: Sequence[Any]) -> list[Any]:
+    def exchange(self, tag: str, outgoing: Sequence[Any], sources: Sequence[int] | None = None) -> list[Any]:
         return [sent[self._slot.index] for sent in self.share(tag, outgoing, list)]
 
     def leave(self) -> None:

@@ -74,6 +74,14 @@ class Routine:
     """Whether one thread can run it for all the CPU slots, through `together`."""
 
     @property
+    def can_join_window(self) -> bool:
+        """Whether it may be held back among ops that fuse. It then takes one array, and has a `result_shape`."""
+        return False
+
+    def result_shape(self, index: int) -> Shape:
+        raise NotImplementedError
+
+    @property
     def can_fail(self) -> bool:
         """Whether it can raise on some data, floating-point errors aside."""
         return False

@@ -9,14 +9,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from .._ir.layout import along as sliced_along
-from .._ir.template import PerDevice
 from .._ir.types import Function
-from .._tensor.apply import apply
 from .._tensor.operands import concrete
 from . import moves
 from .array import is_split, joined, parts_of, require
 from .propagation import along, as_operand, by_labels, device_of, splits
-from .spans import Span, Split, consecutive, even_spans, in_order, overlap
+from .spans import Span, Split, consecutive, even_spans, filled, in_order, overlap
 
 
 @splits(np.concatenate)
@@ -114,23 +112,24 @@ def _roll(function: Function, a: Any, shift: Any, axis: Any = None) -> Any:
 
 @splits(np.pad)
 def _pad(function: Function, array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
-    """The devices at the two ends pad the split axis."""
+    """Each device pads its part, and those at the two ends keep the padding of the split axis."""
     given = np.asarray(concrete(pad_width))
     require(is_split(array) and given.dtype.kind == "i" and given.min() >= 0)
     require(mode in ("constant", "edge", "wrap", "reflect", "symmetric"))
     widths, (axis, spans) = np.broadcast_to(given, (array.ndim, 2)).tolist(), array._split
-    (before, after), order, parts = widths[axis], in_order(spans), array._stored()
+    (before, after), order = widths[axis], in_order(spans)
     lengths = [stop - start for start, stop in spans]
     ends = [(before * (at == order[0]), after * (at == order[-1])) for at in range(len(spans))]
     grown = Split(axis, consecutive([length + sum(own) for length, own in zip(lengths, ends)], order))
     if mode == "wrap":
         runs = [(start - own[0], stop + own[1]) for (start, stop), own in zip(spans, ends)]
-        parts = moves.fetch(parts, array._split, [_wrapped(run, array.shape[axis]) for run in runs])
-        ends = [(0, 0)] * len(spans)
-    elif mode in ("reflect", "symmetric"):
-        require(before < lengths[order[0]] and after < lengths[order[-1]])
-    local = [tuple(map(tuple, [*widths[:axis], own, *widths[axis + 1 :]])) for own in ends]
-    return joined(apply(array.device, function, (parts, PerDevice(tuple(local)), mode), concrete(options)), grown)
+        parts = moves.fetch(array._stored(), array._split, [_wrapped(run, array.shape[axis]) for run in runs])
+        widths[axis] = [0, 0]
+        return joined(function(parts, widths, mode, **options), grown)
+    require(mode in ("constant", "edge") or (before < lengths[order[0]] and after < lengths[order[-1]]))
+    padded = function(parts_of(array, Split(axis, filled(spans))), widths, mode, **concrete(options))
+    kept = [(before - first, before + length + last) for length, (first, last) in zip(lengths, ends)]
+    return joined(moves.cut(padded, axis, kept), grown)
 
 
 def _with_ends(a: Any, axis: int, ends: Sequence[Any]) -> Any:

@@ -58,7 +58,7 @@ def fetch(tensor: Any, have: Split, wanted: Sequence[Sequence[Span]]) -> Any:
     before, after = [(0, first) for first, _ in margins], [(first, end) for first, end in margins]
     sides = (received, before), (tensor, kept), (received, after)
     joined = [cut(source, axis, spans) for source, spans in sides if any([start < stop for start, stop in spans])]
-    return np.concatenate(joined, axis, dtype=None if tensor.dtype.isnative else tensor.dtype)
+    return np.concatenate(joined, axis, **({} if tensor.dtype.isnative else {"dtype": tensor.dtype}))
 
 
 def resplit(tensor: Any, have: Split, want: Split) -> Any:

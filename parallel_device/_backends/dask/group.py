@@ -86,15 +86,15 @@ class RemoteGroup:
         self._slot = slot
 
     def share(self, tag: str, payload: Any, combine: Callable[[list[Any]], T]) -> T:
-        return combine([each for (each,) in self.exchange(tag, [(payload,)] * len(self._slot.slots))])
+        return combine(self.exchange(tag, [payload] * len(self._slot.slots)))
 
     def leave(self) -> None:
         """Do nothing: the client tells the peers, when it hears that the step has finished here."""
 
-    def exchange(self, tag: str, outgoing: Sequence[Any]) -> list[Any]:
+    def exchange(self, tag: str, outgoing: Sequence[Any], sources: Sequence[int] | None = None) -> list[Any]:
         transport, slot = self._transport, self._slot
-        step = slot.step
-        everyone = [peer for peer, sent in enumerate(outgoing) if sent is not None or peer == slot.index]
+        step, everyone = slot.step, range(len(slot.slots))
+        awaited = everyone if sources is None else sources
         step.check_cancelled()
         with transport.lock:
             box = transport.box(step.id)
@@ -106,7 +106,7 @@ class RemoteGroup:
         sends = {
             to: transport.send(to, step.id, number, slot.index, tag, outgoing[to])
             for to in everyone
-            if to != slot.index
+            if to != slot.index and (sources is None or outgoing[to] is not None)
         }
 
         def unreachable() -> list[int]:
@@ -119,11 +119,11 @@ class RemoteGroup:
             if len(set(tags.values())) > 1:
                 box.broken = mismatch(slot.slots, tags)
             # The caller may change what it sent, so the sends must have finished too.
-            is_complete = len(tags) == len(everyone) and all(sent.done() for sent in sends.values())
+            is_complete = all(peer in tags for peer in awaited) and all(sent.done() for sent in sends.values())
             return box.broken is not None or is_complete or bool(unreachable())
 
         if not step.block(is_over, transport.changed, self._timeout):
-            missing = [peer for peer in sends if peer not in arrived] or [to for to in sends if not sends[to].done()]
+            missing = [peer for peer in awaited if peer not in arrived] or [to for to in sends if not sends[to].done()]
             box.broken = overdue(slot.slots, tag, missing, self._timeout)
         elif box.broken is None and (lost := unreachable()):
             step.block(bool, transport.changed, _LOSS_SECONDS)
@@ -132,4 +132,4 @@ class RemoteGroup:
             raise twin(box.broken)
         with transport.lock:
             del box.arrived[number]
-        return [arrived[source][1] if source in arrived else None for source in range(len(outgoing))]
+        return [arrived[source][1] if source in arrived else None for source in everyone]

@@ -19,7 +19,7 @@ from ..._ops.callables import Cast
 from ..._ops.index_maps import INDEX_MAPS
 from ..._thresholds import thresholds
 from ..kernel import PROGRAM_ENDS, Access, Expr, IndexFusion, Scalar
-from .operands import NodeMeta, OperandMeta, arrays_of
+from .operands import NodeMeta, OperandMeta, arrays_of, can_go_ahead
 from .regions import Cutter, TooManyRegions
 
 _MOST_NODES = 128
@@ -145,10 +145,10 @@ class _Finder:
                 return number, "the next op's shape or layout is not known"
             operands, results = known
             pending = [seen for seen in operands if seen.register in self._taken]
-            if all(meta.size < thresholds.kernel for meta in arrays_of(known)):
-                if pending or node.instruction.targets:
-                    return number, "the next op reads a small part of a result, or writes a small array"
+            if can_go_ahead(node, known, thresholds.kernel) and not pending:
                 continue
+            if all(meta.size < thresholds.kernel for meta in arrays_of(known)):
+                return number, "the next op reads a small part of a result, or writes a small array"
             if len(self._taken) == _MOST_NODES:
                 return self._narrowest(number - _MOST_NODES // 4, number), f"it has {_MOST_NODES} lines"
             if (source := self._expression_of(number, node, *known)) is None:

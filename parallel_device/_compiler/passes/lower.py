@@ -17,7 +17,7 @@ from ..._thresholds import thresholds
 from ..kernel import PROGRAM_ENDS, Access, Expr, Kernel, Scalar, Schedule, TiledReduction, Write, ufunc_of
 from ..kernel_cache import holds_kernels
 from .index_fusion import find_index_fusions
-from .operands import OperandMeta, arrays_of, infer_nodes
+from .operands import OperandMeta, can_go_ahead, infer_nodes
 from .tiles import coalesce, joining_for, tiles_of
 from .writes import functionalize_writes, refuse_write, write_for
 
@@ -56,8 +56,7 @@ def lower(
                 draft = _Draft(last_reads, elementwise_only, smallest)
             stages += [fusion] * (number == fusion.nodes[-1])
             continue
-        is_small = known and all(meta.size < smallest for meta in arrays_of(known))
-        if is_small and not node.instruction.targets and not draft.feeds(node):
+        if can_go_ahead(node, known, smallest) and not draft.feeds(node):
             stages.append(number)  # Ahead of the kernel, which can then go on.
             continue
         refusal = draft.add(number, node, *known) if known else "the next op's shape or layout is not known"

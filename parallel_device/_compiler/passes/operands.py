@@ -11,7 +11,7 @@ from ..._ir.program import Instruction, Node, Path, Program, follow
 from ..._ir.template import fill
 from ..._ir.types import DType
 from ..._ops.abstract_eval import result_metas
-from ..._ops.callables import Cast
+from ..._ops.callables import Cast, received
 from ..._ops.dummy_arrays import dummy_array
 from ..._runtime.fallback import note_fallback
 
@@ -47,6 +47,12 @@ def arrays_of(known: NodeMeta | None) -> list[ArrayMeta]:
     return [seen.meta for seen in operands if isinstance(seen.meta, ArrayMeta)] + results
 
 
+def can_go_ahead(node: Node, known: NodeMeta | None, smallest: int) -> bool:
+    """Whether a node need not end a kernel that it takes nothing from: it is small, or moves data between devices."""
+    is_small = known is not None and all(meta.size < smallest for meta in arrays_of(known))
+    return (is_small and not node.instruction.targets) or node.instruction.function is received
+
+
 def _operand_meta(register: int, path: Path, whole: ArrayMeta | type | None) -> OperandMeta | None:
     if whole is None or not path:
         return None if whole is None else OperandMeta(register, path, whole, whole, 0)
@@ -54,7 +60,7 @@ def _operand_meta(register: int, path: Path, whole: ArrayMeta | type | None) -> 
         return None
     array = dummy_array(whole.shape, whole.dtype, whole.strides)
     view = follow(array, path, 0)
-    if not np.may_share_memory(array, view):  # In this layout, NumPy copies.
+    if view.size and not np.may_share_memory(array, view):  # In this layout, NumPy copies.
         return None
     return OperandMeta(register, path, whole, meta_of(view), view.ctypes.data - array.ctypes.data)
 

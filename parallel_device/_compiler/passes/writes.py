@@ -19,7 +19,7 @@ from ..._thresholds import thresholds
 from ..kernel import Expr, Write
 from ..launch.flags import is_silent
 from .borders import region_of
-from .operands import OperandMeta, accepts_write, infer_nodes
+from .operands import OperandMeta, accepts_write, can_go_ahead, infer_nodes
 
 
 def refuse_write(
@@ -111,7 +111,7 @@ def functionalize_writes(program: Program, inputs: Sequence[ArrayMeta | type]) -
         metas = [meta for meta in (*results, *[seen.meta for seen in operands]) if isinstance(meta, ArrayMeta)]
         widest = max([meta.shape for meta in metas], key=math.prod, default=())
         is_small = math.prod(widest) < thresholds.kernel
-        if known and is_small and not node.instruction.targets:
+        if can_go_ahead(node, known, thresholds.kernel):
             continue
         kind = op_of(node.instruction.function).kind
         is_viewed = any(_is_partial(seen) and seen.register in made for seen in operands)

@@ -61,7 +61,8 @@ def _run_segment(slot: LocalSlot, segment: Segment, outer: dict[int, Component])
         registers[name] = outer[register]
     for register in segment.spent:
         outer[register] = None
-    stages = schedule_for(program, registers[: ~program.inputs : -1] if slot.fuses and first.is_inferred else None)
+    inputs = registers[: ~program.inputs : -1] if slot.fuses and first.is_inferred else None
+    stages = schedule_for(program, inputs, slot.index)
     with np.errstate(**first.errstate or {}):  # type: ignore[arg-type]
         execute(program, stages, registers, _Replaying(slot, segment), program.kept)
     for register, name in segment.stores:

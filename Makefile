@@ -33,6 +33,7 @@ bench: .venv/with-bench .venv/core
 	$(BIN)/python -m benchmarks.whole_processes
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.everyday
+	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.estimators
 
@@ -40,6 +41,7 @@ soak: .venv/with-test .venv/core
 	SOAK_OPS=10000000 $(BIN)/python -m pytest tests/dispatch/test_stress.py --timeout=0
 	SOAK_PROGRAMS=$(SOAK_PROGRAMS) $(BIN)/python -m pytest tests/compiler/test_differential.py --timeout=0
 	SOAK_PROGRAMS=$(SOAK_ARRAY_PROGRAMS) $(BIN)/python -m pytest tests/native -k test_programs_of_steps --timeout=0
+	SOAK_PROGRAMS=$(SOAK_ARRAY_PROGRAMS) $(BIN)/python -m pytest tests/sharding/test_split_programs.py --timeout=0
 
 numpy-tests: .venv/with-test .venv/core
 	$(BIN)/python tests/numpys_own.py $(ARGS)

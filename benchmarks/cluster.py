@@ -9,12 +9,12 @@ import functools
 import logging
 import statistics
 import time
+import uuid
 import warnings
 
 import dask.array
 import distributed
 import numpy as np
-from dask.graph_manipulation import clone
 
 import parallel_device as pdev
 import parallel_device.dask
@@ -103,9 +103,9 @@ def median_seconds(run, rounds):
 
 def with_dask(client, name, host, expected, rounds):
     def run(inputs):
-        result = getattr(programs, name)(dask.array, *inputs)
         # Under the same keys, the scheduler would hand back the last run's results.
-        distributed.wait(result := client.persist(clone(result, omit=inputs)))
+        renamed = [x.map_blocks(np.asarray, name=uuid.uuid4().hex, meta=x._meta) for x in inputs]
+        distributed.wait(result := client.persist(getattr(programs, name)(dask.array, *renamed)))
         return result
 
     def chunked(x, count):

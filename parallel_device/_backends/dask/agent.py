@@ -40,6 +40,8 @@ from .wire import BatchMessage, Payload, StepReport, WithLayout, pack_error, unp
 
 ERRSTATE_KEYS = ("divide", "over", "under", "invalid")
 _POLL_SECONDS = 5.0
+_GATHERING_SECONDS = 0.02
+"""While more steps are queued, reports wait this long for others. Each poll costs both sides about a millisecond."""
 _POOL_SHARE = 1 / 8
 """The most that the buffer pool takes of a worker's memory limit."""
 _CROWDED_SHARE = 1 / 2
@@ -75,7 +77,7 @@ class _AgentState:
         self._steps: dict[int, Step] = {}
         self._outbox: deque[Any] = deque()
         self._has_events = asyncio.Event()
-        self._is_signalled = False
+        self._signal_delay = math.inf
         self._answers: deque[Any] = deque()
         self._answered: Waiters = set()
         self.transport = Transport(worker, addresses, keys)
@@ -169,7 +171,8 @@ class _AgentState:
             del self._steps[step.id]
             step.errors = {}
             step.forget_arguments()
-        self._publish("finished", len(steps), time.perf_counter() - began, any(step.fused for step in steps), reports)
+        event = "finished", len(steps), time.perf_counter() - began, any(step.fused for step in steps), reports
+        self._publish(*event, delay=_GATHERING_SECONDS if self._steps and not reports else 0.0)
 
     def _check_structure(self, step: Step) -> None:
         """Fail a step whose result tree cannot be pickled, before it fails the poll that all steps share."""
@@ -188,12 +191,12 @@ class _AgentState:
         self._storages.update({key: self._storage(leaf) for key, leaf in zip(keys, part.leaves)})
         return Bundle(part.structure, [(key, meta_of(leaf)) for key, leaf in zip(keys, part.leaves)])
 
-    def _publish(self, *event: Any) -> None:
+    def _publish(self, *event: Any, delay: float = 0.0) -> None:
         self._outbox.append(event)
-        if not self._is_signalled:
-            self._is_signalled = True
+        if delay < self._signal_delay:
+            self._signal_delay = delay
             with contextlib.suppress(RuntimeError):  # The worker is shutting down.
-                self._loop.call_soon_threadsafe(self._has_events.set)
+                self._loop.call_soon_threadsafe(self._loop.call_later, delay, self._has_events.set)
 
     async def take_events(self) -> tuple[list[Any], int]:
         """The outbox's events, after a bounded wait if there are none, and the number of kernels compiled."""
@@ -201,7 +204,7 @@ class _AgentState:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._has_events.wait(), _POLL_SECONDS)
         self._has_events.clear()
-        self._is_signalled = False
+        self._signal_delay = math.inf
         return [self._outbox.popleft() for _ in range(len(self._outbox))], self._engine.kernels_compiled
 
     def lanes(self, name: str) -> "_RemoteLanes":

@@ -12,7 +12,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import cloudpickle
@@ -35,6 +35,8 @@ from .recordings import SentRecordings
 from .wire import BatchMessage, Packed, Route, StepReport, WithLayout, call_agent, pack_error, unpack_error
 
 _CHECK_SECONDS = 0.2
+_FREEING_SECONDS = 0.05
+"""Messages that only free components wait this long to go with others."""
 _ANSWER_SECONDS = 3.0
 """A worker that has missed a collective's deadline, and then does not answer for this long, counts as lost."""
 
@@ -161,6 +163,10 @@ class Link:
     def _send_some(self) -> bool:
         """Wait for items in the inbox, and send them all in one call. Returns False once told to stop."""
         items = [self.inbox.get()]
+        deadline = time.monotonic() + _FREEING_SECONDS
+        with contextlib.suppress(Empty):
+            while type(items[-1]) is tuple and items[-1][0] == "free":
+                items.append(self.inbox.get(timeout=max(deadline - time.monotonic(), 0)))
         while not self.inbox.empty():
             items.append(self.inbox.get())
         steps = [step for item in items if type(item) is Batch for step, _, _ in item.work]

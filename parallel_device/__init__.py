@@ -40,9 +40,13 @@ if _typing.TYPE_CHECKING:
     from ._autodiff.tape import GradientTape
     from ._autodiff.transforms import custom_gradient, register_gradient, stop_gradient, value_and_grad
     from ._checkpoint.tree import CheckpointReader, load, save
+    from ._runner.redirection import install
+    from ._runner.reporting import report
     from ._tensor.pending import PendingOp
     from ._tracing.function import function
     from ._tracing.loop import while_loop
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Array",
@@ -80,10 +84,12 @@ __all__ = [
     "function",
     "global_reduce",
     "halo",
+    "install",
     "load",
     "op",
     "reduce_scatter",
     "register_gradient",
+    "report",
     "save",
     "set_default_device",
     "stop_gradient",
@@ -101,6 +107,8 @@ _ON_FIRST_USE = {
     "._autodiff.tape": "GradientTape",
     "._autodiff.transforms": "custom_gradient register_gradient stop_gradient value_and_grad",
     "._checkpoint.tree": "CheckpointReader load save",
+    "._runner.redirection": "install load_ipython_extension unload_ipython_extension",
+    "._runner.reporting": "report",
     "._tensor.pending": "PendingOp",
     "._tracing.function": "function",
     "._tracing.loop": "while_loop",
@@ -112,7 +120,8 @@ if not _typing.TYPE_CHECKING:  # A type checker would take any misspelt name for
     def __getattr__(name: str) -> object:
         for module, names in _ON_FIRST_USE.items():
             if name in names.split():
-                return globals().setdefault(name, getattr(_load(module, __name__), name))
+                found = getattr(_load(module, __name__), name)
+                return globals().setdefault(name, found) if name in __all__ else found
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -8,7 +8,7 @@ from PIL import Image
 from support import ROOT, run_python
 
 from parallel_device import ParallelDevice
-from parallel_device import __main__ as command_line
+from parallel_device._runner import self_check
 
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
 
@@ -39,10 +39,9 @@ def test_the_command_line_times_nothing_before_the_kernel_is_compiled(monkeypatc
         compiled.append(dev.stats()["kernels_compiled"] > 0)
         return 1.0
 
-    monkeypatch.setattr(command_line, "ParallelDevice", lambda: dev)
-    monkeypatch.setattr(command_line, "_milliseconds", note_compiled)
-    monkeypatch.setattr("sys.argv", ["parallel_device"])
-    assert command_line.main() == 0
+    monkeypatch.setattr(self_check, "default_device", lambda: dev)
+    monkeypatch.setattr(self_check, "_milliseconds", note_compiled)
+    assert self_check.check_install() == 0
     assert compiled == [True, True]
 
 
@@ -131,3 +130,12 @@ def test_one_requests_failure_or_timeout_leaves_the_others_alone(tmp_path):
 def test_the_benchmark_runner_reports_a_ratio():
     result = run_python("-m", "benchmarks", "add", "--rounds=1", "--only", "NumPy", cwd=ROOT)
     assert re.search(r"(?s)parallel_device .*µs.*NumPy .*\dx", result.stdout), result.stderr
+
+
+def test_cluster_pca(tmp_path):
+    pytest.importorskip("distributed")
+    example("cluster_pca", "table.npy", "--megabytes=12", "--workers=2", cwd=tmp_path)
+    x = np.load(tmp_path / "table.npy")
+    x = (x - x.mean(0)) / x.std(0)
+    wanted = x @ np.linalg.eigh(x.T @ x)[1][:, :-4:-1]
+    np.testing.assert_allclose(abs(np.load(tmp_path / "table-projected.npy")), abs(wanted), atol=1e-9)

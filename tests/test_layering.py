@@ -8,7 +8,7 @@ from support import ROOT, run_script
 
 PACKAGE = ROOT / "parallel_device"
 LAYERS = """_status _native _thresholds _ir _runtime _ops _parallel _compiler _executor _collectives _dispatch _backends
-    _tensor _numpy _api _sharding _autodiff _checkpoint _tracing""".split()
+    _tensor _numpy _api _sharding _autodiff _checkpoint _tracing _runner""".split()
 ALSO_ALLOWED = {"_numpy": {"_api", "_sharding"}, "_api": {"_sharding"}}
 """A device has a namespace, and the one import has a default device. Both hand split arrays to their rules."""
 

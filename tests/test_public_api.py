@@ -18,6 +18,7 @@ collective_timeout=None, prompt_errors=False)
 ParallelDevice.pack(self, components, *, copy=True)
 ParallelDevice.shard(self, x, axis=0, *, copy=True)
 ParallelDevice.replicate(self, x, *, copy=True)
+ParallelDevice.join(self, parts, axis=0)
 ParallelDevice.unpack(self, x)
 ParallelDevice.gather(self, x, axis=0)
 ParallelDevice.wait(self, timeout=None)
@@ -76,7 +77,10 @@ save(path, tree)
 load(path, dev, *, reshard_axis=None)
 CheckpointReader(path)
 CheckpointReader.read(self, name)
+install(*packages)
+report()
 dask.devices(client)
+dask.to_dask(x)
 extend.register_backend(kind, factory)
 extend.Device.activate(self)
 extend.Device.to_device(self, array)
@@ -115,7 +119,7 @@ def test_the_modules_export_these_names_only():
     assert public(pdev) == top | {"numpy"}
     assert set(pdev.__all__) == top - {"dask", "extend"}
     assert public(pdev.numpy) == public(np)
-    assert public(pdev.dask) == {"devices"}
+    assert public(pdev.dask) == {"devices", "to_dask"}
     assert public(pdev.extend) == {"Device", "register_backend"}
 
 

@@ -1,6 +1,7 @@
 """The default device, on which ``parallel_device.numpy`` makes its arrays."""
 
 import os
+import sys
 import threading
 
 from .._backends.registry import devices_at
@@ -19,7 +20,8 @@ def default_device() -> ParallelDevice:
     """The device that ``parallel_device.numpy`` uses. It is opened on first use and closed at exit. Does not wait.
 
     Its devices come from the variable ``PARALLEL_DEVICE`` (a count, names with commas, or the address of a Dask
-    scheduler), or else are every usable core. A forked child, or a call after it was closed, gets a new one.
+    scheduler), or else are every usable core, or one in a child of ``multiprocessing``. A forked child, or a call after
+    it was closed, gets a new one.
     """
     global _automatic
     for device in (_chosen, _automatic):
@@ -45,7 +47,16 @@ def set_default_device(dev: ParallelDevice | None) -> None:
     _chosen, hooks.default_device = dev, None
 
 
+def _is_child_process() -> bool:
+    """Whether ``multiprocessing`` started this process. A spawned one imports the script before it has a parent."""
+    process = sys.modules.get("multiprocessing.process")
+    if process is None:
+        return False
+    return process.parent_process() is not None or getattr(process.current_process(), "_inheriting", False)
+
+
 def _open(setting: str) -> ParallelDevice:
+    setting = setting or ("1" if _is_child_process() else "")  # The pool that it is in already uses the cores.
     try:
         if "://" in setting:
             return ParallelDevice(devices_at(setting), prompt_errors=True)

@@ -1,11 +1,14 @@
 """Counters and profiles. Changed under the dispatch lock."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .._runtime.call_sites import Site
 from .._runtime.step import Step
+
+observers: list[Callable[[list[Step], float], None]] = []
+"""Each is told of the steps that device 0 has finished, and their seconds. Unlike a profile, it changes no path."""
 
 
 class Span(NamedTuple):
@@ -69,6 +72,8 @@ class Monitor:
             self.shared_seconds += ended - began
         else:
             self.busy_seconds[index] += ended - began
+        for observe in observers if index == 0 else ():
+            observe(steps, ended - began)
         for profile in self.profiles:
             if described := [(step.id, step.name, step.site) for step in steps if step.id > profile.after]:
                 indices = range(len(self.busy_seconds)) if is_shared else [index]

@@ -63,6 +63,8 @@ class Hooks:
 
 hooks: Hooks
 
+def redirecting_import(original: Function, redirect: Function) -> Any: ...
+
 @final
 class DispatchLock:
     def is_owned(self) -> bool: ...
@@ -114,6 +116,11 @@ class LazyGraph:
     def ops_fused(self) -> int: ...
     @property
     def busy_seconds(self) -> float: ...
+    @property
+    def pool(self) -> NativePool | None: ...
+    @property
+    def is_running(self) -> bool: ...
+    def places(self) -> list[tuple[CodeType, int]]: ...
     def context_for_step(self) -> Context: ...
     def attach(self, pool: NativePool, allocator: Allocator, find_code: Function | None) -> None:
         """`find_code` is as in ``_compiler/launch/graph_code.py``."""
@@ -166,6 +173,8 @@ class ReferenceBase:
     @property
     def memory(self) -> Any:
         """For an exposed base: the array that its aliases share."""
+    @property
+    def leases(self) -> int: ...
     @property
     def is_exposed(self) -> bool:
         """Whether its base has an alias. The base's `value` then comes from the subclass's ``_take_snapshot``."""

@@ -29,6 +29,7 @@ import operator
 import sys
 import weakref
 from itertools import repeat
+from types import CodeType
 
 import numpy as np
 

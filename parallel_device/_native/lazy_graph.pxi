@@ -18,7 +18,7 @@ cdef class LazyGraph:
     cdef TileProgram program
     cdef TileProgram single  # For an op that is computed at once.
     cdef Layout shape
-    cdef NativePool pool
+    cdef readonly NativePool pool
     cdef Allocator allocator
     cdef object find_code
     cdef dict known  # The programs that it has run, by their signatures.
@@ -37,6 +37,7 @@ cdef class LazyGraph:
     cdef PyObject* first_code
     cdef int first_offset
     cdef readonly int ops
+    cdef readonly bint is_running
     cdef readonly int64_t flushes, ops_fused
     cdef readonly double busy_seconds
 
@@ -124,6 +125,16 @@ cdef class LazyGraph:
             self.held_bytes += cnp.PyArray_NBYTES(thing) if type(thing) is ndarray else 0
         return 0
 
+    def places(self):
+        """The code object and offset of each instruction's line. Any thread may ask, even while an op is recorded."""
+        cdef int number
+        codes = {id(each): each for each in self.held if type(each) is CodeType}
+        found = [
+            (<uintptr_t>self.program.at(number).code, self.program.at(number).offset)
+            for number in range(self.program.code.count if self.ops else 0)
+        ]
+        return [(codes[address], offset) for address, offset in found if address in codes]
+
     cdef list allocate_results(self):
         """An array for each result that a tensor still refers to, and `None` for the others."""
         cdef Py_ssize_t position
@@ -169,8 +180,12 @@ cdef class LazyGraph:
         cdef KnownProgram known = known_program(self.known, self.program) if self.is_repeatable() else None
         cdef bint is_compiled = known is not None and known.function != NULL
         cdef int flags = 0
-        if not (is_compiled and known.run(self.program, self.pool, self.reported)):
-            flags = self.program.execute(self.pool, self.job) & self.reported
+        self.is_running = True
+        try:
+            if not (is_compiled and known.run(self.program, self.pool, self.reported)):
+                flags = self.program.execute(self.pool, self.job) & self.reported
+        finally:
+            self.is_running = False
         cdef double work = <double>self.ops * self.program.code.size
         for position in range(len(arrays)):
             ref = self.results[position]

@@ -55,7 +55,7 @@ cdef class ReferenceBase:
     cdef public DispatcherBase dispatcher
     cdef public object key, view, view_call, undecided, waiting, mixed, stamp, owner, snapshot
     cdef readonly object memory
-    cdef Py_ssize_t leases
+    cdef readonly Py_ssize_t leases
     cdef readonly bint is_ahead
     cdef public int depth
     cdef public bint is_opaque, has_mixed, is_array

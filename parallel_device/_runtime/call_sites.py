@@ -145,11 +145,19 @@ def call_site() -> Site:
     return locate()[0]
 
 
+@functools.lru_cache(maxsize=1024)
+def _line_at(code: CodeType, offset: int) -> int:
+    return next((line or 0 for start, end, line in code.co_lines() if start <= offset < end), 0)
+
+
+def site_at(code: CodeType | None, offset: int) -> Site:
+    """The site of the instruction at an offset in a code object."""
+    return ("", 0) if code is None else (code.co_filename, _line_at(code, offset))
+
+
 def _warn_late(name: str, flags: int, code: CodeType | None, offset: int) -> None:
-    """Warn of the floating-point flags of an op in the lazy graph. `offset` is that of its instruction in `code`."""
-    lines = [line or 0 for start, end, line in (code.co_lines() if code else ()) if start <= offset < end]
-    site = code.co_filename if code else "", lines[0] if lines else 0
-    running_site.set(site)
+    """Warn of the floating-point flags of an op in the lazy graph."""
+    running_site.set(site_at(code, offset))
     give_flags(name, flags)
 
 

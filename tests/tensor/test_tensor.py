@@ -89,7 +89,10 @@ def test_asarray_is_read_only_and_array_is_a_copy(dev):
 
 
 def test_repr_and_str(dev):
-    assert repr(dev.shard(np.arange(4))) == "ParallelTensor(dtype=int64,\n  cpu:0: [0 1]\n  cpu:1: [2 3]\n)"
+    assert (
+        repr(dev.shard(np.arange(4)))
+        == "ParallelTensor(dtype=int64,\n  cpu:0, shape (2,): [0 1]\n  cpu:1, shape (2,): [2 3]\n)"
+    )
     assert f"{dev.replicate(np.arange(2))}" == "[0 1]"
     failed = dev.replicate(np.arange(2))[dev.device_ids * 9]
     assert "cpu:1" in repr(failed)
@@ -392,3 +395,9 @@ def test_dlpack_both_ways(name):
         """
     )
     assert finished.returncode == 0, finished.stderr
+
+
+def test_the_repr_of_a_large_sharded_tensor_fetches_nothing(dev, monkeypatch):
+    x = dev.shard(np.zeros((2001, 3))).wait()
+    monkeypatch.setattr(type(dev._dispatcher.backend), "read", None)
+    assert repr(x) == "ParallelTensor(dtype=float64,\n  cpu:0, shape (1001, 3)\n  cpu:1, shape (1000, 3)\n)"

@@ -211,15 +211,23 @@ class Conversions(Handle, metaclass=_HidesScalarNames):
             return f"unavailable: {error}"
 
     def __repr__(self) -> str:
-        shown, devices = self._printable(None), self._device._dispatcher.backend.slots
+        """Shapes and devices, with the values if they are few or are one array in this process."""
+        backend, name, value = self._device._dispatcher.backend, type(self).__name__, self._ref.get()
+        labels = [label(backend.slots, index) for index in range(len(backend.slots))]
+        if self._known_spec() is None or value.is_ready():
+            if isinstance(failure := self._printable([]), str):
+                return f"<{name} {failure}>"
+        spec = self._spec()
+        is_large = spec.size > np.get_printoptions()["threshold"] and not (value.replicated and backend.runs_inline)
+        shown = [] if is_large else self._printable([0] if value.replicated else None)
         if isinstance(shown, str):
-            return f"<{type(self).__name__} {shown}>"
-        name, dtype = type(self).__name__, shown[0].dtype
-        labels = [label(devices, index) for index in range(len(devices))]
-        if self._ref.value.replicated:
-            return f"{_indent_after(f'{name}(', shown[0])}, dtype={dtype}, replicated on {', '.join(labels)})"
-        lines = [_indent_after(f"  {each}: ", part) for each, part in zip(labels, shown)]
-        return "\n".join([f"{name}(dtype={dtype},", *lines, ")"])
+            return f"<{name} {shown}>"
+        if value.replicated:
+            start = _indent_after(f"{name}(", shown[0]) if shown else f"{name}(shape={spec.shapes[0]}"
+            return f"{start}, dtype={spec.dtype}, replicated on {', '.join(labels)})"
+        lines = [f"  {each}, shape {shape}" for each, shape in zip(labels, spec.shapes)]
+        lines = [_indent_after(f"{line}: ", part) for line, part in zip(lines, shown)] or lines
+        return "\n".join([f"{name}(dtype={spec.dtype},", *lines, ")"])
 
     def __str__(self) -> str:
         shown = self._printable([0]) if self._ref.get().replicated else ""

@@ -1,0 +1,1 @@
+"""Running other people's programs unedited, comparing them with NumPy, and reporting where their time goes."""

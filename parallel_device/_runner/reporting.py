@@ -1,0 +1,97 @@
+"""``report``: the lines that took the most time, how each ran, and what would make it faster."""
+
+import contextlib
+import linecache
+import os
+import sys
+import textwrap
+import time
+from collections.abc import Iterator
+
+from .._api.device import opened
+from .._dispatch.results import last_step, wait_step
+from .._runtime.call_sites import Site
+from .sampling import Cause, Line, Sampler
+
+_MOST_LINES = 10
+_LEAST_SHARE = 0.005
+_WIDTH = 100
+
+_REMEDIES = {
+    Cause.FUSED: "It runs on every core, in one pass with the ops around it. Only less work would be faster.",
+    Cause.DIVIDED: "It runs on every core. Only less work would be faster.",
+    Cause.PRODUCT: "Matrix products use every core in NumPy too, so they gain little. Use float32 if you can.",
+    Cause.ONE_CORE: "This op cannot be shared between cores, or is too short to be worth it. Call it less often, or "
+    "write it with elementwise ops, reductions and slices.",
+    Cause.DRAW: "A seed gives NumPy's numbers only if one core draws them in order. Draw fewer, or in float32, or give "
+    "each core a stream of its own with dev.default_rng(seed).",
+    Cause.ALIAS: "A NumPy array or a DataFrame shares the memory of an array here, so each op must finish by itself. "
+    "Delete it when you are done with it, or give the other library x.copy().",
+    Cause.TOO_SMALL: "The arrays have a few thousand values at most, so the time goes on calls. Replace the loop with "
+    "ops on whole arrays, or work on many cases at once.",
+    Cause.GATHERED: "A split array was brought whole to one place. Reduce or slice it first, or run the function on "
+    "each part: dev.join(op(function)(dev.shard(x))).",
+    Cause.HOST_ARRAYS: "These are plain NumPy arrays, as pandas, SciPy and file readers give. Convert them once, with "
+    "x = np.array(x). np.asarray(x) does not convert them.",
+    Cause.PYTHON: "This is plain Python. Move the work into ops on whole arrays.",
+    Cause.IMPORT: "Importing takes this long on NumPy too.",
+    Cause.LIBRARY: "Another package does this work itself, at its usual speed. Write the step with NumPy's functions, "
+    "or try --package for a package of plain NumPy code.",
+}
+
+
+def _printable(text: str) -> str:
+    return "".join([each if each.isprintable() else " " for each in text])
+
+
+def _place(site: Site) -> str:
+    file, line = site
+    return _printable(f"{file.removeprefix(os.path.join(os.getcwd(), ''))}:{line}")
+
+
+def _text(lines: dict[Site, Line], total: float) -> str:
+    times = {site: sum(line.seconds.values()) for site, line in lines.items()}
+    slowest = sorted(times, key=times.__getitem__, reverse=True)[:_MOST_LINES]
+    slowest = [site for site in slowest if times[site] > _LEAST_SHARE * total]
+    if not slowest:
+        return f"No line took a measurable share of the {total:.2f} s."
+    rows, causes = [("Time", "Share", "Line", "How it ran", "Code")], {}
+    for site in slowest:
+        cause = lines[site].cause()
+        how = cause.value.format(*[name for name, _ in lines[site].libraries.most_common(1)])
+        causes[cause] = cause.value.format("another package")
+        code = _printable(linecache.getline(*site).strip())[:50]
+        rows.append((f"{times[site]:.2f} s", f"{times[site] / total:.0%}", _place(site), how, code))
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    table = ["  ".join(map("{:{}{}}".format, row, ">><<<", widths)).rstrip() for row in rows]
+    advice = [
+        textwrap.fill(f"{how}: {_REMEDIES[cause]}", _WIDTH, subsequent_indent="  ") for cause, how in causes.items()
+    ]
+    return "\n".join(
+        [f"The slowest lines, of {total:.2f} s in all:", *table, "", "What would make them faster:", *advice]
+    )
+
+
+def _finish_ops() -> None:
+    """Wait for the ops that have been dispatched, but leave their errors for the program to meet."""
+    for device in list(opened.values()):
+        if (dispatcher := device._dispatcher).closed is None and not dispatcher.functions:
+            wait_step(dispatcher, last_step(dispatcher)[0])
+
+
+@contextlib.contextmanager
+def report() -> Iterator[None]:
+    """On exit, print to stderr the lines of the block that took the most time, how each ran, and the remedies.
+
+    An op's time counts at the line that asked for it, even if it ran later. Waits on exit, unless the block raises.
+    """
+    sampler, began, process = Sampler(), time.perf_counter(), os.getpid()
+    sampler.start()
+    try:
+        yield
+        _finish_ops()
+    finally:
+        if os.getpid() == process:  # A forked child has no sampling thread.
+            sampler.stop()
+            sys.stdout.flush()
+            print("\n" + _text(sampler.lines, time.perf_counter() - began), file=sys.stderr)

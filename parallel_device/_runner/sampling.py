@@ -1,0 +1,257 @@
+"""Finding how long each of the user's lines takes, and how it runs.
+
+A thread of its own samples the stack of the thread that opened the report. Ops that run after their line has returned
+are charged to that line: those of a lazy graph by sampling it, and steps by their workers, through a queue.
+"""
+
+import dis
+import enum
+import functools
+import inspect
+import sys
+import threading
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Sequence
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from .._api.device import opened
+from .._dispatch import monitor
+from .._native.core import EagerDraw
+from .._runtime.call_sites import LIBRARIES, PACKAGE, Site, site_at
+from .._runtime.step import Step
+from .._tensor.handle import Handle
+from .._tensor.plain_tensors import is_split
+from .._thresholds import thresholds
+from .redirection import MAIN, is_in_packages, is_library
+
+_INTERVAL = 0.002
+_SHORT_OP_SECONDS = 8e-6
+"""If ops follow each other more quickly than this, the cost of calling them is most of their time."""
+_MOST_INSPECTIONS = 3
+"""How often the variables of one line are looked at."""
+_PRODUCTS = frozenset("@ dot matmul tensordot linalg solve inv eigh svd qr cholesky lstsq".split())
+_GATHERS = frozenset({"run_whole", "gather"})
+_WAITS = frozenset({"block", "_run_window_here"})
+"""The dispatcher's methods in which the caller waits for steps, or runs them."""
+
+
+class Cause(enum.Enum):
+    """How a line ran."""
+
+    FUSED = "fused"
+    DIVIDED = "divided"
+    PRODUCT = "divided (BLAS)"
+    ONE_CORE = "on one core"
+    DRAW = "on one core (random draw)"
+    ALIAS = "not fused (shared with NumPy)"
+    TOO_SMALL = "too small"
+    GATHERED = "gathered"
+    HOST_ARRAYS = "outside this library (NumPy's arrays)"
+    PYTHON = "outside this library (Python)"
+    IMPORT = "outside this library (import)"
+    LIBRARY = "outside this library ({})"
+
+
+class Line:
+    """What is known of one line of the user's code."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[Cause | None, float] = defaultdict(float)
+        """Under `None` is the time of which a sample told nothing but the line."""
+        self.libraries: Counter[str] = Counter()
+        self.guess: Cause | None = None
+        """What its variables suggest."""
+        self.inspections = 0
+        self.is_lazy = False
+
+    def cause(self) -> Cause:
+        """The cause of most of its time."""
+        is_vague = self.guess in (None, Cause.ONE_CORE, Cause.TOO_SMALL)
+        unknown = Cause.FUSED if self.is_lazy and is_vague else self.guess or Cause.PYTHON
+        totals: dict[Cause, float] = defaultdict(float)
+        for cause, seconds in self.seconds.items():
+            is_aliased = self.guess is Cause.ALIAS and cause in (Cause.FUSED, Cause.DIVIDED)
+            totals[unknown if cause is None or is_aliased else cause] += seconds
+        return max(totals, key=totals.__getitem__)
+
+
+@functools.lru_cache(maxsize=256)
+def _names_by_line(code: CodeType) -> dict[int | None, list[list[str]]]:
+    """The variables that each line reads, each with the attributes that it takes of it. ``@`` counts as one."""
+    found: dict[int | None, list[list[str]]] = defaultdict(list)
+    for each in dis.get_instructions(code):
+        chains = found[each.positions.lineno if each.positions else None]
+        if each.opname in ("LOAD_ATTR", "LOAD_METHOD") and chains:
+            chains[-1].append(each.argval)
+        elif each.opname.startswith(("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF")):
+            chains += [[name] for name in (each.argval if type(each.argval) is tuple else [each.argval])]
+        elif each.argrepr in ("@", "@="):
+            chains.append(["@"])
+    return found
+
+
+def _values(chains: list[list[str]], frame: FrameType) -> Iterator[object]:
+    """What some names stand for, and the first items of lists and dicts. It runs none of the user's code."""
+    variables = {**frame.f_globals, **(own := frame.f_locals)}
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(own) is dict and frame.f_trace is None:
+        own.clear()  # It is a snapshot, which the frame would keep, and with it arrays that the program has dropped.
+    for name, *attributes in chains:
+        yield (value := variables.get(name))
+        for attribute in attributes:
+            yield (value := inspect.getattr_static(value, attribute, None))
+        if type(value) in (list, tuple, dict):
+            yield from list(value.values() if type(value) is dict else value[:8])[:8]  # type: ignore[index]
+
+
+def _size_of(tensor: Any) -> int:
+    """The elements of a tensor, as far as they are known without a wait or a flush."""
+    if is_split(tensor):
+        return int(tensor.size)
+    shape = tensor._ref.top().finished_shape
+    return int(np.prod(shape)) if shape is not None else thresholds.lazy + 1
+
+
+def _guess(frame: FrameType, own_aliases: int) -> Cause | None:
+    """How a line probably runs, from the largest array that it names. The running op may hold an alias of each."""
+    chains = _names_by_line(frame.f_code).get(frame.f_lineno, [])
+    values = list(_values(chains, frame))
+    tensors: list[Any] = [each for each in values if issubclass(type(each), Handle)]
+    host = max([each.size for each in values if type(each) is np.ndarray], default=-1)
+    ours = max(map(_size_of, tensors), default=-1)
+    if any([issubclass(type(each), EagerDraw) for each in values]):
+        return Cause.DRAW
+    if max(host, ours) <= thresholds.lazy:
+        uses_numpy = any([type(each) is ModuleType and each.__name__.endswith("numpy") for each in values])
+        return Cause.TOO_SMALL if max(host, ours) >= 0 else Cause.ONE_CORE if uses_numpy else None
+    if host > ours:
+        return Cause.HOST_ARRAYS
+    large = [each for each in tensors if _size_of(each) > thresholds.lazy]
+    if any([not is_split(each) and each._ref.top().leases > own_aliases for each in large]):
+        return Cause.ALIAS
+    return Cause.ONE_CORE if _PRODUCTS.isdisjoint([name for chain in chains for name in chain]) else Cause.PRODUCT
+
+
+@functools.lru_cache(maxsize=256)
+def _loop_around(code: CodeType, offset: int) -> int:
+    """The first line of the innermost loop around an instruction, or else of its function, or else its own."""
+    jumps = [each for each in dis.get_instructions(code) if each.opcode in dis.hasjrel]
+    starts = [each.argval for each in jumps if each.argval <= offset <= each.offset]
+    is_function = code.co_flags & inspect.CO_OPTIMIZED
+    return code.co_firstlineno if is_function and not starts else site_at(code, max(starts, default=offset))[1]
+
+
+def _dispatchers() -> list[Any]:
+    return [device._dispatcher for reference in opened.valuerefs() if (device := reference()) is not None]
+
+
+def _graphs() -> list[Any]:
+    return [each.graph for each in _dispatchers()]
+
+
+def _cause_from_stack(inner: list[FrameType]) -> Cause | None:
+    """What the frames that the user's line has called tell, innermost first."""
+    files = [each.f_code.co_filename for each in inner]
+    if any([file.startswith(PACKAGE) and each.f_code.co_name in _GATHERS for file, each in zip(files, inner)]):
+        return Cause.GATHERED
+    if any([file.startswith("<frozen importlib") for file in files]):
+        return Cause.IMPORT
+    return Cause.LIBRARY if inner and not files[-1].startswith(LIBRARIES) else None
+
+
+class Sampler:
+    """Charges time to lines, from `start` to `stop`."""
+
+    def __init__(self) -> None:
+        self.lines: dict[Site, Line] = defaultdict(Line)
+        self._target = threading.get_ident()
+        self._charges: deque[tuple[Site, Cause, float]] = deque()
+        self._shared_jobs = 0
+        self._ops = sum([each.last_id for each in _dispatchers()])
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._sample_until_stopped, name="parallel_device report", daemon=True)
+
+    def start(self) -> None:
+        monitor.observers.append(self._note_steps)
+        self._thread.start()
+
+    def stop(self) -> None:
+        monitor.observers.remove(self._note_steps)
+        self._stopping.set()
+        self._thread.join()
+        self._take_charges()
+
+    def _note_steps(self, steps: Sequence[Step], seconds: float) -> None:
+        jobs = sum([graph.pool.shared_jobs for graph in _graphs() if graph.pool is not None])
+        was_shared, self._shared_jobs = jobs != self._shared_jobs, jobs
+        weights = [step.seconds or 1e-6 for step in steps]
+        for step, weight in zip(steps, weights):
+            cause = Cause.DIVIDED if was_shared or not step.is_led else Cause.ONE_CORE
+            cause = Cause.FUSED if step.fused else Cause.PRODUCT if step.name in _PRODUCTS else cause
+            is_small = not step.size and step.outlines is None
+            self._charges.append((step.site, Cause.TOO_SMALL if is_small else cause, seconds * weight / sum(weights)))
+
+    def _take_charges(self) -> None:
+        while self._charges:
+            site, cause, seconds = self._charges.popleft()
+            self.lines[site].seconds[cause] += seconds
+
+    def _sample_until_stopped(self) -> None:
+        last = time.perf_counter()
+        while not self._stopping.wait(_INTERVAL):
+            now = time.perf_counter()
+            self._sample(now - last)
+            last = now
+            self._take_charges()
+
+    def _sample(self, seconds: float) -> None:
+        frame: FrameType | None = sys._current_frames().get(self._target)
+        inner: list[FrameType] = []
+        while frame is not None and is_library(frame.f_code.co_filename):
+            if (module := frame.f_globals.get("__name__")) not in MAIN and is_in_packages(module):
+                break
+            inner.append(frame)
+            frame = frame.f_back
+        ops, self._ops = -self._ops, sum([each.last_id for each in _dispatchers()])
+        is_busy_loop = (ops + self._ops) * _SHORT_OP_SECONDS > seconds
+        if self._charge_graphs(seconds):
+            seconds = 0
+        if frame is None:
+            return
+        site, cause = (frame.f_code.co_filename, frame.f_lineno), _cause_from_stack(inner)
+        is_waiting = any(
+            [each.f_code.co_name in _WAITS and each.f_code.co_filename.startswith(PACKAGE) for each in inner]
+        )
+        if is_waiting and cause is not Cause.GATHERED:
+            return
+        if cause is None and is_busy_loop and seconds and not self.lines[site].is_lazy:
+            # A sample lands on whichever op gives up the GIL, so it cannot tell such a loop's lines apart.
+            site, cause = (site[0], _loop_around(frame.f_code, frame.f_lasti)), Cause.TOO_SMALL
+        line = self.lines[site]
+        if cause is None and line.inspections < _MOST_INSPECTIONS:
+            own_aliases = sum([each.f_code.co_name == "call_numpy" for each in inner])
+            line.inspections, line.guess = line.inspections + 1, _guess(frame, own_aliases) or line.guess
+        if cause is Cause.LIBRARY:
+            line.libraries[str(inner[-1].f_globals.get("__name__")).partition(".")[0]] += 1
+        elif cause is None and any([graph.pool is not None and graph.pool.is_busy for graph in _graphs()]):
+            cause = Cause.PRODUCT if line.guess is Cause.PRODUCT else Cause.DIVIDED
+        line.seconds[cause] += seconds
+
+    def _charge_graphs(self, seconds: float) -> bool:
+        """Note the lines whose ops are in a lazy graph. If one is being computed, charge them and return True."""
+        for graph in _graphs():
+            is_running, cause, places = (
+                graph.is_running,
+                Cause.FUSED if graph.ops > 1 else Cause.DIVIDED,
+                graph.places(),
+            )
+            for place, count in Counter(places).items():
+                line = self.lines[site_at(*place)]
+                line.is_lazy |= cause is Cause.FUSED
+                line.seconds[cause] += is_running * seconds * count / len(places)
+            if is_running and places:
+                return True
+        return False

@@ -139,3 +139,14 @@ def test_cluster_pca(tmp_path):
     x = (x - x.mean(0)) / x.std(0)
     wanted = x @ np.linalg.eigh(x.T @ x)[1][:, :-4:-1]
     np.testing.assert_allclose(abs(np.load(tmp_path / "table-projected.npy")), abs(wanted), atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "CHANGELOG.md", ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda page: page.name
+)
+def test_the_links_of_a_page_lead_somewhere(page):
+    for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (path := page.parent / target if target else page).exists(), target
+        if heading:
+            titles = re.findall(r"(?m)^#+ (.*)", path.read_text())
+            assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], heading

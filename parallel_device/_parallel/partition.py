@@ -11,7 +11,9 @@ import numpy as np
 
 from .._ir.layout import is_row_major, normalized, order_of
 from .._ir.types import Args, Array, Function, Kwargs, Shape
+from .._runtime.fallback import Declined as Declined
 from .._runtime.fallback import note_fallback
+from .._runtime.fallback import require as require
 from .._runtime.thread_pool import ThreadPool
 from .._thresholds import thresholds
 
@@ -26,15 +28,6 @@ _VECTOR = 64
 
 RULES: dict[object, Callable[[ThreadPool, Function, Args, Kwargs], object]] = {}
 """The rule for each function. A class stands for its instances, ``"reduce"`` and ``"accumulate"`` for any ufunc's."""
-
-
-class Declined(Exception):
-    """Raised by a rule to leave the call to NumPy, on one thread."""
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise Declined
 
 
 @contextlib.contextmanager

@@ -30,3 +30,12 @@ def warn_of_bug(error: Exception) -> None:
 
 
 hooks.note_fallback = note_fallback
+
+
+class Declined(Exception):
+    """Raised by a rule that does not cover a call, before it has written anything. A more general path then takes it."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Declined

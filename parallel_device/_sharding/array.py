@@ -33,15 +33,6 @@ _BLANK = Reference.__new__(Reference)
 """What the core finds in place of a split array's reference. It holds nothing, so the eager path declines."""
 
 
-class Declined(Exception):
-    """Raised by a rule that does not cover a call, before it has written anything."""
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise Declined
-
-
 def check_fits_one_place(what: str, size: int) -> None:
     if size > thresholds.gathered_bytes:
         raise MemoryError(

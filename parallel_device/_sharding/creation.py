@@ -14,11 +14,12 @@ from .._ir.template import PerDevice
 from .._ir.types import Args, Array, DType, Function, Kwargs, Shape
 from .._numpy.random.routines import SIZE_POSITION
 from .._ops.abstract_eval import as_shape
+from .._runtime.fallback import Declined, require
 from .._tensor.apply import apply
 from .._tensor.eager import NUMBERS
 from .._tensor.plain_tensors import from_plain
 from . import dask_arrays, files, moves
-from .array import Declined, joined, require
+from .array import joined
 from .propagation import apply_if_it_fits
 from .spans import even_split, is_large, shape_of
 

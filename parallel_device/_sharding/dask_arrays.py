@@ -15,9 +15,10 @@ from .._api.functions import device_index
 from .._ir.layout import along
 from .._ir.types import Array, DType, Shape
 from .._ops.quantities import comes_from
+from .._runtime.fallback import require
 from .._status import import_extra
 from .._tensor.array import Array as PublicArray
-from .array import is_split, joined, parts_of, require
+from .array import is_split, joined, parts_of
 from .spans import Split, even_split, in_order, is_large, span
 
 _handed_over: dict[tuple[str, int], Array] = {}
@@ -40,7 +41,7 @@ def _discard(token: str) -> None:
     _handed_over.pop((token, device_index()), None)
 
 
-class _Target:
+class _PartInTable:
     """A part in the table, as ``dask.array.store`` writes it."""
 
     def __init__(self, token: str, index: int) -> None:
@@ -79,7 +80,7 @@ def from_dask(device: Any, source: Any, dtype: Any = None) -> Any:
         stores = []
         for at in in_order(split.spans):
             own = along(source, split.axis, slice(*split.spans[at]))
-            stored = store(own, _Target(token, at), lock=False, compute=False)
+            stored = store(own, _PartInTable(token, at), lock=False, compute=False)
             stores.append(client.compute(stored, workers=[addresses[at]]))
         client.gather(stores)
         return joined(device.run(_take, token), split)

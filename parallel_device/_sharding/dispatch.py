@@ -15,10 +15,11 @@ from .._ops.arguments import parameters, rest_by_name
 from .._ops.callables import Method
 from .._ops.dummy_arrays import broadcast_dummy
 from .._ops.record import functions_of
+from .._runtime.fallback import Declined, require
 from .._tensor.handle import Handle
 from .._tensor.plain_tensors import from_plain, is_array, map_tensors
 from . import files, indexing, joins, products, reductions, transforms, views  # noqa: F401  # They define the rules.
-from .array import Declined, is_split, joined, parts_of, require, whole_of
+from .array import is_split, joined, parts_of, whole_of
 from .elementwise import assign
 from .gathering import arrays_in, run_whole
 from .propagation import RULES, SplitRule, apply_if_it_fits, splits

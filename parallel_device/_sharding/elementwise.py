@@ -14,12 +14,13 @@ from .._ops.callables import Method
 from .._ops.indexing import check_assignable
 from .._ops.record import functions_of
 from .._ops.views import is_in_order
+from .._runtime.fallback import require
 from .._tensor import writes
 from .._tensor.handle import Handle
 from .._tensor.operands import as_array
 from .._tensor.plain_tensors import as_plain
 from .._tensor.protocols.operators import ELEMENTWISE
-from .array import is_split, require, whole_of
+from .array import is_split, whole_of
 from .propagation import as_operand, by_labels, has_axes, local_parts, splits
 from .spans import Split
 

@@ -11,13 +11,14 @@ import numpy as np
 from .._api.functions import device_index, running_slot
 from .._dispatch import trace_hook
 from .._ir.types import Array, DType, Function, Shape
+from .._runtime.fallback import require
 from . import moves
-from .array import is_split, joined, parts_of, require
+from .array import is_split, joined, parts_of
 from .propagation import splits
 from .spans import Split, blocks, even_split, is_large, shape_of
 
 
-class _StoredArray:
+class _NpyFile:
     """Where a C-ordered array lies in a file. A device that sees another file at the same path tells by its stamp."""
 
     def __init__(self, path: Any, offset: int, shape: Shape, dtype: DType, count: int) -> None:
@@ -70,7 +71,7 @@ def load(device: Any, file: Any, mmap_mode: Any = None, allow_pickle: bool = Fal
         return None
     require(is_large(mapped.shape, mapped.itemsize))
     shape = mapped.shape[::-1] if mapped.flags.fnc else mapped.shape
-    stored = _StoredArray(file, mapped.offset, shape, mapped.dtype, len(device))
+    stored = _NpyFile(file, mapped.offset, shape, mapped.dtype, len(device))
     if stored.is_shared_by(device):
         parts = device.run(stored.read_part)
     else:
@@ -109,7 +110,7 @@ def _save(_: Function, file: Any, arr: Any, allow_pickle: bool = True) -> None:
         _write_header(opened, x)
         opened.flush()
         os.fsync(opened.fileno())
-        stored = _StoredArray(path, opened.tell(), x.shape, x.dtype, len(x.device))
+        stored = _NpyFile(path, opened.tell(), x.shape, x.dtype, len(x.device))
         if not stored.is_shared_by(x.device):
             return _write_blocks(opened, x)
     try:

@@ -13,6 +13,7 @@ from .._api.collectives import all_gather
 from .._ir.template import PerDevice
 from .._ir.types import Args, Function, Shape
 from .._ops.indexing import check_assignable
+from .._runtime.fallback import require
 from .._tensor import writes
 from .._tensor.apply import apply
 from .._tensor.handle import Handle
@@ -20,7 +21,7 @@ from .._tensor.indexing import is_fields, parse_key
 from .._tensor.operands import concrete
 from .._tensor.plain_tensors import from_plain
 from . import moves
-from .array import is_split, joined, parts_of, require, whole_of
+from .array import is_split, joined, parts_of, whole_of
 from .elementwise import assign
 from .propagation import as_operand, by_labels, device_of, has_axes, local_parts, splits, summed
 from .spans import Split, consecutive, even_spans, filled, in_order, is_large

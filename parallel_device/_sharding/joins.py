@@ -10,9 +10,10 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from .._ir.layout import along as sliced_along
 from .._ir.types import Function
+from .._runtime.fallback import require
 from .._tensor.operands import concrete
 from . import moves
-from .array import is_split, joined, parts_of, require
+from .array import is_split, joined, parts_of
 from .propagation import along, as_operand, by_labels, device_of, splits
 from .spans import Span, Split, consecutive, even_spans, filled, in_order, overlap
 

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._ir.types import Function
-from .array import is_split, require
+from .._runtime.fallback import require
+from .array import is_split
 from .elementwise import assign
 from .propagation import as_operand, by_labels, splits
 

@@ -10,11 +10,12 @@ import numpy as np
 
 from .._api.collectives import all_reduce
 from .._ir.types import Args, Function, Kwargs
+from .._runtime.fallback import Declined, require
 from .._tensor.handle import Handle
 from .._tensor.operands import as_array
 from .._tensor.plain_tensors import as_plain, from_plain
 from . import moves
-from .array import Declined, is_split, joined, parts_of, require, whole_of
+from .array import is_split, joined, parts_of, whole_of
 from .spans import EMPTY, Split, even_spans, even_split, filled, is_large, most_even
 
 F = TypeVar("F", bound=Function)

@@ -12,10 +12,11 @@ from .._api.collectives import all_gather, all_reduce, global_reduce
 from .._ir.types import Function, Shape
 from .._ops.arguments import by_name, parameters
 from .._ops.record import functions_of
+from .._runtime.fallback import require
 from .._tensor.operands import concrete
 from .._tensor.plain_tensors import from_plain
 from . import moves
-from .array import is_split, joined, parts_of, require, whole_of
+from .array import is_split, joined, parts_of, whole_of
 from .elementwise import elementwise
 from .propagation import along, as_operand, plain_call, splits, summed
 from .spans import EMPTY, Split, filled, is_large

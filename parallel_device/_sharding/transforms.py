@@ -10,7 +10,8 @@ from .._ir.types import Function
 from .._ops.arguments import by_name, parameters
 from .._ops.callables import Method
 from .._ops.record import functions_of
-from .array import is_split, require
+from .._runtime.fallback import require
+from .array import is_split
 from .elementwise import assign
 from .propagation import along, plain_call, splits
 

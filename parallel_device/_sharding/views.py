@@ -13,11 +13,12 @@ from .._ir.types import Array, Function, Shape
 from .._ops.callables import Method
 from .._ops.dummy_arrays import broadcast_dummy, dummy_array
 from .._ops.record import functions_of
+from .._runtime.fallback import require
 from .._tensor.operands import concrete
 from .._tensor.plain_tensors import from_plain
 from .._tensor.views import take_view
 from . import moves
-from .array import Mirror, SplitArray, is_split, parts_of, require
+from .array import Mirror, SplitArray, is_split, parts_of
 from .elementwise import assign
 from .propagation import as_operand, splits
 from .spans import EMPTY, Span, Split, even_spans, span

@@ -18,6 +18,7 @@ from parallel_device._collectives.global_reduce import GlobalReduce
 from parallel_device._ops import callables, views
 from parallel_device._ops.callables import Cast, Method
 from parallel_device._ops.views import read_through, write_through
+from parallel_device._sharding import moves
 
 la, M, V, S, Q, T = np.linalg, (N, 3), (3,), (), (3, 3), (N, 2, 3)
 MASK, HOST = np.array([True, False, True]), np.arange(1.0, 10).reshape(3, 3) / 7
@@ -246,6 +247,13 @@ UNEVEN_CASES = [
 ]
 """They reach their rules only when the devices differ, or while a shape is unknown."""
 
+
+def crossing(x):
+    """Rows go to several devices, or to none, and one device gets nothing."""
+    last = x.shapes[2][0]
+    return moves.send(x, [[(2, 0, last), (0, 0, 1), (2, 1, 2)], [], [(2, last - 1, last)]])
+
+
 COLLECTIVE_CASES = [
     *[(kinds.AllReduce, functools.partial(pdev.all_reduce, op=op), V) for op in FOLDS],
     *[(kinds.ReduceScatter, functools.partial(pdev.reduce_scatter, op=op, axis=-1), (2, 4)) for op in FOLDS],
@@ -263,6 +271,7 @@ COLLECTIVE_CASES = [
         for mode in ("edge", "wrap", "reflect", "symmetric")
     ],
     (adjoints.HaloAdjoint, lambda x: pdev.halo(x.T, 1, -1, constant_values=(1.0, 2.0)), M),
+    *[(key, crossing, M) for key in (kinds.Move, adjoints.MoveAdjoint)],
 ]
 GLOBAL_CASES = [
     (GlobalReduce, functools.partial(pdev.global_reduce, op=op, **options), shape)

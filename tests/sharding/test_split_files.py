@@ -40,8 +40,8 @@ def test_the_devices_read_and_write_npy_files(dev, tmp_path, nothing_through_the
 
 @pytest.mark.parametrize("name", STORED)
 def test_a_file_that_the_devices_cannot_see_goes_through_the_client(dev, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(files._StoredArray, "_present_stamp", lambda self: object())
-    monkeypatch.setattr(files._StoredArray, "_runs", None)
+    monkeypatch.setattr(files._NpyFile, "_present_stamp", lambda self: object())
+    monkeypatch.setattr(files._NpyFile, "_runs", None)
     numpy.save(tmp_path / "in.npy", STORED[name])
     np.save(tmp_path / "out.npy", x := np.load(tmp_path / "in.npy"))
     np.save(buffer := io.BytesIO(), x)

@@ -146,7 +146,8 @@ def test_cluster_pca(tmp_path):
 )
 def test_the_links_of_a_page_lead_somewhere(page):
     for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        assert (path := page.parent / target if target else page).exists(), target
+        path = page.parent / target if target else page
+        assert path.exists(), target
         if heading:
             titles = re.findall(r"(?m)^#+ (.*)", path.read_text())
             assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], heading

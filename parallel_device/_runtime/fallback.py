@@ -33,7 +33,7 @@ hooks.note_fallback = note_fallback
 
 
 class Declined(Exception):
-    """Raised by a rule that does not cover a call, before it has written anything. A more general path then takes it."""
+    """Raised by a rule that does not cover a call, before it has written anything. A more general path takes it."""
 
 
 def require(condition: object) -> None:

@@ -1,6 +1,13 @@
 """Run plain NumPy code on many devices at once."""
 
+import importlib.util as _importing
 import typing as _typing
+
+if _importing.find_spec(f"{__name__}._native.core") is None:
+    raise ImportError(
+        f"The compiled core is missing from {__path__[0]}. If that is a clone, it hides the installed package: "
+        "run Python from another folder, or build the core in place with pip install --editable ."
+    )
 
 from ._api.default import default_device, set_default_device
 from ._api.device import ParallelDevice

@@ -57,9 +57,14 @@ def _is_child_process() -> bool:
 
 def _open(setting: str) -> ParallelDevice:
     setting = setting or ("1" if _is_child_process() else "")  # The pool that it is in already uses the cores.
-    try:
-        if "://" in setting:
+    if "://" in setting:
+        try:
             return ParallelDevice(devices_at(setting), prompt_errors=True)
+        except ValueError as error:
+            raise ValueError(
+                f"The cluster that {VARIABLE} or --devices names, {setting}, cannot be used. {error}"
+            ) from None
+    try:
         devices = int(setting) if setting.lstrip("+-").isdecimal() else setting.split(",") if setting else None
         return ParallelDevice(devices, prompt_errors=True)
     except ValueError as error:

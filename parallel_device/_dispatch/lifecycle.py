@@ -35,7 +35,10 @@ GRACE_SECONDS = 1.0
 _serials = itertools.count()
 
 _CLOSED = "This ParallelDevice is closed. Its finished CPU tensors can still be read; for new ops, open another."
-_FORKED = "This ParallelDevice belongs to the parent of this forked process. Open a new one in the child."
+_FORKED = (
+    "This ParallelDevice belongs to the parent of this forked process. Open a new one in the child. "
+    "Give a pool's function its arrays as arguments, and not through globals."
+)
 
 
 class Lifecycle:

@@ -95,7 +95,7 @@ def _check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None
             os.environ[VARIABLE] = options.devices
             if not options.compare:
                 default_device()
-    except ValueError as error:
+    except (ValueError, ImportError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
 
 

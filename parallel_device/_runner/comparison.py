@@ -9,9 +9,17 @@ import sys
 import time
 from typing import NamedTuple
 
+from .._api.default import VARIABLE
+from .._runtime.call_sites import PACKAGE
+
 _NUMBER = re.compile(r"(-?\d+\.\d*(?:[eE][-+]?\d+)?)")
 _ROUNDING = 1e-6
 _SHORT_SECONDS = 0.5
+_START = f"""import sys
+sys.path[: not sys.flags.safe_path] = [{os.path.dirname(os.path.dirname(PACKAGE))!r}] * (not sys.flags.safe_path)
+from parallel_device._runner.command import main
+sys.exit(main())"""
+"""Starts this copy of the package. With ``-m``, a clone in the current folder would come first."""
 
 
 class _Run(NamedTuple):
@@ -40,10 +48,6 @@ def _differ_by_rounding(first: str, second: str) -> bool:
 
 
 def _verdict(plain: _Run, ours: _Run) -> str:
-    if plain.status != ours.status:
-        return f"The exit statuses DIFFER: {plain.status} on NumPy, and {ours.status} on parallel_device."
-    if plain.status:
-        return f"Both runs failed, with the exit status {plain.status}."
     if plain.output == ours.output:
         return "The printed outputs are the same." if plain.output else "Neither run printed anything to compare."
     lines = itertools.zip_longest(
@@ -67,16 +71,24 @@ def compare(command: list[str], options: list[str]) -> int:
     plain = _measure(command)
     if start is not None:  # Both runs read the same input, if it is a file.
         os.lseek(sys.stdin.fileno(), start, os.SEEK_SET)
-    ours = _measure(["-m", "parallel_device", *options, *command])
+    ours = _measure(["-c", _START, *options, *command])
     sys.stdout.buffer.write(ours.output + b"\n" * bool(ours.output))
+    if plain.status or ours.status:
+        print(
+            "There is nothing to compare: "
+            f"the exit status was {plain.status} on NumPy, and {ours.status} on parallel_device."
+        )
+        return (ours.status if ours.status >= 0 else 128 - ours.status) or 1
     print(f"{'':17}{'Time':>9}{'Peak memory':>14}")
     for name, run in (("NumPy", plain), ("parallel_device", ours)):
         print(f"{name:17}{run.seconds:7.2f} s{run.megabytes:11.0f} MB")
     speed, memory = plain.seconds / ours.seconds, ours.megabytes / plain.megabytes
     print(f"parallel_device ran at {speed:.2f}x NumPy's speed, with {memory:.2f}x its memory.")
+    if "://" in os.environ.get(VARIABLE, ""):
+        print("The workers' memory is not counted.")
     print(_verdict(plain, ours))
     if plain.seconds < _SHORT_SECONDS:
         print("A run this short is mostly start-up. Try a larger problem.")
-    elif speed < 1.2 and "--report" not in options and not ours.status:
+    elif speed < 1.2 and "--report" not in options:
         print("To see where the time goes, use --report in place of --compare.")
-    return ours.status if ours.status >= 0 else 128 - ours.status
+    return 0

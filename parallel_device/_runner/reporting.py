@@ -23,18 +23,20 @@ _REMEDIES = {
     Cause.PRODUCT: "Matrix products use every core in NumPy too, so they gain little. Use float32 if you can.",
     Cause.ONE_CORE: "This op cannot be shared between cores, or is too short to be worth it. Call it less often, or "
     "write it with elementwise ops, reductions and slices.",
-    Cause.DRAW: "A seed gives NumPy's numbers only if one core draws them in order. Draw fewer, or in float32, or give "
-    "each core a stream of its own with dev.default_rng(seed).",
+    Cause.DRAW: "A seed gives NumPy's numbers only if one core draws them in order. Draw fewer, or reuse them.",
     Cause.ALIAS: "A NumPy array or a DataFrame shares the memory of an array here, so each op must finish by itself. "
     "Delete it when you are done with it, or give the other library x.copy().",
     Cause.TOO_SMALL: "The arrays have a few thousand values at most, so the time goes on calls. Replace the loop with "
     "ops on whole arrays, or work on many cases at once.",
-    Cause.GATHERED: "A split array was brought whole to one place. Reduce or slice it first, or run the function on "
-    "each part: dev.join(op(function)(dev.shard(x))).",
+    Cause.GATHERED: "A split array was brought whole to this process. Reduce or slice it first.",
+    Cause.WAITING: "The devices exchange data here, or the script waits for a value from them. On a cluster each "
+    "such trip takes milliseconds, even for a tiny array. Read values less often, and do more work in each op.",
+    Cause.REAL_NUMPY: "Only the script's own folder is redirected. Name this file's package with --package.",
+    Cause.POOL: "The report cannot see into other processes or threads. To see that work, call its function directly.",
     Cause.HOST_ARRAYS: "These are plain NumPy arrays, as pandas, SciPy and file readers give. Convert them once, with "
     "x = np.array(x). np.asarray(x) does not convert them.",
     Cause.PYTHON: "This is plain Python. Move the work into ops on whole arrays.",
-    Cause.IMPORT: "Importing takes this long on NumPy too.",
+    Cause.IMPORT: "This happens once: a package is imported, or the devices are opened.",
     Cause.LIBRARY: "Another package does this work itself, at its usual speed. Write the step with NumPy's functions, "
     "or try --package for a package of plain NumPy code.",
 }

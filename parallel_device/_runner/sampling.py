@@ -34,9 +34,11 @@ _SHORT_OP_SECONDS = 8e-6
 _MOST_INSPECTIONS = 3
 """How often the variables of one line are looked at."""
 _PRODUCTS = frozenset("@ dot matmul tensordot linalg solve inv eigh svd qr cholesky lstsq".split())
+_COLLECTIVES = frozenset("all_reduce all_gather global_reduce move halo".split())
+_POOLS = frozenset({"multiprocessing", "concurrent", "joblib"})
 _GATHERS = frozenset({"run_whole", "gather"})
-_WAITS = frozenset({"block", "_run_window_here"})
-"""The dispatcher's methods in which the caller waits for steps, or runs them."""
+_WAITS = frozenset({"block", "_run_window_here", "components"})
+"""Our functions in which the caller waits for steps, runs them, or fetches their results."""
 
 
 class Cause(enum.Enum):
@@ -50,6 +52,9 @@ class Cause(enum.Enum):
     ALIAS = "not fused (shared with NumPy)"
     TOO_SMALL = "too small"
     GATHERED = "gathered"
+    WAITING = "waiting for other devices"
+    REAL_NUMPY = "outside this library (this file imports the real NumPy)"
+    POOL = "outside this library (a pool of workers)"
     HOST_ARRAYS = "outside this library (NumPy's arrays)"
     PYTHON = "outside this library (Python)"
     IMPORT = "outside this library (import)"
@@ -124,6 +129,9 @@ def _guess(frame: FrameType, own_aliases: int) -> Cause | None:
     ours = max(map(_size_of, tensors), default=-1)
     if any([issubclass(type(each), EagerDraw) for each in values]):
         return Cause.DRAW
+    modules = {each.__name__ for each in frame.f_globals.copy().values() if type(each) is ModuleType}
+    if host > thresholds.lazy and not tensors and "numpy" in modules and "parallel_device.numpy" not in modules:
+        return Cause.REAL_NUMPY
     if max(host, ours) <= thresholds.lazy:
         uses_numpy = any([type(each) is ModuleType and each.__name__.endswith("numpy") for each in values])
         return Cause.TOO_SMALL if max(host, ours) >= 0 else Cause.ONE_CORE if uses_numpy else None
@@ -159,7 +167,20 @@ def _cause_from_stack(inner: list[FrameType]) -> Cause | None:
         return Cause.GATHERED
     if any([file.startswith("<frozen importlib") for file in files]):
         return Cause.IMPORT
-    return Cause.LIBRARY if inner and not files[-1].startswith(LIBRARIES) else None
+    if not inner or files[-1].startswith(LIBRARIES):
+        return None
+    return Cause.POOL if _package_of(inner[-1]) in _POOLS else Cause.LIBRARY
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _is_users(frame: FrameType) -> bool:
+    """Whether a frame runs the user's code, or a redirected package's. A dataclass's generated code is neither."""
+    if (file := frame.f_code.co_filename) == "<string>":
+        return frame.f_back is None
+    return not is_library(file) or ((module := frame.f_globals.get("__name__")) not in MAIN and is_in_packages(module))
 
 
 class Sampler:
@@ -169,6 +190,8 @@ class Sampler:
         self.lines: dict[Site, Line] = defaultdict(Line)
         self._target = threading.get_ident()
         self._charges: deque[tuple[Site, Cause, float]] = deque()
+        self._waits: dict[Site, float] = defaultdict(float)
+        self._began = time.perf_counter()
         self._shared_jobs = 0
         self._ops = sum([each.last_id for each in _dispatchers()])
         self._stopping = threading.Event()
@@ -183,6 +206,10 @@ class Sampler:
         self._stopping.set()
         self._thread.join()
         self._take_charges()
+        # Most of a wait is the time of steps, which have been charged. What is left of it went on messages.
+        rest = time.perf_counter() - self._began - sum([sum(line.seconds.values()) for line in self.lines.values()])
+        for site, seconds in self._waits.items() if rest > 0 else ():
+            self.lines[site].seconds[Cause.WAITING] += min(seconds, rest * seconds / (sum(self._waits.values()) or 1))
 
     def _note_steps(self, steps: Sequence[Step], seconds: float) -> None:
         jobs = sum([graph.pool.shared_jobs for graph in _graphs() if graph.pool is not None])
@@ -191,8 +218,9 @@ class Sampler:
         for step, weight in zip(steps, weights):
             cause = Cause.DIVIDED if was_shared or not step.is_led else Cause.ONE_CORE
             cause = Cause.FUSED if step.fused else Cause.PRODUCT if step.name in _PRODUCTS else cause
-            is_small = not step.size and step.outlines is None
-            self._charges.append((step.site, Cause.TOO_SMALL if is_small else cause, seconds * weight / sum(weights)))
+            cause = cause if step.size or step.outlines is not None else Cause.TOO_SMALL
+            cause = Cause.WAITING if step.name in _COLLECTIVES else cause
+            self._charges.append((step.site, cause, seconds * weight / sum(weights)))
 
     def _take_charges(self) -> None:
         while self._charges:
@@ -210,9 +238,7 @@ class Sampler:
     def _sample(self, seconds: float) -> None:
         frame: FrameType | None = sys._current_frames().get(self._target)
         inner: list[FrameType] = []
-        while frame is not None and is_library(frame.f_code.co_filename):
-            if (module := frame.f_globals.get("__name__")) not in MAIN and is_in_packages(module):
-                break
+        while frame is not None and not _is_users(frame):
             inner.append(frame)
             frame = frame.f_back
         ops, self._ops = -self._ops, sum([each.last_id for each in _dispatchers()])
@@ -226,6 +252,7 @@ class Sampler:
             [each.f_code.co_name in _WAITS and each.f_code.co_filename.startswith(PACKAGE) for each in inner]
         )
         if is_waiting and cause is not Cause.GATHERED:
+            self._waits[site] += seconds
             return
         if cause is None and is_busy_loop and seconds and not self.lines[site].is_lazy:
             # A sample lands on whichever op gives up the GIL, so it cannot tell such a loop's lines apart.
@@ -235,7 +262,7 @@ class Sampler:
             own_aliases = sum([each.f_code.co_name == "call_numpy" for each in inner])
             line.inspections, line.guess = line.inspections + 1, _guess(frame, own_aliases) or line.guess
         if cause is Cause.LIBRARY:
-            line.libraries[str(inner[-1].f_globals.get("__name__")).partition(".")[0]] += 1
+            line.libraries[_package_of(inner[-1])] += 1
         elif cause is None and any([graph.pool is not None and graph.pool.is_busy for graph in _graphs()]):
             cause = Cause.PRODUCT if line.guess is Cause.PRODUCT else Cause.DIVIDED
         line.seconds[cause] += seconds

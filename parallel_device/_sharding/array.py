@@ -37,8 +37,9 @@ def check_fits_one_place(what: str, size: int) -> None:
     if size > thresholds.gathered_bytes:
         raise MemoryError(
             f"{what} needs whole arrays in one place, which is allowed up to {thresholds.gathered_bytes >> 20} MiB: "
-            f"these take {size >> 20} MiB. Take a slice or reduce them first; or run a function on each part, with "
-            "dev.join(op(function)(dev.shard(x))); or fetch them to this process, with dev.gather(x)."
+            f"these take {size >> 20} MiB. Take a slice or reduce them first, or fetch them to this process with "
+            "x.device.gather(x). If the function treats each row by itself, it can also run on each part: "
+            "x.device.join(parallel_device.op(function)(x.device.shard(x)))."
         )
 
 

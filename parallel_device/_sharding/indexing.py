@@ -273,6 +273,20 @@ def _at(function: Any, a: Any, indices: Any, b: Any) -> None:
     return assign(a, whole_of(a) + summed(sums))
 
 
+@splits(np.fill_diagonal)
+def _fill_diagonal(_: Function, a: Any, val: Any) -> None:
+    require(is_split(a) and a.ndim == 2 and np.ndim(val) == 0)
+    a[(np.arange(min(a.shape)),) * 2] = val
+
+
+@splits(np.tril, np.triu)
+def _triangle(function: Function, m: Any, k: int = 0) -> Any:
+    require(m.ndim > 1)
+    rows, columns = [from_plain(m.device.replicate(np.arange(length))) for length in m.shape[-2:]]
+    is_kept = rows[:, None] + k >= columns if function is np.tril else rows[:, None] + k <= columns
+    return np.where(is_kept, m, np.zeros(1, m.dtype))
+
+
 @splits(np.nonzero)
 def _nonzero(function: Function, a: Any) -> Args:
     split = a._split if a._split.axis == 0 else Split(0, even_spans(len(a), len(a.device)))

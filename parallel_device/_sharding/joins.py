@@ -154,6 +154,22 @@ def _diff(function: Function, a: Any, n: int = 1, axis: int = -1, prepend: Any =
     return a
 
 
+@splits(np.gradient)
+def _gradient(_: Function, f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> Any:
+    """Central differences on an even grid, and one-sided ones at the ends."""
+    axes = range(f.ndim) if axis is None else normalize_axis_tuple(axis, f.ndim)
+    steps = list(spacings) * len(axes) if len(spacings) == 1 else spacings or [1.0] * len(axes)
+    require(is_split(f) and edge_order == 1 and f.dtype.kind in "iufc" and len(steps) == len(axes))
+    require(all([np.ndim(step) == 0 for step in steps]) and all([f.shape[each] > 1 for each in axes]))
+    f, results = f if f.dtype.kind in "fc" else f.astype(float), []
+    for each, step in zip(axes, steps):
+        results.append(np.empty_like(f))
+        source, result = np.moveaxis(f, each, 0), np.moveaxis(results[-1], each, 0)
+        result[1:-1] = (source[2:] - source[:-2]) / (2.0 * step)
+        result[:1], result[-1:] = (source[1:2] - source[:1]) / step, (source[-1:] - source[-2:-1]) / step
+    return results[0] if len(results) == 1 else tuple(results)
+
+
 @splits(np.meshgrid, may_grow=True)
 def _meshgrid(_: Function, *xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
     require(copy and not sparse and indexing in ("xy", "ij") and len(xi) > 1)

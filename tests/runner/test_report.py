@@ -39,6 +39,7 @@ def first_row(capsys, setup, line):
         ("x = np.ones(9)", "y = x * x + x * x + x", "too small"),
         ("x = np.ones(10**6); held = numpy.asarray(x)", "y = x * 2; z = x + 1", r"not fused \(shared with NumPy\)"),
         ("state = {'x': numpy.ones(10**6)}", "y = state['x'] * 2", r"outside this library \(NumPy's arrays\)"),
+        ("del np; x = numpy.ones(10**6)", "y = x * 2", r"outside this library \(this file imports the real NumPy\)"),
         ("data = [[1.5]] * 999", "json.dumps(data, indent=1)", r"outside this library \(json\)"),
         ("data = range(9999)", "total = sum(each * each for each in data)", r"outside this library \(Python\)"),
     ],
@@ -54,6 +55,11 @@ def test_an_op_counts_at_its_own_line_and_not_where_it_is_awaited(capsys):
 def test_a_gather_is_named(capsys):
     with splitting_device("separate 2"), splitting_from(256):
         assert first_row(capsys, "x = np.arange(5000.0)", "np.unique(x)").endswith("gathered")
+
+
+def test_trips_to_a_cluster_are_named(capsys):
+    with splitting_device("dask 2"):
+        assert first_row(capsys, "x = np.ones(3); x.sum()", "x.sum()").endswith("waiting for other devices")
 
 
 def test_it_prints_after_an_error_and_leaves_that_to_the_program(capsys, dev):

@@ -2,13 +2,16 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sysconfig
 
 import pytest
+from support import ROOT
 
 import parallel_device as pdev
 
+INSTALLED = os.path.join(sysconfig.get_path("scripts"), "parallel-device")
 KIND = "import numpy\nkind = type(numpy.ones(1)).__name__\n"
 SURROUNDINGS = """
 import atexit, pickle, sys, warnings
@@ -112,9 +115,8 @@ def test_pytest_runs_under_it(write, command):
 
 def test_the_installed_command_takes_devices(write, tmp_path):
     write("script.py", "import numpy\nprint(len(numpy.ones(1).device))")
-    installed = os.path.join(sysconfig.get_path("scripts"), "parallel-device")
-    assert subprocess.check_output([installed, "--devices=3", tmp_path / "script.py"]) == b"3\n"
-    assert subprocess.check_output([installed, "--version"], text=True) == f"parallel_device {pdev.__version__}\n"
+    assert subprocess.check_output([INSTALLED, "--devices=3", tmp_path / "script.py"]) == b"3\n"
+    assert subprocess.check_output([INSTALLED, "--version"], text=True) == f"parallel_device {pdev.__version__}\n"
 
 
 @pytest.mark.parametrize(
@@ -140,7 +142,6 @@ def test_a_bad_command_gets_a_short_message(write, command, arguments, cause):
         ("sys.stdin.read()", "outputs are the same."),
         ("0.1 + 1e-12 * is_ours", "the same up to rounding"),
         ("0.1 + is_ours", r"DIFFER on 1 line\. The first is line 1:\n.*0\.1.*\n.*1\.1"),
-        ("sys.exit(3 * is_ours)", "statuses DIFFER: 0 on NumPy, and 3"),
     ],
 )
 def test_compare_says_whether_the_outputs_agree(write, command, tmp_path, printed, verdict):
@@ -150,7 +151,20 @@ def test_compare_says_whether_the_outputs_agree(write, command, tmp_path, printe
     assert re.search(
         rf"(?s)NumPy +\d\.\d\d s +\d+ MB\nparallel_device.*\d\.\d\dx NumPy's speed.*{verdict}", done.stdout
     )
-    assert done.returncode == 3 * ("exit" in printed)
+    assert done.returncode == 0
+
+
+def test_compare_gives_no_ratio_for_a_run_that_failed(write, command):
+    write("script.py", f"{KIND}raise SystemExit(3 * (kind == 'Array'))")
+    message = "There is nothing to compare: the exit status was 0 on NumPy, and 3 on parallel_device.\n"
+    assert outcome(command("--compare", "script.py")) == (3, message, "")
+
+
+def test_an_unbuilt_clone_in_the_current_folder_says_so_and_does_not_stop_the_command(write, python, tmp_path):
+    write("script.py", "print(1)")
+    shutil.copytree(ROOT / "parallel_device", tmp_path / "parallel_device", ignore=shutil.ignore_patterns("core.*"))
+    assert "it hides the installed package" in python("-m", "parallel_device").stderr
+    assert "outputs are the same" in python(INSTALLED, "--compare", "script.py").stdout
 
 
 def test_install_redirects_later_imports_of_a_package(write, python):

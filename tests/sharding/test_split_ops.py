@@ -30,6 +30,7 @@ x[x > 0], x[x[:, 0] > 0], x[:, x[0] > 0], np.nonzero(x > 1)
 x[[3, -1, 3]], x[np.arange(50)[::-1]], x[np.arange(50), np.arange(50) % 6], x[:, [0, 2]], x[0][(x > 0) * 1]
 x.reshape(-1, 2, 6), x.reshape(6, 50), x.T.ravel(), x.T.reshape(3, -1), x.reshape(-1)[7:]
 np.roll(x, 3, 0), np.roll(x, (-30, 1), (0, 1)), np.roll(x, 7), np.diff(x, 2, 0)
+np.gradient(x), np.gradient(x, 0.5, axis=0), np.tril(x, -3), np.triu(x.T, 9)
 np.pad(x, 2), np.pad(x, 1, "edge"), np.pad(x, ((60, 3), (0, 1)), "wrap")
 np.concatenate([x, x[:3] * 2]), np.hstack([x, x]), np.stack([x, -x]), np.array([x, x]), np.tile(x, (2, 1))
 np.histogram(x, 9), np.histogram(x, [-1, 0, 2], weights=x), np.bincount((abs(x[:, 0]) * 3).astype(int))
@@ -73,6 +74,7 @@ def test_these_ops_gather_nothing(dev, gathered, source):
         "x.reshape(-1)[::7] *= 2",
         "x.T[2] = np.arange(50)",
         "x.sort(0)",
+        "np.fill_diagonal(x, 3)",
         "v = x[3, 3, ...]; v += 1",
         "x[...] = numpy.ones((50, 6))",
     ],
@@ -141,7 +143,7 @@ def test_too_much_for_one_place_is_refused_at_once(dev, monkeypatch, source):
     monkeypatch.setattr(thresholds, "split_bytes", 100)
     if source == "x @ x.T":
         names["x"] = np.ones((500, 50))
-    with pytest.raises(MemoryError, match=r"one place.*dev\.shard.*dev\.gather"):
+    with pytest.raises(MemoryError, match=r"one place.*device\.gather.*device\.shard"):
         eval(source, names)
     assert_array_equal(dev.gather(names["x"]), 1)
 

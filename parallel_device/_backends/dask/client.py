@@ -155,5 +155,7 @@ def devices_of(client: distributed.Client) -> list[Device]:
         raise TypeError(f"devices takes a distributed.Client that is not asynchronous: got {client!r}.")
     addresses = sorted(client.nthreads())  # type: ignore[no-untyped-call]
     if not addresses:
-        raise ValueError("The cluster has no workers yet. Call client.wait_for_workers(n) first.")
+        raise ValueError(
+            "The cluster has no workers yet. Start some, and wait for them, as with client.wait_for_workers(n)."
+        )
     return [DaskDevice(client, address) for address in addresses]

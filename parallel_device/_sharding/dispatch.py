@@ -146,6 +146,8 @@ def call(ordinary: Callable[[], Any], function: Function, args: Args, kwargs: Kw
     has_split = any(map(is_split, given))
     if not all([x.is_replicated and x._device is given[0]._device for x in given]):
         return ordinary()
+    for x in filter(is_split, given):
+        x._whole = None  # It served the several looks of one call, and would only take memory.
     try:
         require(not has_foreign or function is np.save)
         result = _by_rule(function, args, kwargs, given)

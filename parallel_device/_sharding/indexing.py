@@ -166,6 +166,7 @@ def _take(source: Any, indices: Sequence[Any]) -> tuple[Any, int]:
     if not is_split(source) or source._split.axis >= count:
         own, picked = range(-source.ndim, 0), range(len(shape))
         labels = [own, *[picked[len(shape) - each.ndim :] for each in indices]]
+        source = source if isinstance(source, Handle) else from_plain(device.replicate(source))
         taken = by_labels(lambda x, *at: x[at], [source, *indices], labels, [*picked, *own[count:]], own[:count])
         return taken, len(shape)
     positions = _positions(source, indices, shape)

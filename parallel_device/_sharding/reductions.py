@@ -62,9 +62,8 @@ def _moment(function: Function, x: Any, axes: Shape, keepdims: bool, dtype: Any 
 
     def mean_of(terms: Any, lost: float) -> Any:
         if is_nan is None:
-            return all_reduce(np.sum(terms, axes, wide if terms.dtype != wide else None, keepdims=True)) / (
-                count - lost
-            )
+            total = all_reduce(np.sum(terms, axes, wide if terms.dtype != wide else None, keepdims=True))
+            return total / (count - lost)
         sums = np.sum(np.where(is_nan, 0, terms), axes, wide, keepdims=True), np.sum(is_nan, axes, keepdims=True)
         total, nans = all_reduce(sums)
         return total / np.where(count - nans > lost, count - nans - lost, 0).astype(wide) * (count - nans > lost)

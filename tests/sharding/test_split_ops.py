@@ -14,6 +14,7 @@ from parallel_device._collectives.arithmetic import Move
 from parallel_device._thresholds import thresholds
 
 TABLE = numpy.random.default_rng(0).normal(size=(50, 6))
+WEIGHTS = numpy.linspace(-1, 1, 6)
 
 STAY_SPLIT = """
 (x - x.mean(0)) / x.std(0)
@@ -28,6 +29,7 @@ np.einsum("ij,ik->jk", x, x), np.einsum("...j,...j", x, x), np.cov(x.T), np.corr
 x[1:] - x[:-1], x[::-3, 1:4], x[3], x[..., 2], x[4, 5], x[3:4].T
 x[x > 0], x[x[:, 0] > 0], x[:, x[0] > 0], np.nonzero(x > 1)
 x[[3, -1, 3]], x[np.arange(50)[::-1]], x[np.arange(50), np.arange(50) % 6], x[:, [0, 2]], x[0][(x > 0) * 1]
+np.take(WEIGHTS, (x > 0) * 1), np.dot(WEIGHTS, x.T), np.interp(x, WEIGHTS, WEIGHTS), np.take(x, [1, 7])
 x.reshape(-1, 2, 6), x.reshape(6, 50), x.T.ravel(), x.T.reshape(3, -1), x.reshape(-1)[7:]
 np.roll(x, 3, 0), np.roll(x, (-30, 1), (0, 1)), np.roll(x, 7), np.diff(x, 2, 0)
 np.gradient(x), np.gradient(x, 0.5, axis=0), np.tril(x, -3), np.triu(x.T, 9)
@@ -52,7 +54,7 @@ def assert_close(got, wanted):
 def test_these_ops_gather_nothing(dev, gathered, source):
     for layout in list(LAYOUTS)[STAY_SPLIT.index(source) % 2 :: 2]:
         x = split(dev, TABLE, layout)
-        assert_close(eval(source, {"np": np, "x": x}), eval(source, {"np": numpy, "x": TABLE}))
+        assert_close(eval(source, globals() | {"x": x}), eval(source, globals() | {"np": numpy, "x": TABLE}))
     assert not gathered()
 
 

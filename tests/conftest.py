@@ -4,6 +4,7 @@ import signal
 
 import pytest
 from fallbacks import watching_fallbacks
+from support import IS_FREE_THREADED
 
 import parallel_device as pdev
 
@@ -11,6 +12,8 @@ import parallel_device as pdev
 def pytest_configure():
     """A shell starts a background job with Ctrl-C ignored, and some tests press it. No test uses the user's kernels."""
     os.environ["PARALLEL_DEVICE_CACHE"] = ""
+    if IS_FREE_THREADED:  # The core turns the GIL on, and without this every child process would warn of it.
+        os.environ["PYTHON_GIL"] = "1"
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 

@@ -129,7 +129,7 @@ unpackbits | u | u, count=5
 ravel_multi_index | (k, k), (4, 4)
 unravel_index | k, (2, 3) | a.argmax(), (9, 6)
 poly | v
-roots | [1, -5, s]
+roots | s * [0, 0, 1] + [1, -5, 0]
 polyadd polysub polymul polydiv polyval | v, p
 polyder polyint | v | v, 2
 polyfit | up, v, 2 | up, v, 1, full=True | up, v, 1, cov=True

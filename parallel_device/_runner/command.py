@@ -70,7 +70,7 @@ def _run(target: str, arguments: list[str], is_module: bool) -> None:
     sys.argv[:] = ["-m" if is_module else target, *arguments]
     redirect(MAIN, [folder])
     script = sys.modules["__main__"] = ModuleType("__main__")
-    vars(script).update(__builtins__=builtins, __annotations__={})
+    vars(script).update({"__annotations__": {}} if sys.version_info < (3, 14) else {}, __builtins__=builtins)
     if is_module or is_archive:
         runpy._run_module_as_main(target if is_module else "__main__", is_module)  # type: ignore[attr-defined]
         return

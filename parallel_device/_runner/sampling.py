@@ -260,7 +260,9 @@ class Sampler:
         line = self.lines[site]
         if cause is None and line.inspections < _MOST_INSPECTIONS:
             own_aliases = sum([each.f_code.co_name == "call_numpy" for each in inner])
-            line.inspections, line.guess = line.inspections + 1, _guess(frame, own_aliases) or line.guess
+            guess, line.inspections = _guess(frame, own_aliases), line.inspections + 1
+            if guess is not Cause.ALIAS or line.guess is None:  # An alias that was seen only once was not the cause.
+                line.guess = guess or line.guess
         if cause is Cause.LIBRARY:
             line.libraries[_package_of(inner[-1])] += 1
         elif cause is None and any([graph.pool is not None and graph.pool.is_busy for graph in _graphs()]):

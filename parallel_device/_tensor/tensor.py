@@ -133,7 +133,8 @@ class ParallelTensor(Operators, Methods, Conversions):
 
     def _set_shape(self, shape: Any) -> None:
         for each in set(self.shapes):
-            np.broadcast_to(False, each).reshape(shape)  # Raises ValueError for the wrong size.
+            # It raises ValueError for the wrong size, and from NumPy 2.5 warns that this is deprecated.
+            np.broadcast_to(False, each).shape = shape
         try:
             self._become(np.reshape, shape, copy=False)
         except ValueError:

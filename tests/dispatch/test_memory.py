@@ -82,6 +82,7 @@ UNDER_A_LIMIT = """
 @pytest.mark.skipif(sys.platform != "linux", reason="This needs Linux's limit on address space.")
 def test_any_pool_in_the_process_gives_way_on_every_path(tmp_path, monkeypatch):
     monkeypatch.setenv("MALLOC_ARENA_MAX", "1")  # Or a thread's heap would have address space in reserve.
+    monkeypatch.setenv("MIMALLOC_ARENA_RESERVE", "0")  # So would that of a free-threaded Python.
     result = run_script(UNDER_A_LIMIT.replace("PATH", repr(str(tmp_path / "chunk.npy"))))
     assert (result.returncode, result.stdout) == (0, ""), result.stderr
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy
 import pytest
 from array_programs import Run, assert_same, write_program
-from support import PATIENCE, bytes_of_small_objects, tracing_memory
+from support import IS_FREE_THREADED, PATIENCE, bytes_of_small_objects, tracing_memory
 
 import parallel_device.numpy as np
 
@@ -79,7 +79,7 @@ def test_collections_that_use_arrays_in_the_middle_of_ops(dev, graph, size):
     lines, before = write_program(len(dev), (4400,), 40), gc.get_threshold()
     warnings.simplefilter("ignore")
     gc.callbacks.append(finalise)
-    gc.set_threshold(5, 10**6, 10**6)
+    gc.set_threshold(5, 0 if IS_FREE_THREADED else 10**6, 10**6)  # There only a zero makes the first one count.
     try:
         got = variables_after(np, lines)
     finally:

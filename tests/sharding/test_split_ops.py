@@ -1,6 +1,7 @@
 """What stays split, what is gathered, and what a view sees."""
 
 import copy
+import gc
 import pickle
 
 import numpy
@@ -116,7 +117,8 @@ def test_two_views_that_had_to_move_see_each_other(dev):
 
 
 def test_a_reshape_does_not_keep_a_base_that_nothing_else_holds(dev):
-    x = np.arange(350.0).reshape(7, 50)
+    x = np.arange(350.0).reshape(7, 50).wait()
+    gc.collect()
     x += 1
     assert x.base is None
     assert_array_equal(x, numpy.arange(350.0).reshape(7, 50) + 1)

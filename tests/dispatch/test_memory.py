@@ -12,7 +12,7 @@ import weakref
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import occupied, run_script, tracing_memory
+from support import IS_FREE_THREADED, occupied, run_script, tracing_memory
 
 import parallel_device as pdev
 import parallel_device.numpy as xp
@@ -80,9 +80,9 @@ UNDER_A_LIMIT = """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="This needs Linux's limit on address space.")
+@pytest.mark.skipif(IS_FREE_THREADED, reason="There the limit does not make every one of these allocations fail.")
 def test_any_pool_in_the_process_gives_way_on_every_path(tmp_path, monkeypatch):
     monkeypatch.setenv("MALLOC_ARENA_MAX", "1")  # Or a thread's heap would have address space in reserve.
-    monkeypatch.setenv("MIMALLOC_ARENA_RESERVE", "0")  # So would that of a free-threaded Python.
     result = run_script(UNDER_A_LIMIT.replace("PATH", repr(str(tmp_path / "chunk.npy"))))
     assert (result.returncode, result.stdout) == (0, ""), result.stderr
 

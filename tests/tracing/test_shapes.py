@@ -13,7 +13,7 @@ DATA = np.arange(1.0, 9.0)
 # They answer on the host, set an argument's shape, or give a view or a copy as the data decides.
 REFUSED = {"may_share_memory", "shares_memory", "shape", "dtype", "trim_zeros", "real_if_close"}
 DEPEND_ON_DATA = """
-argwhere bincount compress delete extract flatnonzero ix_ nonzero repeat where polydiv polymul eig eigvals lstsq
+argwhere bincount compress delete extract flatnonzero ix_ nonzero repeat where polydiv polymul eig eigvals lstsq roots
 intersect1d setdiff1d setxor1d union1d unique unique_all unique_counts unique_inverse unique_values
 """
 

@@ -6,6 +6,7 @@ import threading
 
 from .._backends.registry import devices_at
 from .._native.core import hooks
+from .._runtime.cores import usable_cores
 from .._runtime.waiting import interruptible
 from .device import ParallelDevice
 
@@ -20,7 +21,7 @@ def default_device() -> ParallelDevice:
     """The device that ``parallel_device.numpy`` uses. It is opened on first use and closed at exit. Does not wait.
 
     Its devices come from the variable ``PARALLEL_DEVICE`` (a count, names with commas, or the address of a Dask
-    scheduler), or else are every usable core, or one in a child of ``multiprocessing``. A forked child, or a call after
+    scheduler), or else are every usable core, or a share of them in a pool's worker. A forked child, or a call after
     it was closed, gets a new one.
     """
     global _automatic
@@ -47,16 +48,22 @@ def set_default_device(dev: ParallelDevice | None) -> None:
     _chosen, hooks.default_device = dev, None
 
 
-def _is_child_process() -> bool:
-    """Whether ``multiprocessing`` started this process. A spawned one imports the script before it has a parent."""
-    process = sys.modules.get("multiprocessing.process")
-    if process is None:
-        return False
-    return process.parent_process() is not None or getattr(process.current_process(), "_inheriting", False)
+def _share_of_cores() -> int | None:
+    """How many cores a pool's worker may take, or None in any other process."""
+    if (module := sys.modules.get("multiprocessing.process")) is None:
+        return None
+    process = module.current_process()
+    # The workers of a `Pool` are daemons, and cannot see its size. A spawned one is `_inheriting` while it imports.
+    if process.daemon or getattr(process, "_inheriting", False):
+        return 1
+    if getattr(getattr(process, "_target", None), "__name__", None) == "_process_worker":
+        workers = process._args[0]._maxsize - 1  # An executor queues one call more than it has workers.
+        return max(usable_cores() // int(workers), 1)
+    return None
 
 
 def _open(setting: str) -> ParallelDevice:
-    setting = setting or ("1" if _is_child_process() else "")  # The pool that it is in already uses the cores.
+    setting = setting or str(_share_of_cores() or "")
     if "://" in setting:
         try:
             return ParallelDevice(devices_at(setting), prompt_errors=True)

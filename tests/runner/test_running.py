@@ -10,6 +10,7 @@ import pytest
 from support import ROOT
 
 import parallel_device as pdev
+from parallel_device._runtime.cores import usable_cores
 
 INSTALLED = os.path.join(sysconfig.get_path("scripts"), "parallel-device")
 KIND = "import numpy\nkind = type(numpy.ones(1)).__name__\n"
@@ -103,6 +104,27 @@ def test_the_workers_of_a_pool_are_redirected_and_take_one_core_each(write, comm
         """,
     )
     assert command("script.py", method).stdout == "[('Array', 1, 6.0), ('Array', 1, 12.0)]\n"
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_the_workers_of_an_executor_divide_the_cores_and_a_lone_process_takes_them_all(write, command, method):
+    write(
+        "script.py",
+        """
+        import concurrent.futures, multiprocessing, sys
+        import numpy as np
+        def show_cores():
+            print(len(np.ones(1).device), flush=True)
+        if __name__ == "__main__":
+            context = multiprocessing.get_context(sys.argv[1])
+            for workers in (1, 2, 3):
+                with concurrent.futures.ProcessPoolExecutor(workers, context) as pool:
+                    pool.submit(show_cores).result()
+            context.Process(target=show_cores).start()
+        """,
+    )
+    shares = [max(usable_cores() // workers, 1) for workers in (1, 2, 3, 1)]
+    assert list(map(int, command("script.py", method).stdout.split())) == shares
 
 
 def test_pytest_runs_under_it(write, command):

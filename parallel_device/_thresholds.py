@@ -66,7 +66,7 @@ class Thresholds(CoreThresholds):
     """The bytes of its widest array that a tiled group processes at a time."""
     long_search: int = 128
     """From this length, NumPy's own ``argmax`` searches a row with whole vectors, and is quicker than ours."""
-    hot: int = 2**24
+    hot: int = 2**26
     """A kernel is compiled after this many element operations. With 0 it is compiled at once, by its caller."""
     streamed_bytes: int = 2**24
     """A kernel that touches this much memory evicts its own output, so it writes past the cache."""

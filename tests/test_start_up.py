@@ -35,6 +35,14 @@ def test_a_small_script_imports_little():
     assert not {name.removeprefix("parallel_device") for name in loaded} & set(UNUSED.split())
 
 
+def test_a_large_formula_needs_neither_pytrees_nor_the_compiler():
+    script = """
+        x = np.ones((2000, 1000))
+        print(float((np.exp(x - x.mean(0)) * 2).sum()), {"optree", "llvmlite"} & set(sys.modules))
+    """
+    assert output_of(script) == "4000000.0 set()\n"
+
+
 def test_the_hooks_of_the_core_are_set_at_import():
     script = """
         from parallel_device._native.core import hooks

@@ -13,7 +13,7 @@ Changes = list[Callable[[], object]]
 
 MOST_STEPS = 512
 LONG_TURN = 128
-"""The same for steps, whose arrays are larger, so that a pass saved is worth more. A turn this long is always cut."""
+"""From this many steps, the window ends where an iteration of a loop does. An iteration this long is always cut."""
 
 _STEPS_A_LOOK = 32
 

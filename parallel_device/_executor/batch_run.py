@@ -8,7 +8,7 @@ import copy
 import functools
 import time
 from collections.abc import Callable, Collection, Sequence
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -17,14 +17,19 @@ from .._compiler.launch.flags import heeds
 from .._compiler.schedule import Stages, schedule_for
 from .._ir.program import Node, Program
 from .._ir.types import Component
-from .._ops.user_functions import outline_of
 from .._runtime.batch import Binding
 from .._runtime.exceptions import caught
+from .._runtime.imports import import_on_use
 from .._runtime.step import Step, Storage, Unplaced
 from .._runtime.waiting import wait_for
 from .execute import Observer, execute
 from .local_slot import LocalSlot, Report
 from .rematerialization import Rematerializer, compute_together, rematerializer_for
+
+if TYPE_CHECKING:
+    from .._ops.user_functions import outline_of
+else:
+    import_on_use(globals(), ".._ops.user_functions", "outline_of")
 
 _REPLAYED = "it was run op by op, as after a floating-point error or a failure"
 

@@ -92,7 +92,7 @@ def infer_on_dummies(
         isinstance(leaf, str) and leaf.upper() == "A" for leaf in (*args, *kwargs.values())
     )
     metas = []
-    for result in optree.tree_leaves(results):
+    for result in [results] if isinstance(results, np.ndarray | np.generic) else optree.tree_leaves(results):
         array, scalar = np.asarray(result), not isinstance(result, np.ndarray)
         is_flat = flattens and array.ndim != len(operands[0].shape)
         shape = (operands[0].size,) if is_flat else tuple(lengths[length] for length in array.shape)

@@ -3,10 +3,9 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import optree
 
 from .._dispatch import tape_hook, trace_hook
 from .._dispatch.dispatcher import Dispatcher
@@ -22,13 +21,21 @@ from .._ops.callables import identity, name_of
 from .._ops.index_maps import INDEX_MAPS
 from .._ops.record import Kind, op_of
 from .._runtime.fallback import note_fallback
+from .._runtime.imports import import_on_use
 from .._runtime.step import Storage
 from .._thresholds import thresholds
 from . import eager, weak_types
 from .eager import NUMBERS
 from .handle import DeviceCore, Handle
 from .operands import Capture, as_array, replicated_snapshot
-from .pending import start
+
+if TYPE_CHECKING:
+    import optree
+
+    from .pending import start
+else:
+    import_on_use(globals(), "", "optree")
+    import_on_use(globals(), ".pending", "start")
 
 _ACCUMULATING = (np.sum, np.prod, np.mean, np.var, np.std, np.nansum, np.nanprod, np.nanmean, np.nanvar, np.nanstd)
 
@@ -180,7 +187,7 @@ def materialize(device: DeviceCore, name: str, value: Value, spec: TensorSpec | 
 
 
 @functools.cache
-def _tuple_of(length: int) -> optree.PyTreeSpec:
+def _tuple_of(length: int) -> "optree.PyTreeSpec":
     return optree.tree_structure((0,) * length)  # type: ignore[arg-type]
 
 

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import math
 import threading
+import time
 import weakref
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
@@ -41,11 +42,13 @@ else:
     import_on_use(globals(), ".interpreted", "run_interpreted")
     import_on_use(globals(), ".native", "bind run_native run_reducing")
 
-HUGE = 2**29
+HUGE = 2**31
 """One run of this many element operations repays compiling by itself, importing the compiler included."""
 
-_FIRST = 8
+_FIRST = 4
 """A process's first compilation imports the compiler, so all kernels together have to be this many times hotter."""
+_FIRST_SECONDS = 0.5
+"""That import also waits this long after the first kernel. A program that is over sooner could only lose by it."""
 _USUAL_EXPRS = 32
 """A longer kernel takes longer to compile, and has to be hotter in proportion."""
 
@@ -84,6 +87,7 @@ class Engine:
         self._alone = ThreadPool(1, self.allocate)
         self._work = 0.0
         """The element operations spent on all kernels."""
+        self._began = math.inf
         self._lock = threading.RLock()
         self._use_count: Callable[[Hashable], _UseCount] = holds_kernels(
             functools.lru_cache(512)(lambda key: _UseCount())
@@ -201,12 +205,19 @@ class Engine:
         """Add `work` element operations to the use count of `key`, and return whether it is worth compiling."""
         count = self._use_count(key)
         spent, length = count.work, max(exprs / _USUAL_EXPRS, 1)
-        may_start = background.has_started() or self._work >= _FIRST * thresholds.hot
+        self._began = min(self._began, time.monotonic())
+        may_start = self._may_import(_FIRST * thresholds.hot)
         count.work += work
         self._work += work
         return self._compiles and (
             (may_start and spent >= thresholds.hot * length) or (work >= HUGE * length and spent >= 0)
         )
+
+    def _may_import(self, least_work: int) -> bool:
+        """Whether LLVM is imported already, or the program has worked and lasted long enough to repay that."""
+        if background.has_started() or not least_work:
+            return True
+        return self._work >= least_work and time.monotonic() >= self._began + _FIRST_SECONDS
 
     def postpone(self, key: Hashable, work: float) -> None:
         """Set back the use count of `key`, so that it needs `work` more element operations to be hot."""
@@ -223,7 +234,9 @@ class Engine:
 
     def _is_stored(self, entry: "CacheEntry", count: _UseCount) -> bool:
         """Whether a kernel is on disk. It is looked for once, when loading it would repay importing the linker."""
-        if count.is_looked_up or not self._compiles or self._work < thresholds.hot or count.work < thresholds.hot / 16:
+        if count.is_looked_up or not self._compiles or count.work < thresholds.hot / 16:
+            return False
+        if not self._may_import(thresholds.hot):
             return False
         count.is_looked_up = True
         return disk_cache.has(entry.signature)

@@ -12,7 +12,7 @@ GraphInstruction = tuple[Function | None, DType, int, list[int]]
 """Its function or `None` for a cast, its dtype, its place in `_MOTIONS`, and its arguments, which an input lacks."""
 
 _MOTIONS = (Motion.SCALAR, Motion.DENSE, Motion.STRIDED, Motion.CONSTANT)
-_RELUCTANCE = 32
+_RELUCTANCE = 16
 """The arrays of the lazy graph fit the caches, where compiling gains less. So it takes this many times the work."""
 
 

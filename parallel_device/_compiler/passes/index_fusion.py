@@ -4,7 +4,7 @@ Views, rolls, pads and joins of a result cost nothing once they are loads at oth
 computed again for each offset at which it is read, so a costly result ends its index fusion, and is stored.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from ..._ir.affine import affine_of
 from ..._ir.index_expressions import IndexExpression, Joined, Mapped, Moved, Stored, arranged, broadcast, cut, joined
 from ..._ir.layout import order_of
 from ..._ir.metadata import ArrayMeta, dense_meta
-from ..._ir.program import Node, Program
+from ..._ir.program import Node, Program, excerpt
 from ..._ir.template import fill
 from ..._ir.types import DType
 from ..._ops.callables import Cast
@@ -114,6 +114,8 @@ class _Finder:
         """For each result of the index fusion so far: its node, metadata and index expression."""
         self._gains: list[int] = []
         """The nodes that a plain kernel could not have taken in."""
+        self._cuts: dict[Hashable, tuple[Cutter | None, dict[int, int]]] = {}
+        """Regions, with the registers that they were cut for. The iterations of a loop share them."""
 
     def fusions(self) -> Iterator[IndexFusion]:
         number, count = 0, len(self._known)
@@ -256,16 +258,9 @@ class _Finder:
         is_fed = any(seen.register in self._taken for seen in operands)
         return _after_write(base, mapped, targets[0]) if base and is_fed else None
 
-    def _finish(self, reason: str) -> IndexFusion | None:
-        """Return the index fusion of the nodes taken, or `None` if it needs too many regions."""
-        nodes = [number for number, _, _ in self._taken.values()]
-        largest = max([meta for _, meta, _ in self._taken.values()], key=_size)
-        cutter = Cutter(self._scalars, min(_size(largest) // thresholds.kernel, _MOST_REGIONS))
-        stored = [
-            (register, meta, source)
-            for register, (_, meta, source) in self._taken.items()
-            if self._last_reads.get(register, -1) > nodes[-1]
-        ]
+    def _cut(self, stored: Sequence[tuple[int, ArrayMeta, IndexExpression]], size: int) -> Cutter | None:
+        """Cut the nodes taken into regions. `None` if they need too many."""
+        cutter = Cutter(self._scalars, min(size // thresholds.kernel, _MOST_REGIONS))
         found: dict[IndexExpression, None] = {}
         ops = [mapped for _, _, source in self._taken.values() for mapped in _elementwise_in(source, found)]
         try:
@@ -276,7 +271,26 @@ class _Finder:
                     cutter.cover(mapped)
         except TooManyRegions:
             return None
+        return cutter
+
+    def _finish(self, reason: str) -> IndexFusion | None:
+        """Return the index fusion of the nodes taken, or `None` if it needs too many regions."""
+        nodes = [number for number, _, _ in self._taken.values()]
+        largest = max([meta for _, meta, _ in self._taken.values()], key=_size)
+        stored = [
+            (register, meta, source)
+            for register, (_, meta, source) in self._taken.items()
+            if self._last_reads.get(register, -1) > nodes[-1]
+        ]
         operands = [seen for number in nodes for seen in (self._known[number] or ([], []))[0]]
+        part, names = excerpt(self._program, nodes)
+        key = part.nodes, tuple([seen.whole for seen in operands]), tuple([names[each] for each, _, _ in stored])
+        if key not in self._cuts:
+            self._cuts[key] = self._cut(stored, _size(largest)), names
+        cutter, first_names = self._cuts[key]
+        if cutter is None:
+            return None
+        renamed = dict(zip(first_names, names))
         loads = {seen.register: _whole(seen) for seen in operands if seen.register not in self._taken}
         return IndexFusion(
             nodes=tuple(nodes),
@@ -290,7 +304,7 @@ class _Finder:
             write=None,
             reduction=None,
             parts=tuple(cutter.parts),
-            sources=tuple(cutter.places),
+            sources=tuple([renamed[each] if isinstance(each, int) else each for each in cutter.places]),
         )
 
 

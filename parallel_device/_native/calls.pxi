@@ -215,7 +215,7 @@ cdef object call(Attempt attempt, object rule_object, object args, object kwargs
         return None
     result = NotImplemented
     # At these sizes BLAS's own threads are quicker than ours. Dividing a call takes a tenth of a millisecond.
-    if work > 2 * limits.eager and arguments.elements > limits.eager and rule.kind != PRODUCT:
+    if work >= 2 * limits.eager and arguments.elements > limits.eager and rule.kind != PRODUCT:
         result = attempt.dispatcher.try_with_pool(rule.function, arguments.args, arguments.kwargs or {})
     if result is NotImplemented:
         result = attempt.call(rule.function_for(arguments.args), arguments.args, arguments.kwargs, <npy_intp>work)

@@ -247,7 +247,8 @@ def _call_whole(
         return call_on_plain_tensors(full, args, kwargs)
     is_unknown = _is_unknown(numpys) and operands.arrays[0]._device._dispatcher.allows_eager
     is_unknown |= bool(operands.hosts) and numpys in _VIEW_EACH_ARGUMENT
-    if is_unknown or operands.suit_numpy():
+    is_view = numpys is np.lib.stride_tricks.sliding_window_view  # Its result hides the alias that it views.
+    if is_unknown or (operands.suit_numpy() and (operands.has_foreign or not is_view)):
         result = call_numpy(numpys, given, kwargs, operands, keeps_views=operands.has_foreign or is_unknown)
         if result is not _VIEW_OF_AN_ARRAY:  # Only the full path makes views that are tensors.
             return result

@@ -4,6 +4,7 @@ import itertools
 import math
 import threading
 from collections.abc import Callable
+from typing import TypeGuard
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -18,15 +19,19 @@ from .partition import Declined, T, parallelizes, require, spans
 Axes = tuple[int, ...]
 
 
-def parallelizes_by_axis(*functions: object) -> Callable[[Function], Function]:
-    """Register a rule that takes the thread pool, the function, a plain array, and the other arguments by name."""
+def parallelizes_by_axis(*functions: object, takes_windows: bool = False) -> Callable[[Function], Function]:
+    """Register a rule that takes the thread pool, the function, a plain array, and the other arguments by name.
+
+    With `takes_windows`, the array need only be unbuffered, so its elements may overlap.
+    """
+    is_taken = is_unbuffered if takes_windows else is_plain
 
     def register(rule: Function) -> Function:
         @parallelizes(*functions)
         def named(pool: ThreadPool, function: Function, array: Array, /, *args: object, **kwargs: object) -> object:
             is_ufunc_method = isinstance(getattr(function, "__self__", None), np.ufunc)
             names = ("axis", "dtype") if is_ufunc_method else parameters(function)[1:]
-            require(is_plain(array) and len(args) <= len(names) and kwargs.keys().isdisjoint(names[: len(args)]))
+            require(is_taken(array) and len(args) <= len(names) and kwargs.keys().isdisjoint(names[: len(args)]))
             options = dict(zip(names, args)) | kwargs
             require(options.pop("out", None) is None)
             return rule(pool, function, array, options)
@@ -36,12 +41,19 @@ def parallelizes_by_axis(*functions: object) -> Callable[[Function], Function]:
     return register
 
 
-def is_plain(array: object) -> bool:
-    """Whether NumPy reads this numeric array without buffering, in an order that its strides alone decide."""
+def is_unbuffered(array: object) -> TypeGuard[Array]:
+    """Whether this is a numeric array that NumPy reads without buffering."""
     if type(array) is not np.ndarray or array.dtype.kind not in "biufc" or array.size < 2:
         return False
+    return array.dtype.isnative and array.flags.aligned
+
+
+def is_plain(array: object) -> bool:
+    """Whether NumPy reads this numeric array without buffering, in an order that its strides alone decide."""
+    if not is_unbuffered(array):
+        return False
     steps = [abs(stride) for stride, length in zip(array.strides, array.shape) if length > 1]
-    return array.dtype.isnative and array.flags.aligned and 0 not in steps and len(set(steps)) == len(steps)
+    return 0 not in steps and len(set(steps)) == len(steps)
 
 
 def used_axes(array: Array, axis: int | Axes | None) -> Axes:

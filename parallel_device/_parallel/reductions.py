@@ -1,5 +1,6 @@
 """Parallel reductions: split along an unused axis, added in NumPy's order, or merged where order does not matter."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -17,12 +18,14 @@ from .axes import (
     check_some_numbers,
     has_negative_zero,
     is_dense,
+    is_plain,
     parallelizes_by_axis,
     piece_count,
     stream_count,
     used_axes,
 )
-from .partition import require, spans
+from .partition import Declined, require, spans
+from .windows import has_small_windows, reduce_windows
 
 _FUNCTIONS = functions_of(
     "sum prod mean var std min max amin amax any all argmin argmax ptp count_nonzero "
@@ -126,20 +129,25 @@ def _reduce_other_axes(
     return along_free_axis(pool, call, array, used, keepdims, streams=streams)
 
 
-@parallelizes_by_axis(*_FUNCTIONS, np.linalg.norm, "reduce")
+@parallelizes_by_axis(*_FUNCTIONS, np.linalg.norm, "reduce", takes_windows=True)
 def _reduction(pool: ThreadPool, function: Function, array: Array, options: Kwargs) -> object:
     if function.__name__ == "reduce":
         name = _UFUNC_NAMES.get(getattr(function, "__self__", None), "")  # type: ignore[arg-type]
         options = {"axis": 0} | options
     else:
         name = _ALIASES.get(function.__name__, function.__name__)
-    require(name and array.nbytes >= thresholds.parallel_bytes and options.keys() <= _OPTIONS)
+    require(name and options.keys() <= _OPTIONS)
     require(array.dtype.kind != "c" or (name in _TAKE_COMPLEX and options.get("dtype") is None))
     used, keepdims = used_axes(array, options.get("axis")), options.get("keepdims", False)
     require(used and type(keepdims) is bool and type(options.get("ddof", 0)) in (int, float))
-    if name in _IN_THE_CORE and options.get("dtype") is None and function.__name__ == name:
+    is_large = array.nbytes >= thresholds.parallel_bytes
+    if is_large and name in _IN_THE_CORE and options.get("dtype") is None and function.__name__ == name:
         if (found := reduce_dense(pool, _IN_THE_CORE[name], array, options.get("axis"), keepdims)) is not None:
             return found
+    if function.__name__ != "reduce" and options.get("dtype") is None and has_small_windows(name, array, used):
+        with contextlib.suppress(Declined):
+            return reduce_windows(pool, function, name, array, used, keepdims)
+    require(is_large and is_plain(array))
     if "arg" in name:
         require(type(options.get("axis")) is not tuple and (len(used) <= 1 or array.flags.c_contiguous))
     require(name != "norm" or len(used) <= 1)  # That is a norm of matrices.

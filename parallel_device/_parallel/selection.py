@@ -150,7 +150,7 @@ def _compress(
 
 @parallelizes(np.nonzero)
 def _nonzero(pool: ThreadPool, function: Function, a: Array) -> tuple[Array, ...]:
-    require(is_array(a, NUMBERS) and a.size >= 4 * thresholds.block and len(a) >= pool.size)
+    require(is_array(a, NUMBERS) and a.size >= 2 * thresholds.block and len(a) >= pool.size)
     # NumPy scans a flat mask as fast as the pieces could be copied, until its result needs fresh pages.
     require(a.ndim > 1 or a.dtype != bool or a.size >= 128 * thresholds.block)
     parts = _count_blocks(pool, a, a.size)
@@ -159,11 +159,20 @@ def _nonzero(pool: ThreadPool, function: Function, a: Array) -> tuple[Array, ...
 
     def task(part: tuple[slice, slice]) -> None:
         rows, span = part
-        for axis, found in enumerate(a[rows].nonzero()):
-            np.add(found, 0 if axis else rows.start, out=columns[axis, span])
+        places = np.flatnonzero(a[rows].astype(bool, copy=False))  # NumPy's other scans are many times slower.
+        for axis in range(a.ndim - 1, 0, -1):
+            outer = places // a.shape[axis]
+            np.subtract(places, outer * a.shape[axis], out=columns[axis, span])
+            places = outer
+        np.add(places, rows.start, out=columns[0, span])
 
     pool.map(task, parts)
     return tuple(columns)
+
+
+@parallelizes(np.argwhere)
+def _argwhere(pool: ThreadPool, function: Function, a: Array) -> Array:
+    return np.transpose(_nonzero(pool, function, a))
 
 
 @parallelizes(np.flatnonzero)

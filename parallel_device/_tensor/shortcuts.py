@@ -4,16 +4,18 @@ Each gives NumPy's bits and layout, and `None` for arguments that it does not ta
 """
 
 import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._ir.types import Function
+from .._ir.types import Function, Shape
 from .._native.core import Reduction, Rule, RuleKind, adopt, hooks, try_reduce, try_roll, try_unwrap
 from .._thresholds import thresholds
 
 _EXACT_IN_FLOAT32 = 2**24
+_MOST_COEFFICIENTS = 64
 _REAL_NUMBERS = (int, float, np.float64)
 
 
@@ -25,6 +27,11 @@ def _dense_floats(x: Any) -> Any:
     """The ndarray of a finished `Array`, only to be read, if it is C-contiguous floats that the core can reduce."""
     array = try_unwrap(x) if 0 < x.size <= thresholds.largest_lazy else None
     return array if type(array) is np.ndarray and array.dtype.char in "fd" and array.flags.c_contiguous else None
+
+
+def _empty(x: Any, shape: Shape) -> Any:
+    """An `Array` with the device and dtype of `x`, from the buffer pool."""
+    return adopt(x._device, x._device._dispatcher.backend.engine.allocate(shape, x.dtype))
 
 
 def _var(x: Any, axis: object = None, *, ddof: object = 0, keepdims: bool = False) -> Any:
@@ -73,6 +80,39 @@ def _diff(x: Any, n: object = 1, axis: object = -1) -> Any:
     return x[*before, 1:] - x[*before, :-1] if x.dtype.kind in "iuf" and x.size <= thresholds.largest_lazy else None
 
 
+def _derivative(x: Any, axis: int, spacing: Any) -> Any:
+    """Central differences, and one-sided ones at the edges."""
+    slopes, before = _empty(x, x.shape), (slice(None),) * axis
+    slopes[*before, 1:-1] = (x[*before, 2:] - x[*before, :-2]) / (2.0 * spacing)
+    slopes[*before, 0] = (x[*before, 1] - x[*before, 0]) / spacing
+    slopes[*before, -1] = (x[*before, -1] - x[*before, -2]) / spacing
+    return slopes
+
+
+def _gradient(x: Any, *spacings: object, axis: object = None) -> Any:
+    if x.size <= 4 * thresholds.lazy or _dense_floats(x) is None or min(x.shape) < 3:
+        return None
+    if axis is not None and not (type(axis) is int and -x.ndim <= axis < x.ndim):
+        return None
+    axes = range(x.ndim) if axis is None else [axis % x.ndim]
+    spacings = spacings or (1.0,)
+    if len(spacings) not in (1, len(axes)) or not all([type(each) in _REAL_NUMBERS for each in spacings]):
+        return None
+    slopes = [_derivative(x, each, spacing) for each, spacing in zip(axes, itertools.cycle(spacings))]
+    return slopes[0] if len(axes) == 1 else tuple(slopes)
+
+
+def _polyval(coefficients: Any, x: Any) -> Any:
+    if not _is_array(x) or x.size <= 4 * thresholds.lazy or coefficients.ndim != 1 or _dense_floats(x) is None:
+        return None
+    if coefficients.dtype != x.dtype or not 0 < coefficients.size <= _MOST_COEFFICIENTS:
+        return None
+    total = x.dtype.type(0)
+    for coefficient in coefficients.tolist():
+        total = total * x + coefficient
+    return total
+
+
 def _outer(x: Any, y: Any) -> Any:
     is_apt = _is_array(y) and x.ndim == y.ndim == 1 and x.size * y.size > thresholds.lazy
     return x[:, None] * y if is_apt and x.dtype.kind in "iuf" and y.dtype.kind in "iuf" else None
@@ -96,7 +136,7 @@ def _pad(x: Any, pad_width: object, mode: object = "constant", *, constant_value
     shape = tuple([length + 2 * pad_width for length in x.shape])
     if not x.ndim or math.prod(shape) > thresholds.largest_lazy or _dense_floats(x) is None:
         return None
-    padded = adopt(x._device, x._device._dispatcher.backend.engine.allocate(shape, x.dtype))
+    padded = _empty(x, shape)
     for axis in range(x.ndim):
         before = (slice(None),) * axis
         padded[*before, :pad_width] = padded[*before, -pad_width:] = constant_values
@@ -125,6 +165,8 @@ _SHORTCUTS: dict[Function, _Shortcut] = {
     np.extract: _Shortcut(_extract, 2, 2),
     np.take: _Shortcut(_take, 2, 3, "axis"),
     np.diff: _Shortcut(_diff, 1, 3, "n axis"),
+    np.gradient: _Shortcut(_gradient, 1, 4, "axis"),
+    np.polyval: _Shortcut(_polyval, 2, 2),
     np.outer: _Shortcut(_outer, 2, 2),
     np.pad: _Shortcut(_pad, 2, 3, "mode constant_values"),
     np.atleast_1d: _Shortcut(functools.partial(_at_least, 1), 1, 1),

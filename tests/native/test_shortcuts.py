@@ -65,6 +65,25 @@ def test_rolls_pads_and_differences(graph, shape, dtype):
     check_program([*lines, "k3 = np.outer(v0.ravel()[:99], v1.ravel()[:99])", "k4 = np.array_split(v0, 2, -1)[1]"])
 
 
+@pytest.mark.parametrize("dtype", ["int16", "float32", "float64"])
+@pytest.mark.parametrize("shape", [*SHAPES, (30, 40, 50)], ids=str)
+def test_gradients_and_polynomials(graph, shape, dtype):
+    lines = start(shape, dtype)
+    spacings = ["", ", 0.3", ", 2, axis=-1", ", numpy.float64(0.7)", ", 0.1, 3", ", 1, 2, 0.3", ", axis=4", ", 0"]
+    for number, spacing in enumerate(spacings):
+        lines += [f"a{number} = np.array(np.gradient(v0{spacing}))"]
+    for number, terms in enumerate(["v1.ravel()[:4]", "v1.ravel()[:1]", "v1.ravel()[:0]", "np.array([0.1, 2])"]):
+        lines += [f"b{number} = np.polyval({terms}, v0)", "v0[..., 0] = np.inf" if dtype != "int16" else "v0 += 1"]
+    check_program(lines)
+
+
+@pytest.mark.parametrize("shape", [(300,), (40, 30), (300, 301), (1200, 1100)], ids=str)
+def test_sliding_windows_are_arrays_that_follow_their_base(graph, shape):
+    lines = [*start(shape, "float32"), "w0 = np.lib.stride_tricks.sliding_window_view(v0, 3, -1)"]
+    lines += ["k0 = isinstance(w0, type(v0))", "a0 = w0.mean(-1)", "v0 += v1", "a1 = w0.max(-1)", "w0[0] = 1"]
+    check_program([*lines, "a2 = w0[..., 0] - w0[..., 2]", "a3 = w0 @ v1.ravel()[:3].astype(bool)", "a4 = w0.copy()"])
+
+
 @pytest.mark.parametrize("row", [3, 12, 39, 64, 130, 511, 513])
 @pytest.mark.parametrize("dtype", ["int32", "float32", "float64"])
 def test_stencils_and_broadcasts_by_rows(graph, row, dtype):

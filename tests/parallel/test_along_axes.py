@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 from parallel_device._ops.callables import Method
 from parallel_device._ops.record import functions_of
@@ -93,6 +94,25 @@ def test_awkward_arrays(team, function, rounds=8):
             divides(team, function, array, *rest, **options)
     square = normal(300, 300) > 0 if function == np.bitwise_xor.reduce else normal(300, 300)
     assert divides(team, function, square, *rest, axis=1)
+
+
+@pytest.mark.parametrize("function", functions_of("sum mean max min any all"))
+@pytest.mark.parametrize("dtype", ["f4", "f8", "u1", "i8", "?"])
+def test_small_windows(team, function, dtype):
+    picture = (normal(240, 250) * 40).astype("i8" if dtype == "u1" else "f8").astype(dtype)
+    picture[:9], picture[40:60, 30:] = -0.0, 0
+    positive_zeros = np.where(picture == 0, 0, picture).astype(dtype)
+    is_ordered = function in (np.sum, np.mean) and dtype[0] == "f" or (function, dtype) == (np.mean, "i8")
+    for array in (picture, positive_zeros):
+        windows = [(sliding_window_view(array.ravel(), length), -1) for length in (2, 7, 8, 9, 16, 31, 128)]
+        windows += [(sliding_window_view(array, 11, 1), 2), (sliding_window_view(array.ravel(), 20)[::3], 1)]
+        windows += [(sliding_window_view(array, (3, 5)), (2, 3)), (array.reshape(120, 2, 125, 2), (1, 3))]
+        windows += [(sliding_window_view(array, 9, 0), 2), (sliding_window_view(array.ravel(), 9).T, 0)]
+        windows += [(array.reshape(100, 200, 3)[::2], -1), (sliding_window_view(array.T, 9, 0), 2)]
+        for keepdims in (True, False):
+            taken = [divides(team, function, view, axis, keepdims=keepdims) for view, axis in windows]
+    assert all(taken[:8]) or (function, dtype) == (np.mean, "i8")
+    assert all(taken[9:11]) or is_ordered
 
 
 @pytest.mark.parametrize("function", functions_of("sum mean var std nansum nanmean nanvar nanstd nanmax nanmedian"))

@@ -89,6 +89,8 @@ np.compress, x[:, 0] > 0, x, 0
 np.compress, x[0] > -1, x, 1
 np.nonzero, x > 1
 np.nonzero, n
+np.nonzero, np.where(x > 1, np.nan, x * 0).reshape(701, 13, 31)
+np.argwhere, x > 1
 np.flatnonzero, n
 np.histogram, x, 50
 np.histogram, n, 7, density=True

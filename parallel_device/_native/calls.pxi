@@ -13,6 +13,12 @@ cdef frozenset CONSTANTS = frozenset({*TYPES_OF_NUMBERS, str, type(None), type})
 cdef dict REDUCERS = {
     np.sum: np.add.reduce, np.prod: np.multiply.reduce, np.min: np.minimum.reduce, np.max: np.maximum.reduce
 }
+# Below about a million elements, these are over before a second thread could help. Reductions are, if they have no axis.
+cdef frozenset QUICK = frozenset({np.round, np.around, np.nan_to_num, np.isclose, np.tile})
+cdef frozenset QUICK_REDUCTIONS = frozenset({
+    np.max, np.min, np.amax, np.amin, np.argmax, np.argmin, np.any, np.all, np.count_nonzero, np.nanmax, np.nanmin,
+    np.nansum, np.linalg.norm,
+})
 cdef object DECLINED = object()
 
 
@@ -199,6 +205,13 @@ cdef object call_on_small_arrays(Attempt attempt, Rule rule, tuple args):
     return like(result, [attempt.wrap(each) for each in result]) if isinstance(result, tuple) else attempt.wrap(result)
 
 
+cdef bint repays_dividing(Rule rule, Arguments arguments) except -1:
+    """Dividing a call takes a tenth of a millisecond. At these sizes, BLAS's own threads are quicker than ours."""
+    cdef bint has_no_axis = len(arguments.args) == 1 and not arguments.kwargs
+    cdef bint is_quick = rule.function in QUICK or (has_no_axis and rule.function in QUICK_REDUCTIONS)
+    return rule.kind != PRODUCT and arguments.elements > (8 if is_quick else 1) * limits.eager
+
+
 cdef object call(Attempt attempt, object rule_object, object args, object kwargs):
     """The body for a function that only gives new arrays."""
     cdef Rule rule = rule_object
@@ -214,8 +227,7 @@ cdef object call(Attempt attempt, object rule_object, object args, object kwargs
     if work > attempt.limit():
         return None
     result = NotImplemented
-    # At these sizes BLAS's own threads are quicker than ours. Dividing a call takes a tenth of a millisecond.
-    if work >= 2 * limits.eager and arguments.elements > limits.eager and rule.kind != PRODUCT:
+    if work >= 2 * limits.eager and repays_dividing(rule, arguments):
         result = attempt.dispatcher.try_with_pool(rule.function, arguments.args, arguments.kwargs or {})
     if result is NotImplemented:
         result = attempt.call(rule.function_for(arguments.args), arguments.args, arguments.kwargs, <npy_intp>work)

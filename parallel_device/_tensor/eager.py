@@ -56,6 +56,14 @@ def _sized_by_values(arrays: Sequence[Array], args: Args, kwargs: Kwargs) -> int
     return work + largest * max(array.size if len(arrays) > 1 else 1 for array in arrays)
 
 
+def _contracted(arrays: Sequence[Array], args: Args, kwargs: Kwargs) -> float:
+    """The work of an ``einsum``: half an addition for each combination of its labels."""
+    if type(args[0]) is not str or "." in args[0]:
+        return math.prod([array.size for array in arrays])
+    labels = filter(str.isalpha, args[0])
+    return math.prod(dict(zip(labels, [length for array in arrays for length in array.shape])).values()) / 2
+
+
 def _padded(arrays: Sequence[Array], args: Args, kwargs: Kwargs) -> int:
     width = max(_counts(args, kwargs), default=thresholds.largest_lazy)
     return 2 * math.prod(length + 2 * width for length in arrays[0].shape)
@@ -68,6 +76,7 @@ def _taken(arrays: Sequence[Array], args: Args, kwargs: Kwargs) -> float:
 _PASSES: dict[Any, float] = {
     Kind.REDUCTION: 1,
     Kind.JOIN: _COPY,
+    np.bincount: _COPY,
     **dict.fromkeys(
         functions_of("copy zeros_like ones_like full_like roll append array asarray ascontiguousarray"), _COPY
     ),
@@ -77,7 +86,8 @@ _PASSES: dict[Any, float] = {
     **dict.fromkeys(
         functions_of("cross compress delete trapezoid gradient lexsort round around nan_to_num tril triu"), 2
     ),
-    **dict.fromkeys(functions_of("solve lstsq norm", np.linalg), 2),
+    **dict.fromkeys(functions_of("solve lstsq", np.linalg), 2),
+    np.linalg.norm: 1,
 }
 """For functions and kinds of op whose work is in proportion to their arrays: the cost of an element."""
 _COSTS: dict[Any, Cost | None] = {
@@ -85,7 +95,8 @@ _COSTS: dict[Any, Cost | None] = {
     Kind.OTHER: None,
     **dict.fromkeys([np.isclose, np.allclose, operator.pow, operator.eq, operator.ne], _elementwise),
     **dict.fromkeys(functions_of("diag diagflat vander cov corrcoef"), _square),
-    **dict.fromkeys(functions_of("bincount repeat"), _sized_by_values),
+    np.einsum: _contracted,
+    np.repeat: _sized_by_values,
     **dict.fromkeys([np.outer, np.linalg.outer]),
     np.pad: _padded,
     np.take: _taken,

@@ -6,6 +6,7 @@ import threading
 
 from .._backends.registry import devices_at
 from .._native.core import hooks
+from .._runtime.blas_spinning import shorten_blas_spinning
 from .._runtime.cores import usable_cores
 from .._runtime.waiting import interruptible
 from .device import ParallelDevice
@@ -71,6 +72,7 @@ def _open(setting: str) -> ParallelDevice:
             raise ValueError(
                 f"The cluster that {VARIABLE} or --devices names, {setting}, cannot be used. {error}"
             ) from None
+    shorten_blas_spinning()
     try:
         devices = int(setting) if setting.lstrip("+-").isdecimal() else setting.split(",") if setting else None
         return ParallelDevice(devices, prompt_errors=True)

@@ -1,11 +1,12 @@
 """The limit on BLAS's threads."""
 
+import ctypes
 import sys
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np  # noqa: F401
+import numpy as np
 import pytest
 import threadpoolctl
 from support import run_script
@@ -100,3 +101,27 @@ def test_a_per_thread_library_that_is_loaded_later_is_limited_on_the_calling_thr
     with blas_limit(2), ThreadPoolExecutor(1) as other:
         assert (get(), other.submit(get).result()) == (2, 6)
     assert local.count == 0
+
+
+@pytest.mark.parametrize(
+    ("before", "timeout"),
+    [
+        ("pass", 19),
+        ("os.environ['OPENBLAS_THREAD_TIMEOUT'] = '25'; linked.openblas_read_env()", 25),
+        ("threading.Thread(target=threading.Event().wait, daemon=True).start()", 0),
+    ],
+)
+def test_the_default_device_shortens_the_spinning_of_openblas_where_that_is_safe(monkeypatch, before, timeout):
+    if not hasattr(ctypes.CDLL(np._core._multiarray_umath.__file__), "openblas_thread_timeout"):
+        pytest.skip("NumPy's BLAS is not OpenBLAS.")
+    monkeypatch.delenv("OPENBLAS_THREAD_TIMEOUT", raising=False)
+    result = run_script(f"""
+        import ctypes, os, threading, threadpoolctl
+        linked, x = ctypes.CDLL(np._core._multiarray_umath.__file__), np.ones((400, 400))
+        {before}
+        state = lambda: (dict(os.environ), threadpoolctl.threadpool_info(), (x @ x).sum())
+        old = state()
+        pdev.default_device()
+        print(linked.openblas_thread_timeout(), state() == old)
+    """)
+    assert (result.stdout, result.stderr) == (f"{timeout} True\n", "")

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stddef.h>
 
-/* Where the values of an operand are. `step` is the size of an element, or 0 for one value in each row. */
+/* Where the values of an operand are. `step` is in bytes, and 0 for one value in each row. */
 typedef struct { char *data; ptrdiff_t step, row_step; } Values;
 typedef void (*RowLoop)(const Values *first, const Values *second, const Values *out, ptrdiff_t rows, ptrdiff_t length);
 /* Reduces the middle axis of a dense array of shape (outer, length, width), for the first `columns` of the last. */
@@ -33,10 +33,22 @@ typedef void (*ReduceLoop)(const void *in, void *out, ptrdiff_t outer, ptrdiff_t
         INDEPENDENT for (ptrdiff_t i = 0; i < length; i++) { const T x = X, y = Y; (void)y; results[i] = FORMULA; } \
         (void)x0, (void)y0; \
     }
+#define EACH_STRIDED_ROW(T, FORMULA) \
+    for (ptrdiff_t row = 0; row < rows; row++) { \
+        const char *xs = a.data + row * a.row_step, *ys = b.data + row * b.row_step; \
+        char *results = c.data + row * c.row_step; \
+        for (ptrdiff_t i = 0; i < length; i++, xs += a.step, ys += b.step, results += c.step) { \
+            const T x = *(const T *)xs, y = *(const T *)ys; \
+            (void)y; \
+            *(T *)results = FORMULA; \
+        } \
+    }
+#define IS_STRIDED(T, VALUES) (VALUES.step && VALUES.step != (ptrdiff_t)sizeof(T))
 #define DEFINE_ROWS(NAME, T, FORMULA) \
     LOOP NAME##_##T(const Values *first, const Values *second, const Values *out, ptrdiff_t rows, ptrdiff_t length) { \
         const Values a = *first, b = *second, c = *out; \
-        if (a.step && b.step) EACH_ROW(T, xs[i], ys[i], FORMULA) \
+        if (IS_STRIDED(T, a) || IS_STRIDED(T, b) || IS_STRIDED(T, c)) EACH_STRIDED_ROW(T, FORMULA) \
+        else if (a.step && b.step) EACH_ROW(T, xs[i], ys[i], FORMULA) \
         else if (a.step) EACH_ROW(T, xs[i], y0, FORMULA) \
         else if (b.step) EACH_ROW(T, x0, ys[i], FORMULA) \
         else EACH_ROW(T, x0, y0, FORMULA) \

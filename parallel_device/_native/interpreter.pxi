@@ -1,8 +1,8 @@
 # The tile interpreter: it runs NumPy's own inner loops on a few thousand bytes at a time, without the GIL.
 #
-# A tile is a run of positions in the C order of the program's shape: part of a row, or several rows. Every loop gets
-# dense or constant operands and a dense output, since some of NumPy's give wrong values for other strides. Other
-# layouts go through scratch.
+# A tile is a run of positions in the C order of the program's shape: part of a row, or several rows. NumPy's loops get
+# dense or constant operands and a dense output, since some give wrong values for other strides. Other layouts go through
+# scratch, unless only loops of our own meet them.
 
 cdef struct Access:
     char* data
@@ -206,14 +206,16 @@ cdef inline void compute(
     cdef int position
     cdef npy_intp row
     cdef bint is_one_run = rows == 1 or out.row_step == out.step * length
+    cdef bint is_strided = out.step != instruction.itemsize
     for position in range(instruction.count):
         args[position] = values[instruction.args[position]]
         is_one_run &= rows == 1 or args[position].row_step == args[position].step * length
+        is_strided |= args[position].step != 0 and args[position].step != instruction.itemsize
     if instruction.opcode == CAST and is_one_run and not args[0].step and not instruction.access.data:
         rows, length, out.step, out.row_step = 1, 1, 0, 0  # One value stays one value.
     if is_one_run:
         rows, length = 1, rows * length
-    if instruction.row_loop and (HAS_WIDE_LOOPS or not is_one_run):
+    if instruction.row_loop and (HAS_WIDE_LOOPS or is_strided or not is_one_run):
         instruction.row_loop(&args[0], &args[instruction.count - 1], out, rows, length)
         return
     for row in range(rows):

@@ -181,21 +181,28 @@ cdef class TileProgram:
         cdef Layout* loops = &self.code.loops
         cdef Instruction* instruction
         cdef int number, position, axis, inner = loops.ndim - 1
-        cdef npy_intp row = loops.shape[inner], step
+        cdef npy_intp row = loops.shape[inner]
         for number in range(self.code.count):
             instruction = self.at(number)
-            step = instruction.access.strides[inner]
-            instruction.is_in_place = instruction.access.data and (step == instruction.itemsize or not step)
+            instruction.is_in_place = instruction.access.data != NULL
             instruction.is_in_place &= row >= LONG_ROW or (self.code.by_rows and row >= SHORT_ROW)
             instruction.repeats = self.code.by_rows and (instruction.opcode == LOAD or not instruction.access.data)
             for axis in range(inner if instruction.opcode == LOAD else 0):
                 instruction.repeats &= not instruction.access.strides[axis]
-            if instruction.opcode != LOAD and not instruction.row_loop and row < GRAIN:  # A call for each row is slow.
-                instruction.is_in_place = False
+            if instruction.opcode != LOAD and not instruction.row_loop:
+                self.plan_for_numpy(instruction)
                 for position in range(instruction.count):
-                    self.at(instruction.args[position]).is_in_place = False
+                    self.plan_for_numpy(self.at(instruction.args[position]))
             for position in range(instruction.count):
                 instruction.repeats &= self.at(instruction.args[position]).repeats
+
+    cdef inline void plan_for_numpy(self, Instruction* instruction) noexcept:
+        """Send values through scratch if they are strided, or if a call of NumPy's loop for each row would be slow."""
+        cdef int inner = self.code.loops.ndim - 1
+        if instruction.is_in_place and self.code.loops.shape[inner] >= GRAIN:
+            instruction.is_in_place = instruction.access.strides[inner] in (0, instruction.itemsize)
+        else:
+            instruction.is_in_place = False
 
     cdef int assign_slots(self) noexcept:
         """Give each temporary the place in scratch that was freed last. Returns how many places there are."""

@@ -28,7 +28,9 @@ from .._tensor.plain_tensors import is_split
 from .._thresholds import thresholds
 from .redirection import MAIN, is_in_packages, is_library
 
-_INTERVAL = 0.002
+_INTERVAL = 0.005
+_SWITCH_INTERVAL = 5e-5
+"""With Python's own 5 ms, a sample would wait for the next call that releases the GIL, and blame that call's line."""
 _SHORT_OP_SECONDS = 8e-6
 """If ops follow each other more quickly than this, the cost of calling them is most of their time."""
 _MOST_INSPECTIONS = 3
@@ -192,6 +194,7 @@ class Sampler:
         self._charges: deque[tuple[Site, Cause, float]] = deque()
         self._waits: dict[Site, float] = defaultdict(float)
         self._began = time.perf_counter()
+        self._switch_interval = sys.getswitchinterval()
         self._shared_jobs = 0
         self._ops = sum([each.last_id for each in _dispatchers()])
         self._stopping = threading.Event()
@@ -199,10 +202,12 @@ class Sampler:
 
     def start(self) -> None:
         monitor.observers.append(self._note_steps)
+        sys.setswitchinterval(_SWITCH_INTERVAL)
         self._thread.start()
 
     def stop(self) -> None:
         monitor.observers.remove(self._note_steps)
+        sys.setswitchinterval(self._switch_interval)
         self._stopping.set()
         self._thread.join()
         self._take_charges()
@@ -247,7 +252,7 @@ class Sampler:
             seconds = 0
         if frame is None:
             return
-        site, cause = (frame.f_code.co_filename, frame.f_lineno), _cause_from_stack(inner)
+        site, cause = site_at(frame.f_code, frame.f_lasti), _cause_from_stack(inner)
         is_waiting = any(
             [each.f_code.co_name in _WAITS and each.f_code.co_filename.startswith(PACKAGE) for each in inner]
         )
@@ -255,7 +260,7 @@ class Sampler:
             self._waits[site] += seconds
             return
         if cause is None and is_busy_loop and seconds and not self.lines[site].is_lazy:
-            # A sample lands on whichever op gives up the GIL, so it cannot tell such a loop's lines apart.
+            # The remedy is for the loop, and not for any one of its lines.
             site, cause = (site[0], _loop_around(frame.f_code, frame.f_lasti)), Cause.TOO_SMALL
         line = self.lines[site]
         if cause is None and line.inspections < _MOST_INSPECTIONS:

@@ -147,7 +147,9 @@ def call_site() -> Site:
 
 @functools.lru_cache(maxsize=1024)
 def _line_at(code: CodeType, offset: int) -> int:
-    return next((line or 0 for start, end, line in code.co_lines() if start <= offset < end), 0)
+    """Some instructions have no line, such as a jump back to the top of a loop. They get the last one before them."""
+    lines = [line for start, _, line in code.co_lines() if start <= offset and line is not None]
+    return lines[-1] if lines else 0
 
 
 def site_at(code: CodeType | None, offset: int) -> Site:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 import time
 import warnings
 
@@ -68,3 +69,16 @@ def test_it_prints_after_an_error_and_leaves_that_to_the_program(capsys, dev):
     with pytest.raises(IndexError), pdev.report():
         failed.wait()
     assert capsys.readouterr().err.count(" s") >= 2
+
+
+def test_time_in_python_is_not_blamed_on_the_next_call_that_releases_the_gil(capsys):
+    before = sys.getswitchinterval()
+    row = first_row(
+        capsys, "import hashlib", "\n        for _ in range(10**5): pass\n        hashlib.sha256(bytes(9**5))"
+    )
+    assert "script.py:4" in row and sys.getswitchinterval() == before
+
+
+def test_an_instruction_with_no_line_counts_at_the_line_before_it(capsys):
+    row = first_row(capsys, "", "\n        for n in range(10**4):\n            if n < 0: pass")
+    assert re.search(r"script.py:[45] ", row)

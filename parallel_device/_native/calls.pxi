@@ -13,7 +13,7 @@ cdef frozenset CONSTANTS = frozenset({*TYPES_OF_NUMBERS, str, type(None), type})
 cdef dict REDUCERS = {
     np.sum: np.add.reduce, np.prod: np.multiply.reduce, np.min: np.minimum.reduce, np.max: np.maximum.reduce
 }
-# Below about a million elements, these are over before a second thread could help. Reductions are, if they have no axis.
+# Below about a million elements, these are over before a second thread could help: the reductions, if given no axis.
 cdef frozenset QUICK = frozenset({np.round, np.around, np.nan_to_num, np.isclose, np.tile})
 cdef frozenset QUICK_REDUCTIONS = frozenset({
     np.max, np.min, np.amax, np.amin, np.argmax, np.argmin, np.any, np.all, np.count_nonzero, np.nanmax, np.nanmin,

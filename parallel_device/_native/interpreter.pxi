@@ -1,8 +1,8 @@
 # The tile interpreter: it runs NumPy's own inner loops on a few thousand bytes at a time, without the GIL.
 #
 # A tile is a run of positions in the C order of the program's shape: part of a row, or several rows. NumPy's loops get
-# dense or constant operands and a dense output, since some give wrong values for other strides. Other layouts go through
-# scratch, unless only loops of our own meet them.
+# dense or constant operands and a dense output, since some give wrong values for other strides. Other layouts go
+# through scratch, unless only loops of our own meet them.
 
 cdef struct Access:
     char* data

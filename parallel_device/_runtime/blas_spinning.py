@@ -1,4 +1,4 @@
-"""Having OpenBLAS's idle threads sleep sooner. By default they spin for about 0.1 s, on cores that our next op needs."""
+"""Having the idle threads of OpenBLAS sleep sooner. They would spin for about 0.1 s, on cores that our ops need."""
 
 import ctypes
 import os

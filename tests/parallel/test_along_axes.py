@@ -102,7 +102,7 @@ def test_small_windows(team, function, dtype):
     picture = (normal(240, 250) * 40).astype("i8" if dtype == "u1" else "f8").astype(dtype)
     picture[:9], picture[40:60, 30:] = -0.0, 0
     positive_zeros = np.where(picture == 0, 0, picture).astype(dtype)
-    is_ordered = function in (np.sum, np.mean) and dtype[0] == "f" or (function, dtype) == (np.mean, "i8")
+    is_ordered = (function in (np.sum, np.mean) and dtype[0] == "f") or (function, dtype) == (np.mean, "i8")
     for array in (picture, positive_zeros):
         windows = [(sliding_window_view(array.ravel(), length), -1) for length in (2, 7, 8, 9, 16, 31, 128)]
         windows += [(sliding_window_view(array, 11, 1), 2), (sliding_window_view(array.ravel(), 20)[::3], 1)]

@@ -4,9 +4,9 @@ import os
 import sys
 import threading
 
+from .._backends.openblas import shorten_blas_spinning
 from .._backends.registry import devices_at
 from .._native.core import hooks
-from .._runtime.blas_spinning import shorten_blas_spinning
 from .._runtime.cores import usable_cores
 from .._runtime.waiting import interruptible
 from .device import ParallelDevice

@@ -311,7 +311,9 @@ def test_an_array_in_another_layout_is_refused(engine):
     assert not engine.launch(kernel, registers, lambda flags: False)
 
 
-def test_only_hot_kernels_compile_and_new_scalars_or_lengths_do_not_recompile():
+def test_only_hot_kernels_compile_and_new_scalars_or_lengths_do_not_recompile(monkeypatch):
+    monkeypatch.setattr(thresholds, "hot", 2**24)
+    monkeypatch.setattr(background, "has_started", lambda: True)
     pytest.importorskip("llvmlite")
     engine = Engine(True, 2**26)
 

@@ -315,7 +315,9 @@ def test_a_fault_of_the_compiler_fails_these_tests(monkeypatch):
         (dev.shard(np.ones(2**18)) * 2 + 1).wait()
 
 
-def test_only_hot_plans_compile_and_new_scalars_or_lengths_do_not_recompile():
+def test_only_hot_plans_compile_and_new_scalars_or_lengths_do_not_recompile(monkeypatch):
+    monkeypatch.setattr(thresholds, "hot", 2**24)
+    monkeypatch.setattr(background, "has_started", lambda: True)
     with pdev.ParallelDevice(2) as dev:
 
         def run(length, scale):

@@ -199,11 +199,11 @@ def test_a_child_that_is_forked_during_a_compilation_can_compile():
     result = run_script("""
         import os, signal, threading
         from parallel_device._backends import local
-        from parallel_device._compiler.launch import background
+        from parallel_device._compiler.launch import background, engine
         from parallel_device._runtime.thread_pool import ThreadPool
         from parallel_device._thresholds import thresholds
 
-        local.usable_cores = lambda: 2
+        local.usable_cores, engine._FIRST_SECONDS = lambda: 2, 0
         thresholds.hot, thresholds.largest_lazy, fill = 1, 0, background._fill
         is_compiling, is_forking = threading.Event(), threading.Event()
         background._fill = lambda order: (is_compiling.set(), is_forking.wait(), fill(order))

@@ -12,7 +12,7 @@ from . import collective_cases, dispatch_cases, formula_cases, traced_cases
 from .peers import OURS
 
 CASES = dispatch_cases.CASES | traced_cases.CASES | formula_cases.CASES | collective_cases.CASES
-WARM_SECONDS = 0.5
+WARM_SECONDS = 1.5
 SAMPLE_SECONDS = 0.25
 
 

@@ -38,7 +38,7 @@ def _chain_at(length, devices):
     for dev in devices:
         tensors = dev.replicate(arrays)
         runs.append(lambda tensors=tensors: programs.chain(np, *tensors).wait())
-        for _ in range(min(2**25 // length + 2, 2000)):  # Long enough for the plan to be hot.
+        for _ in range(min(2**28 // length + 2, 20_000)):  # Long enough for the plan to be hot.
             result = runs[-1]()
         time.sleep(COMPILE_SECONDS)
         np.testing.assert_array_equal(dev.gather(result), runs[0]())

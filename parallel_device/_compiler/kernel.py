@@ -1,6 +1,5 @@
 """Kernels: nodes that are computed together, as frozen data with no arrays in it."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -8,6 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from .._ir.affine import Region
+from .._ir.caching import cached_property
 from .._ir.index_expressions import Filled
 from .._ir.metadata import ArrayMeta
 from .._ir.program import Path, Program
@@ -123,25 +123,25 @@ class Kernel:
     write: Write | None
     reduction: TiledReduction | None
 
-    @functools.cached_property
+    @cached_property
     def metas(self) -> tuple[tuple[int, ArrayMeta], ...]:
         """The metadata that the kernel was lowered for, by register."""
         metas = {load.register: load.meta for load in self.loads if isinstance(load, Access)}
         return tuple((metas | ({self.write.base: self.outputs[-1][1].meta} if self.write else {})).items())
 
-    @functools.cached_property
+    @cached_property
     def is_copy(self) -> bool:
         """Whether the kernel only copies one load."""
         expr = self.exprs[0]
         return len(self.exprs) == 1 and isinstance(expr.function, Cast) and self.dtype_of(expr.args[0]) == expr.dtype
 
-    @functools.cached_property
+    @cached_property
     def reads(self) -> tuple[int, ...]:
         """The registers that the kernel reads."""
         bases = [self.write.base] if self.write else []
         return tuple(dict.fromkeys([load.register for load in self.loads] + bases))
 
-    @functools.cached_property
+    @cached_property
     def stores(self) -> tuple[int, ...]:
         """The registers that the kernel sets."""
         reduced = [self.reduction.register] if self.reduction else []
@@ -214,7 +214,7 @@ class ReductionCluster:
     spared: int
     reason: str
 
-    @functools.cached_property
+    @cached_property
     def weight(self) -> int:
         """About how many passes over memory NumPy would take for the cluster."""
         return sum(4 if node.instruction.function in DECOMPOSITIONS else 1 for node in self.program.nodes)

@@ -1,6 +1,5 @@
 """Index expressions: each element of an array, defined by elements of other arrays. They hold no data."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from .affine import Affine, axis_map
+from .caching import cached_property
 from .layout import dense_strides, normalized
 from .metadata import ArrayMeta
 from .types import DType, Function, Shape, Strides
@@ -21,11 +21,11 @@ class IndexExpression:
     shape: Shape
     dtype: DType
 
-    @functools.cached_property
+    @cached_property
     def work(self) -> Work:
         return frozenset()
 
-    @functools.cached_property
+    @cached_property
     def flat(self) -> "IndexExpression | None":
         """The expression raveled in C order, or `None` if its indices would no longer be affine."""
         return self if len(self.shape) == 1 else self._flatten((math.prod(self.shape),))
@@ -67,7 +67,7 @@ class Moved(IndexExpression):
     source: IndexExpression
     affine: Affine
 
-    @functools.cached_property
+    @cached_property
     def work(self) -> Work:
         return frozenset([(mapped, (*moves, self.affine)) for mapped, moves in self.source.work])
 
@@ -84,7 +84,7 @@ class Joined(IndexExpression):
     axis: int
     parts: tuple[IndexExpression, ...]
 
-    @functools.cached_property
+    @cached_property
     def work(self) -> Work:
         return max([part.work for part in self.parts], key=len)
 
@@ -103,7 +103,7 @@ class Mapped(IndexExpression):
     loop: tuple[DType, ...]
     """The dtype that NumPy casts each argument to, followed by the dtype that it computes."""
 
-    @functools.cached_property
+    @cached_property
     def work(self) -> Work:
         return frozenset([(self, ())]).union(*[arg.work for arg in self.args if isinstance(arg, IndexExpression)])
 

@@ -75,6 +75,18 @@ def test_rows_of_any_length_are_added_in_numpys_order(dev, passes, width):
     assert len(passes) == 1
 
 
+@pytest.mark.parametrize("first", [np.sum, np.max])
+def test_a_small_op_between_passes_follows_the_ops_that_it_reads(dev, passes, first):
+    def program(x):
+        rows, whole = first(x, axis=1), x.max()
+        return [(rows + rows)[:1] + whole * whole, x - whole]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(thresholds, "kernel", 500)
+        check(dev, program, numbers((20, 300)))
+    assert passes
+
+
 def softmax_then_normalise(x):
     e = np.exp(x - x.max(axis=-1, keepdims=True))
     p = e / e.sum(axis=-1, keepdims=True)

@@ -119,7 +119,9 @@ def _order_by_pass(program: Program, inputs: Sequence[ArrayMeta | type]) -> list
         if op_of(node.instruction.function).kind is Kind.ELEMENTWISE and not is_early[number]:
             passes[number] = needed.get(number, passes[number])
         for register, _ in node.operands:
-            needed[register] = min(needed.get(register, passes[number]), passes[number])
+            is_ahead = register >= 0 and is_early[number] and not is_early[register]  # Of the rest of its pass.
+            latest = passes[number] - is_ahead
+            needed[register] = min(needed.get(register, latest), latest)
     return sorted(range(len(passes)), key=lambda number: (passes[number], not is_early[number]))
 
 
@@ -137,4 +139,5 @@ def decompose(program: Program, inputs: tuple[ArrayMeta | type, ...]) -> Decompo
     decomposed = Program(nodes, program.inputs + len(constants), frozenset([names[each] for each in program.kept]))
     order = _order_by_pass(decomposed, (*inputs, *map(input_meta, constants)))
     ordered, renamed = excerpt(decomposed, order, range(-1, ~decomposed.inputs, -1))
+    assert ordered.inputs == decomposed.inputs, "A node was put before one that it reads."
     return Decomposed(ordered, constants, {each: renamed[names[each]] for each in program.kept}, hides_warnings)

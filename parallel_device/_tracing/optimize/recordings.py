@@ -1,12 +1,12 @@
 """Recordings: programs kept for replay, without repeated or dead nodes, and cut into segments. All of it is pure."""
 
-import functools
 import itertools
 import uuid
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..._ir.caching import cached_property
 from ..._ir.metadata import TensorSpec
 from ..._ir.program import Node, Program, excerpt
 from ..._ir.types import Number
@@ -71,7 +71,7 @@ class Recording:
     is_whole: bool
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
 
-    @functools.cached_property
+    @cached_property
     def is_small(self) -> bool:
         """Whether all ops are small and built in, so no slot waits for another and one thread can run each in turn."""
         nodes = [node for segment in self.segments for node in segment.program.nodes]

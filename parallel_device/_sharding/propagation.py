@@ -93,7 +93,14 @@ def _axis_of(label: Hashable, length: int, x: Any, own: Labels) -> int | None:
 
 def local_parts(device: Any, x: Any, axis: int | None, split: Split) -> Any:
     """What each device needs of an operand whose `axis` goes with the axis of `split`."""
-    return whole_of(x) if axis is None else parts_of(x, Split(axis, split.spans), device)
+    if axis is None:
+        return whole_of(x)
+    parts = parts_of(x, wanted := Split(axis, split.spans), device)
+    if not (is_split(x) and x.dtype.kind == "c" and x._split != wanted and min(x.strides) < 0):
+        return parts
+    # NumPy's complex products round differently on negative strides, which moving the data has lost.
+    backwards = tuple([each for each, stride in enumerate(x.strides) if stride < 0])
+    return np.flip(np.flip(parts, backwards).copy(), backwards)
 
 
 def by_labels(

@@ -186,8 +186,9 @@ def setitem(tensor: Handle, key: object, value: object) -> None:
     is_small = spec is not None and spec.total <= thresholds.eager
     if is_small and _try_to_finish(tensor, value, *entries) and try_setitem(tensor, key, value):
         return None
-    # Under index arrays, NumPy casts one of its scalars as it does an array, with no check of the range.
-    value = converted(np.asarray(value) if isinstance(value, np.number) else value, tensor._spec().dtype)
+    # Under index arrays, NumPy casts one of its scalars first, and with no check of the range.
+    dtype = tensor._spec().dtype
+    value = converted(np.asarray(value).astype(dtype) if isinstance(value, np.number) else value, dtype)
     check_fits(value, spec)
     return write(tensor._device, operator.setitem, (marked, entries, value), {}, touched=spec.total if spec else None)
 

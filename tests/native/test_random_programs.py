@@ -42,6 +42,11 @@ def test_programs_of_steps(dev, path):
             check_program(write_program(100 * seed + 10 * len(dev) + len(path), [(600,), (19, 37)][seed % 2], 40))
 
 
+def test_a_step_warns_of_a_scalars_cast_even_if_its_mask_selects_nothing(dev):
+    with forced("fused"):
+        check_program(["v0 = np.array(data(0, 600, 'int16')) * 0", "v0[v0 > 2] = numpy.complex64(1 + 2j)"])
+
+
 @pytest.mark.parametrize("dev", [2], indirect=True)
 @pytest.mark.parametrize("excess", [0, 1])
 def test_the_largest_lazy_size(graph, excess):

@@ -88,3 +88,10 @@ def test_random_programs(device, share):
     with splitting_device(device) as dev:
         for seed in range(FIRST, FIRST + PROGRAMS // share):
             check(dev, 7 * seed + len(dev))
+
+
+def test_a_complex_product_with_a_reversed_operand_has_numpys_bits():
+    x, y = np.random.default_rng(0).normal(size=(2, 7, 2)).astype("f4").view("c8")[..., 0]
+    with splitting_device("separate 3") as dev, splitting_from(8):
+        product = split(dev, x, next(iter(LAYOUTS))) * split(dev, y, next(iter(LAYOUTS)))[::-1]
+        assert np.array_equal(bits(np.asarray(product)), bits(x * y[::-1]))

@@ -12,7 +12,7 @@ Changes = list[Callable[[], object]]
 """Calls written in C, to be made `atomically`."""
 
 MOST_STEPS = 512
-LONG_TURN = 128
+LOOP_STEPS = 128
 """From this many steps, the window ends where an iteration of a loop does. An iteration this long is always cut."""
 
 _STEPS_A_LOOK = 32
@@ -65,8 +65,8 @@ class Window:
     def _reason_to_cut(self, place: Hashable, backlog: float) -> str | None:
         """Why to launch the window now, if at all. Cutting where a loop repeats lets its iterations share kernels."""
         count, is_long = len(self.work), self.seconds >= LONGEST_WINDOW
-        if (count >= LONG_TURN or is_long) and (latest := self.places.get(place)) is not None:
-            if count - latest >= LONG_TURN or place == self.first_place:
+        if (count >= LOOP_STEPS or is_long) and (latest := self.places.get(place)) is not None:
+            if count - latest >= LOOP_STEPS or place == self.first_place:
                 return "a loop came round"
         if count >= MOST_STEPS:
             return f"the window holds {MOST_STEPS} ops"

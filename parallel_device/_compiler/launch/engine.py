@@ -206,14 +206,14 @@ class Engine:
         count = self._use_count(key)
         spent, length = count.work, max(exprs / _USUAL_EXPRS, 1)
         self._began = min(self._began, time.monotonic())
-        may_start = self._may_import(_FIRST * thresholds.hot)
+        may_start = self._may_import_llvm(_FIRST * thresholds.hot)
         count.work += work
         self._work += work
         return self._compiles and (
             (may_start and spent >= thresholds.hot * length) or (work >= HUGE * length and spent >= 0)
         )
 
-    def _may_import(self, least_work: int) -> bool:
+    def _may_import_llvm(self, least_work: int) -> bool:
         """Whether LLVM is imported already, or the program has worked and lasted long enough to repay that."""
         if background.has_started() or not least_work:
             return True
@@ -236,7 +236,7 @@ class Engine:
         """Whether a kernel is on disk. It is looked for once, when loading it would repay importing the linker."""
         if count.is_looked_up or not self._compiles or count.work < thresholds.hot / 16:
             return False
-        if not self._may_import(thresholds.hot):
+        if not self._may_import_llvm(thresholds.hot):
             return False
         count.is_looked_up = True
         return disk_cache.has(entry.signature)

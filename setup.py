@@ -9,7 +9,8 @@ from setuptools import Extension, setup
 
 FOLDER = "parallel_device/_native"
 # Many Pythons build extensions at -O2, where GCC would leave our loops scalar. NumPy's bits need no fused multiply-add.
-OPTIONS = ["-g0", "-O3", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off"]
+# With jump tables, the accumulator machine takes twice as long on some processors.
+OPTIONS = ["-g0", "-O3", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off", "-fno-jump-tables"]
 
 core = Extension(
     "parallel_device._native.core",

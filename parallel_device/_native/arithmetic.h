@@ -20,7 +20,7 @@ typedef void (*ReduceLoop)(const void *in, void *out, ptrdiff_t outer, ptrdiff_t
 #if defined(__clang__)
 #define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
 #elif defined(__GNUC__)
-#define INDEPENDENT _Pragma("GCC ivdep")
+#define INDEPENDENT _Pragma("GCC ivdep") _Pragma("GCC unroll 2")
 #else
 #define INDEPENDENT __pragma(loop(ivdep))
 #endif
@@ -130,4 +130,3 @@ static const RowLoop ROW_LOOPS[8][2] = {
 };
 static const ReduceLoop REDUCE_LOOPS[4][2] = {PAIR(sum), PAIR(sum), PAIR(max), PAIR(min)};
 #undef PAIR
-#undef LOOP

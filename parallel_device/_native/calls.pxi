@@ -1,7 +1,7 @@
 # Other NumPy calls on the eager path: unwrap the arguments, guess the work, make the call, and wrap the result.
 
 cpdef enum RuleKind:
-    ELEMENTWISE, CALL, PRODUCT, VIEW, FILL, ASTYPE, CALL_OR_ALIAS, ATTRIBUTE, ONLY_SHORTCUT
+    ELEMENTWISE, CALL, PRODUCT, VIEW, FILL, ASTYPE, CALL_OR_ALIAS, ATTRIBUTE, ONLY_SHORTCUT, TRANSFORM
 
 cdef enum:
     MULTIPLIES_A_UNIT = 64
@@ -205,8 +205,12 @@ cdef object call_on_small_arrays(Attempt attempt, Rule rule, tuple args):
     return like(result, [attempt.wrap(each) for each in result]) if isinstance(result, tuple) else attempt.wrap(result)
 
 
-cdef bint repays_dividing(Rule rule, Arguments arguments) except -1:
+cdef bint repays_dividing(Rule rule, Arguments arguments, double work) except -1:
     """Dividing a call takes a tenth of a millisecond. At these sizes, BLAS's own threads are quicker than ours."""
+    if rule.kind == TRANSFORM:
+        return arguments.elements >= 4 * limits.lazy
+    if work < 2 * limits.eager:
+        return False
     cdef bint has_no_axis = len(arguments.args) == 1 and not arguments.kwargs
     cdef bint is_quick = rule.function in QUICK or (has_no_axis and rule.function in QUICK_REDUCTIONS)
     return rule.kind != PRODUCT and arguments.elements > (8 if is_quick else 1) * limits.eager
@@ -227,7 +231,7 @@ cdef object call(Attempt attempt, object rule_object, object args, object kwargs
     if work > attempt.limit():
         return None
     result = NotImplemented
-    if work >= 2 * limits.eager and repays_dividing(rule, arguments):
+    if repays_dividing(rule, arguments, work):
         result = attempt.dispatcher.try_with_pool(rule.function, arguments.args, arguments.kwargs or {})
     if result is NotImplemented:
         result = attempt.call(rule.function_for(arguments.args), arguments.args, arguments.kwargs, <npy_intp>work)

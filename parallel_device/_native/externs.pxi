@@ -4,7 +4,7 @@ cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyBUF_ANY_CONTIGUOUS, PyBUF_FORMAT, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.contextvars cimport PyContext_CopyCurrent, PyContext_Enter, PyContext_Exit
-from cpython.exc cimport PyErr_SetInterrupt
+from cpython.exc cimport PyErr_Clear, PyErr_SetInterrupt
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
 from cpython.pythread cimport (
@@ -19,6 +19,7 @@ from cpython.pythread cimport (
 )
 from cpython.ref cimport Py_INCREF, Py_REFCNT
 from cpython.slice cimport PySlice_AdjustIndices, PySlice_Unpack
+from libc cimport errno
 from libc.math cimport fabs
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free, malloc
@@ -91,6 +92,21 @@ cdef extern from "arithmetic.h" nogil:
     const RowLoop ROW_LOOPS[8][2]
     const ReduceLoop REDUCE_LOOPS[4][2]
     void count_true(const uint8_t* mask, npy_intp length, npy_intp* total)
+
+cdef extern from "accumulator.h" nogil:
+    ctypedef struct Place:
+        char* data
+        npy_intp mask, row_step
+
+    ctypedef struct MicroOp:
+        int opcode, has_scalar
+        Place first, second, out
+
+    enum:
+        SUBTRACT, DIVIDE, FETCH, SUBTRACT_REVERSED, DIVIDE_REVERSED, BLOCK_BYTES
+
+    ctypedef void (*Accumulator)(MicroOp* ops, int count, npy_intp row_bytes) noexcept nogil
+    const Accumulator ACCUMULATORS[2]
 
 cdef extern from "numpy/arrayobject.h":
     ctypedef struct PyDataMemAllocator:

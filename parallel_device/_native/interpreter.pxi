@@ -18,7 +18,9 @@ cdef struct Instruction:
     int loop  # Its place in `loop_functions`, if it is a ufunc.
     void* function
     void* data
-    RowLoop row_loop  # A loop of our own that gives the same, if there is one.
+    int arithmetic  # Its place in `ROW_LOOPS`, if a loop of our own gives the same, or else -1.
+    int end  # The instruction after the superinstruction that it is in, or after itself.
+    bint is_spilled  # In a superinstruction, its values are needed when the accumulator no longer has them.
     Access access  # What a load reads. For any other instruction, where its values are stored, if `data` is set.
     bint is_in_place  # Its rows are used where they lie.
     bint repeats  # Its values are the same in every row, so one tile's will do for the next.
@@ -37,6 +39,13 @@ cdef struct Code:
     int64_t chunks
     bint by_rows  # Each tile is some whole rows, a fixed distance apart.
     size_t slot_bytes, header_bytes
+    int reported  # The floating-point flags that must be put down to the instruction that raised them.
+
+cdef struct Tile:
+    Values* values  # For each instruction. They are at the start of scratch.
+    npy_intp start, rows, length
+    npy_intp index[MOST_AXES]  # Of its first element.
+    bint is_repeat  # Scratch still has the values that are the same in every row.
 
 ctypedef fused Word:
     uint8_t
@@ -54,14 +63,17 @@ cdef inline void copy_items(
     char* target, npy_intp target_step, char* source, npy_intp source_step, npy_intp count, npy_intp size
 ) noexcept nogil:
     cdef char[16] item
-    cdef npy_intp index
+    cdef npy_intp index, done, lane
     if source_step == 0 and target_step == size:
         memcpy(item, source, size)
         for index in range(count):
             memcpy(target + index * size, item, size)
-    else:
-        for index in range(count):
-            memcpy(target + index * target_step, source + index * source_step, size)
+        return
+    for done in range(0, count - 7, 8):  # The compiler unrolls the inner loop.
+        for lane in range(8):
+            memcpy(target + (done + lane) * target_step, source + (done + lane) * source_step, size)
+    for index in range(count - count % 8, count):
+        memcpy(target + index * target_step, source + index * source_step, size)
 
 
 cdef inline void copy_run(
@@ -70,6 +82,8 @@ cdef inline void copy_run(
     """Copy `count` elements. Each size has its own branch, in which the compiler knows it."""
     if source_step == size and target_step == size and count > 4:
         memmove(target, source, count * size)
+    elif size == 8 and target_step == 8:
+        copy_items(target, 8, source, source_step, count, 8)
     elif size == 8:
         copy_items(target, target_step, source, source_step, count, 8)
     elif size == 4:
@@ -203,20 +217,20 @@ cdef inline void compute(
     Instruction* instruction, Values* values, Values* out, npy_intp rows, npy_intp length
 ) noexcept nogil:
     cdef Values[3] args
-    cdef int position
+    cdef int position, size = instruction.itemsize
     cdef npy_intp row
     cdef bint is_one_run = rows == 1 or out.row_step == out.step * length
-    cdef bint is_strided = out.step != instruction.itemsize
+    cdef bint is_strided = out.step != size
     for position in range(instruction.count):
         args[position] = values[instruction.args[position]]
         is_one_run &= rows == 1 or args[position].row_step == args[position].step * length
-        is_strided |= args[position].step != 0 and args[position].step != instruction.itemsize
+        is_strided |= args[position].step != 0 and args[position].step != size
     if instruction.opcode == CAST and is_one_run and not args[0].step and not instruction.access.data:
         rows, length, out.step, out.row_step = 1, 1, 0, 0  # One value stays one value.
     if is_one_run:
         rows, length = 1, rows * length
-    if instruction.row_loop and (HAS_WIDE_LOOPS or is_strided or not is_one_run):
-        instruction.row_loop(&args[0], &args[instruction.count - 1], out, rows, length)
+    if instruction.arithmetic >= 0 and (HAS_WIDE_LOOPS or is_strided or not is_one_run):
+        ROW_LOOPS[instruction.arithmetic][size == 8](&args[0], &args[instruction.count - 1], out, rows, length)
         return
     for row in range(rows):
         compute_run(instruction, args, out.data + row * out.row_step, length)
@@ -238,39 +252,56 @@ cdef inline bint point_at(
     return True
 
 
+cdef inline bint place(Code* code, int number, Tile* tile) noexcept nogil:
+    """Say where an instruction's values are, and gather those of a load. True if they are in scratch."""
+    cdef Instruction* instruction = &code.instructions[number]
+    cdef Values* own = &tile.values[number]
+    cdef Access* access = &instruction.access
+    own.step, own.row_step = instruction.itemsize, instruction.itemsize * tile.length
+    if instruction.opcode == CONSTANT:
+        own.data, own.step, own.row_step = <char*>instruction.constant, 0, 0
+    elif access.is_constant:
+        own.data, own.step, own.row_step = access.data, 0, 0
+    elif access.is_dense:
+        own.data = access.data + tile.start * own.step
+    elif not (instruction.is_in_place and point_at(own, access, &code.loops, tile.index, tile.rows, tile.length)):
+        own.data = <char*>tile.values + code.header_bytes + instruction.slot * code.slot_bytes
+        if instruction.opcode == LOAD:
+            transfer(instruction, &code.loops, tile.start, tile.rows * tile.length, own.data)
+        return True
+    return False
+
+
+cdef inline void note_flags(Instruction* instruction, int flags) noexcept nogil:
+    if flags & ~atomic_read(&instruction.flags):
+        atomic_or(&instruction.flags, flags)
+
+
+cdef inline void run_instruction(Code* code, int number, Tile* tile) noexcept nogil:
+    cdef Instruction* instruction = &code.instructions[number]
+    cdef bint is_in_scratch = place(code, number, tile)
+    if not instruction.count:
+        return
+    compute(instruction, tile.values, &tile.values[number], tile.rows, tile.length)
+    note_flags(instruction, take_flags())  # After each loop, since some of them clear the flags.
+    if is_in_scratch and instruction.access.data:
+        transfer(instruction, &code.loops, tile.start, tile.rows * tile.length, tile.values[number].data)
+
+
 cdef void run_tile(
     Code* code, npy_intp start, npy_intp rows, npy_intp length, char* scratch, bint is_repeat
 ) noexcept nogil:
-    """With `is_repeat`, scratch still has the values that are the same in every row."""
-    cdef Values* values = <Values*>scratch
-    cdef Values* own
-    cdef Instruction* instruction
-    cdef Access* access
-    cdef npy_intp[MOST_AXES] index
-    cdef int number, flags
-    cdef bint is_in_scratch
-    locate(index, &code.loops, start)
-    for number in range(code.count):
-        instruction, own = &code.instructions[number], &values[number]
-        if is_repeat and instruction.repeats:
-            continue
-        access, is_in_scratch = &instruction.access, False
-        own.step, own.row_step = instruction.itemsize, instruction.itemsize * length
-        if instruction.opcode == CONSTANT:
-            own.data, own.step, own.row_step = <char*>instruction.constant, 0, 0
-        elif access.is_constant:
-            own.data, own.step, own.row_step = access.data, 0, 0
-        elif access.is_dense:
-            own.data = access.data + start * own.step
-        elif not (instruction.is_in_place and point_at(own, access, &code.loops, index, rows, length)):
-            own.data, is_in_scratch = scratch + code.header_bytes + instruction.slot * code.slot_bytes, True
-        if instruction.count:
-            compute(instruction, values, own, rows, length)
-            flags = take_flags()  # After each loop, since some of them clear the flags.
-            if flags & ~atomic_read(&instruction.flags):
-                atomic_or(&instruction.flags, flags)
-        if is_in_scratch and access.data:
-            transfer(instruction, &code.loops, start, rows * length, own.data)
+    cdef Tile tile
+    cdef int first = 0, end, number
+    tile.values, tile.start, tile.rows, tile.length, tile.is_repeat = <Values*>scratch, start, rows, length, is_repeat
+    locate(tile.index, &code.loops, start)
+    while first < code.count:
+        end = code.instructions[first].end
+        if end == first + 1 or not run_superinstruction(code, first, &tile):
+            for number in range(first, end):
+                if not (is_repeat and code.instructions[number].repeats):
+                    run_instruction(code, number, &tile)
+        first = end
 
 
 cdef void run_span(Code* code, npy_intp start, npy_intp stop, char* scratch) noexcept nogil:

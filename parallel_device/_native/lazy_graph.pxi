@@ -103,6 +103,7 @@ cdef class LazyGraph:
         if not self.ops:
             self.shape, self.first_code, self.first_offset = shape[0], <PyObject*>self.code, self.offset
             self.program.begin(shape)
+            self.program.code.reported = self.reported
         self.hold(self.code)
         self.ops += 1
         return self.program.code.count

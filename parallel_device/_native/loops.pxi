@@ -75,7 +75,7 @@ cdef class Loop:
     cdef bint exists
     cdef Opcode opcode
     cdef InnerLoop inner
-    cdef RowLoop row_loop
+    cdef int arithmetic  # As an instruction has it.
     cdef void* data
     cdef const char* name
     cdef int[3] inputs
@@ -89,13 +89,13 @@ cdef class Loop:
         if NO_TYPE in types or self.function == NO_TYPE:
             return 0
         kinds = [PYTHON_NUMBERS.get(each) or DTYPES[each] for each in types]
-        self.name, self.is_exact, self.seconds = "cast", True, 3e-10
+        self.name, self.is_exact, self.seconds, self.arithmetic = "cast", True, 3e-10, -1
         if type(self.function) is int:
             source = self.function if types[0] >= PYTHON_INT else types[0]
             self.opcode, self.exists = COPY if source == self.function else CAST, can_cast(source, self.function)
             dtypes = [DTYPES[source], DTYPES[self.function]]
             if self.opcode == COPY and source in (cnp.NPY_FLOAT, cnp.NPY_DOUBLE):
-                self.row_loop = ROW_LOOPS[ROW_LOOP_NAMES.index("positive")][source == cnp.NPY_DOUBLE]
+                self.arithmetic = ROW_LOOP_NAMES.index("positive")
         elif self.function is np_where:
             result = np.result_type(*[each(0) if isinstance(each, type) else each for each in kinds[1:]])
             self.opcode, self.exists, dtypes = SELECT, len(types) == 3, [np.dtype(bool), result, result, result]
@@ -132,7 +132,7 @@ cdef class Loop:
         self.opcode, self.exists, self.name = UFUNC, True, <const char*>(<cnp.ufunc>function).name
         self.inner, self.data = <InnerLoop><uintptr_t>addresses[0], <void*><uintptr_t>addresses[1]
         if name in ROW_LOOP_NAMES and set(codes) in ({"f"}, {"d"}):
-            self.row_loop = ROW_LOOPS[ROW_LOOP_NAMES.index(name)][codes[0] == "d"]
+            self.arithmetic = ROW_LOOP_NAMES.index(name)
         self.is_exact = kind in "biu" or (kind == "f" and name in EXACT)
         self.has_shortcuts = name in ("power", "clip") and not self.is_exact
         self.seconds = 3e-10 if name in EXACT and kind != "c" else 1e-9 if name in EXACT else 4e-9

@@ -27,6 +27,16 @@ cdef struct IndexJob:
     npy_intp count, size
     int64_t tiles
     int axes
+    int type  # Of the elements, if they are added.
+    npy_intp packed_step  # If they are added: 1, or 0 for one number.
+
+ctypedef fused Number:
+    float
+    double
+    uint64_t  # For int64, whose sums wrap around.
+
+cdef enum Move:
+    CHECK, READ, WRITE, ADD_FLOATS, ADD_DOUBLES, ADD_INTEGERS
 
 
 cdef inline void move_masked(MaskJob* job, int64_t tile, npy_intp size, bint is_write) noexcept nogil:
@@ -155,10 +165,16 @@ cdef bint is_shaped(cnp.ndarray array, Layout* shape) noexcept:
     return array.ndim == shape.ndim and not memcmp(array.shape, shape.shape, shape.ndim * sizeof(npy_intp))
 
 
+cdef inline void add_item(Number* item, IndexJob* job, npy_intp place, npy_intp size) noexcept nogil:
+    cdef npy_intp count = size // sizeof(Number), element
+    for element in range(count):
+        item[element] += (<Number*>job.packed)[(place * count + element) * job.packed_step]
+
+
 cdef inline bint move_indexed(
-    IndexJob* job, npy_intp start, npy_intp stop, int axes, npy_intp size, int way
+    IndexJob* job, npy_intp start, npy_intp stop, int axes, npy_intp size, Move way
 ) noexcept nogil:
-    """Read items if `way` is 1, write them if it is -1, and otherwise only check. False for an index out of range."""
+    """False for an index out of range."""
     cdef IndexJob own = job[0]
     cdef npy_intp place, index
     cdef char* item
@@ -172,14 +188,20 @@ cdef inline bint move_indexed(
                 if <size_t>index >= <size_t>own.lengths[axis]:
                     return False
             item += index * own.strides[axis]
-        if way > 0:
+        if way == READ:
             memcpy(own.packed + place * size, item, size)
-        elif way < 0:
+        elif way == WRITE:
             memcpy(item, own.packed + place * size, size)
+        elif way == ADD_FLOATS:
+            add_item(<float*>item, &own, place, size)
+        elif way == ADD_DOUBLES:
+            add_item(<double*>item, &own, place, size)
+        elif way == ADD_INTEGERS:
+            add_item(<uint64_t*>item, &own, place, size)
     return True
 
 
-cdef inline bint move_indexed_items(IndexJob* job, npy_intp start, npy_intp stop, int way) noexcept nogil:
+cdef inline bint move_indexed_items(IndexJob* job, npy_intp start, npy_intp stop, Move way) noexcept nogil:
     """The usual sizes and numbers of axes have their own branches."""
     if job.axes == 1 and job.size == 8:
         return move_indexed(job, start, stop, 1, 8, way)
@@ -196,13 +218,38 @@ cdef inline bint move_indexed_items(IndexJob* job, npy_intp start, npy_intp stop
 
 cdef int gather_tiles(void* args, int64_t first, int64_t end, char* scratch) noexcept nogil:
     cdef IndexJob* job = <IndexJob*>args
-    return not move_indexed_items(job, job.count * first // job.tiles, job.count * end // job.tiles, 1)
+    return not move_indexed_items(job, job.count * first // job.tiles, job.count * end // job.tiles, READ)
 
 
 cdef int scatter_all(void* args, int64_t first, int64_t end, char* scratch) noexcept nogil:
-    """It is one tile, since the last of equal indices must win. Nothing is written unless all are in range."""
+    """It is one tile, since equal indices must come in order."""
     cdef IndexJob* job = <IndexJob*>args
-    return not (move_indexed_items(job, 0, job.count, 0) and move_indexed_items(job, 0, job.count, -1))
+    take_flags()
+    if job.type == cnp.NPY_DOUBLE:
+        move_indexed_items(job, 0, job.count, ADD_DOUBLES)
+    elif job.type == cnp.NPY_FLOAT:
+        move_indexed_items(job, 0, job.count, ADD_FLOATS)
+    elif job.type == cnp.NPY_INT64:
+        move_indexed_items(job, 0, job.count, ADD_INTEGERS)
+    else:
+        move_indexed_items(job, 0, job.count, WRITE)
+    return take_flags()
+
+
+cdef int check_tiles(void* args, int64_t first, int64_t end, char* scratch) noexcept nogil:
+    cdef IndexJob* job = <IndexJob*>args
+    return not move_indexed_items(job, job.count * first // job.tiles, job.count * end // job.tiles, CHECK)
+
+
+cdef bint scatter(NativePool pool, IndexJob* job) except -1:
+    """Write or add every item. False, with nothing written, if an index is out of range."""
+    cdef double seconds = 3 * seconds_to_move(job.count, 0)
+    job.tiles = pool.tiles_for(seconds, job.count)
+    if pool.run_tiles(check_tiles, job, job.tiles, seconds):
+        return False
+    if flags := pool.run_tiles(scatter_all, job, 1, 3 * seconds_to_move(job.count, job.size)):
+        PyUFunc_GiveFloatingpointErrors("at", flags)
+    return True
 
 
 cdef bint plan_indices(IndexJob* job, cnp.ndarray array, tuple indices, Layout* shape) noexcept:
@@ -275,8 +322,27 @@ cpdef bint assign_items(NativePool pool, cnp.ndarray array, object key, object v
         return True
     if not plan_indices(&indexed, array, entries, &shape) or not is_shaped(values, &shape):
         return False
-    indexed.packed = cnp.PyArray_BYTES(values)
-    return not pool.run_tiles(scatter_all, &indexed, 1, 3 * seconds_to_move(indexed.count, indexed.size))
+    indexed.packed, indexed.type = cnp.PyArray_BYTES(values), NO_TYPE
+    return scatter(pool, &indexed)
+
+
+cdef bint add_items(NativePool pool, cnp.ndarray array, object key, object values) except -1:
+    """``np.add.at(array, key, values)`` for index arrays, and one number or one for each element. False as above."""
+    cdef IndexJob job
+    cdef Layout shape
+    cdef double[2] number
+    cdef tuple entries = leading_arrays(array, key)
+    job.type, job.packed, job.packed_step = type_of_array(array), <char*>number, type(values) is ndarray
+    if job.type not in (cnp.NPY_FLOAT, cnp.NPY_DOUBLE, cnp.NPY_INT64) or not plan_indices(&job, array, entries, &shape):
+        return False
+    if not cnp.PyArray_ISWRITEABLE(array) or not all([is_apart(each, array) for each in entries]):
+        return False
+    if job.packed_step:
+        job.packed = cnp.PyArray_BYTES(values)
+        return fits(values, array) and is_shaped(values, &shape) and scatter(pool, &job)
+    # NumPy adds a Python number to floats as a double.
+    cdef int source = NO_TYPE if job.type == cnp.NPY_FLOAT else type_of_number(values)
+    return source != NO_TYPE and convert_number(number, values, source, job.type) and scatter(pool, &job)
 
 
 cdef slice WHOLE = slice(None)

@@ -16,6 +16,24 @@ def try_reduce(kind, TensorBase array not None, axis=None, *, keepdims=False):
     return try_eager(reduce_array, array._device, kind, array, (axis, keepdims)) if type(keepdims) is bool else None
 
 
+cdef object fill_like(Attempt attempt, object tensor, object number, object unused):
+    """A copy of a number with the shape and dtype of a tensor, whose values it does not wait for."""
+    cdef EagerOperand model
+    result = AGAIN
+    while result is AGAIN:
+        operands, model = operands_of(attempt, (number,)), attempt.operand(tensor)
+        if model is None or model.form == NUMBER or model.form == PARTS or model.type == NO_TYPE:
+            return None
+        if model.form == ARRAY and (repeats_elements(&model.layout, &model.layout) or not is_in_c_order(&model.layout)):
+            return None
+        result = interpret(attempt, model.type, operands, &model.layout, None)
+    return result
+
+
+def try_fill_like(number, TensorBase array not None):
+    return try_eager(fill_like, array._device, array, number, None)
+
+
 cdef object roll_array(Attempt attempt, object tensor, object shifts, object axes):
     """Record a load whose elements are moved round along some axes."""
     cdef LazyGraph graph = attempt.graph

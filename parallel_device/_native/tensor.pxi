@@ -166,6 +166,9 @@ cdef class TensorBase:
             out = kwargs["out"][0]
             if isinstance(out, TensorBase) and try_eager(update, (<TensorBase>out)._device, ufunc, out, inputs):
                 return out
+        if ufunc is ADD[0] and method == "at" and len(inputs) == 3 and inputs[0] is self:
+            if try_eager(add_at, self._device, self, inputs[1], inputs[2]):
+                return None
         # One of NumPy's scalars passes its operators on as ufunc calls, which differ from them on a scalar tensor.
         if rule is not None and not (isinstance(inputs[0], cnp.number) and may_be_scalar(self)):
             if (result := try_call(self._device, rule, inputs, kwargs)) is not None:

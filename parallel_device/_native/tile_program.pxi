@@ -5,6 +5,20 @@ cdef enum:
     MOST_TILES_A_CHUNK = 16
 
 
+cdef inline bint is_repeated(Instruction* instruction, int position) noexcept:
+    """Whether an argument is the same as an earlier one."""
+    for earlier in range(position if position < instruction.count else 0):
+        if instruction.args[earlier] == instruction.args[position]:
+            return True
+    return False
+
+
+cdef npy_intp gcd(npy_intp first, npy_intp second) noexcept:
+    while second:
+        first, second = second, first % second
+    return first if first > 0 else -first
+
+
 @cython.final
 cdef class TileProgram:
     """Elementwise ops on one shape. Each method that adds an instruction returns its number.
@@ -30,6 +44,7 @@ cdef class TileProgram:
 
     cdef void begin(self, Layout* shape) noexcept:
         self.code.loops, self.code.size, self.code.count, self.seconds = shape[0], size_of(shape), 0, 0
+        self.code.reported = 0
 
     cdef inline Instruction* at(self, int number) noexcept:
         return &self.code.instructions[number]
@@ -40,7 +55,7 @@ cdef class TileProgram:
         instruction.opcode, instruction.type, instruction.itemsize = opcode, type, ITEMSIZES[type]
         instruction.count = instruction.loop = instruction.flags = 0
         instruction.access.data = instruction.code = NULL
-        instruction.access.is_rolled, instruction.row_loop = False, NULL
+        instruction.access.is_rolled, instruction.is_spilled, instruction.arithmetic = False, False, -1
         return instruction
 
     cdef int add_constant(self, double* value, int type) noexcept:
@@ -93,7 +108,7 @@ cdef class TileProgram:
         memcpy(instruction.args, args, count * sizeof(int))
         instruction.count, instruction.name, instruction.loop = count, loop.name, loop.number
         instruction.function, instruction.data = <void*>loop.inner, loop.data
-        instruction.row_loop = loop.row_loop
+        instruction.arithmetic = loop.arithmetic
         self.seconds += loop.seconds
         return self.code.count - 1
 
@@ -131,9 +146,20 @@ cdef class TileProgram:
             earlier = self.at(number)
             if earlier.access.data and (is_write or earlier.opcode != LOAD) and not self.is_same(earlier, &wanted):
                 self.bounds_of(earlier, other)
-                if own[0] < other[1] and other[0] < own[1]:
+                if own[0] < other[1] and other[0] < own[1] and not self.are_interleaved(earlier, &wanted):
                     return True
         return False
+
+    cdef bint are_interleaved(self, Instruction* one, Instruction* other) noexcept:
+        """Whether each access lies in the gaps of the other, as two channels of an image do."""
+        cdef npy_intp period = 0, gap
+        cdef int axis
+        for axis in range(self.code.loops.ndim):
+            period = gcd(gcd(period, one.access.strides[axis]), other.access.strides[axis])
+        if not period:
+            return False
+        gap = ((other.access.data - one.access.data) % period + period) % period
+        return one.itemsize <= gap <= period - other.itemsize
 
     cdef bint can_merge(self, int outer, int inner) noexcept:
         cdef Access* access
@@ -189,17 +215,26 @@ cdef class TileProgram:
             instruction.repeats = self.code.by_rows and (instruction.opcode == LOAD or not instruction.access.data)
             for axis in range(inner if instruction.opcode == LOAD else 0):
                 instruction.repeats &= not instruction.access.strides[axis]
-            if instruction.opcode != LOAD and not instruction.row_loop:
-                self.plan_for_numpy(instruction)
-                for position in range(instruction.count):
-                    self.plan_for_numpy(self.at(instruction.args[position]))
             for position in range(instruction.count):
                 instruction.repeats &= self.at(instruction.args[position]).repeats
 
-    cdef inline void plan_for_numpy(self, Instruction* instruction) noexcept:
-        """Send values through scratch if they are strided, or if a call of NumPy's loop for each row would be slow."""
+    cdef void plan_dense_operands(self) noexcept:
+        """NumPy's loops and superinstructions take no strides. A call of NumPy's for each short row would be slow."""
+        cdef Instruction* instruction
+        cdef int number, position, shortest
+        for number in range(self.code.count):
+            instruction = self.at(number)
+            is_fused = instruction.end > number + 1 or (number and self.at(number - 1).end > number)
+            if instruction.count and (instruction.arithmetic < 0 or is_fused):
+                shortest = 0 if is_fused else GRAIN
+                self.require_dense(instruction, shortest)
+                for position in range(instruction.count):
+                    self.require_dense(self.at(instruction.args[position]), shortest)
+
+    cdef inline void require_dense(self, Instruction* instruction, int shortest) noexcept:
+        """Send values through scratch if they are strided, or their rows are too short."""
         cdef int inner = self.code.loops.ndim - 1
-        if instruction.is_in_place and self.code.loops.shape[inner] >= GRAIN:
+        if instruction.is_in_place and self.code.loops.shape[inner] >= shortest:
             instruction.is_in_place = instruction.access.strides[inner] in (0, instruction.itemsize)
         else:
             instruction.is_in_place = False
@@ -207,8 +242,7 @@ cdef class TileProgram:
     cdef int assign_slots(self) noexcept:
         """Give each temporary the place in scratch that was freed last. Returns how many places there are."""
         cdef Instruction* instruction
-        cdef Instruction* arg
-        cdef int number, position, slots = 0, spare = 0
+        cdef int number, position, first = 0, slots = 0, spare = 0
         for number in range(self.code.count):
             self.at(number).last_use = number
             for position in range(self.at(number).count):
@@ -225,12 +259,21 @@ cdef class TileProgram:
                 instruction.slot = slots
                 slots += 1
             # Only now, so that no loop's output is its input: some then take a path that rounds differently.
-            for position in range(instruction.count + 1):
-                arg = self.at(instruction.args[position]) if position < instruction.count else instruction
-                if arg.last_use == number and arg.slot >= 0 and not arg.repeats:
-                    self.free_slots[spare], arg.last_use = arg.slot, -1
-                    spare += 1
+            while first <= number and instruction.end == number + 1:
+                spare, first = self.free_last_used(first, spare), first + 1
         return slots
+
+    cdef int free_last_used(self, int number, int spare) noexcept:
+        """Free the places of the values that an instruction is the last to use. Returns how many are then free."""
+        cdef Instruction* instruction = self.at(number)
+        cdef Instruction* arg
+        cdef int position
+        for position in range(instruction.count + 1):
+            arg = self.at(instruction.args[position]) if position < instruction.count else instruction
+            if arg.last_use == number and arg.slot >= 0 and not arg.repeats and not is_repeated(instruction, position):
+                self.free_slots[spare] = arg.slot
+                spare += 1
+        return spare
 
     cdef Job plan(self, int threads) noexcept:
         """Fix the loops, tiles and scratch. The shape must have an axis and an element."""
@@ -245,6 +288,8 @@ cdef class TileProgram:
         code.by_rows = inner and 2 * row <= code.tile and (inner == 1 or row * code.loops.shape[inner - 1] >= LONG_ROW)
         code.tile -= code.tile % row if code.by_rows else 0
         self.plan_rows()
+        find_superinstructions(code)
+        self.plan_dense_operands()
         code.header_bytes = (code.count * sizeof(Values) + ALIGNMENT - 1) & ~(ALIGNMENT - 1)
         code.slot_bytes = (min(code.size, code.tile + code.tile // 4) * widest + ALIGNMENT - 1) & ~(ALIGNMENT - 1)
         code.chunk = code.tile * min(max(code.size // (code.tile * threads * CHUNKS_EACH), 1), MOST_TILES_A_CHUNK)

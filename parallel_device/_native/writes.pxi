@@ -199,6 +199,23 @@ cdef object setitem(Attempt attempt, object tensor, object key, object value):
     return True
 
 
+cdef object add_at(Attempt attempt, object tensor, object key, object value):
+    """The body for ``np.add.at(tensor, key, value)``."""
+    if not claim(attempt, tensor) or (target := attempt.operand(tensor)) is None:
+        return None
+    if (key := plain_key(attempt, key)) is DECLINED or (source := attempt.unwrap(value)) is None:
+        return None
+    found = writable(attempt, target)
+    if not attempt.gives_arrays() or type(found) is not ndarray or attempt.has_parts:
+        return None
+    if cnp.PyArray_NDIM(found) == 1:  # NumPy has a loop of its own for this.
+        np.add.at(found, key, source)
+    elif not add_items(attempt.graph.pool, found, key, source):
+        return None
+    attempt.dispatcher.last_id += 1
+    return True
+
+
 cdef object overlay(Attempt attempt, object tensor, object mask, object value):
     """The body for ``tensor[...] = np.where(mask, value, tensor)``."""
     return interpret_write(attempt, np_where, (mask, value, tensor), tensor, ...) if claim(attempt, tensor) else None

@@ -1,64 +1,71 @@
-"""Parallel Fourier transforms, as one pass per axis, in NumPy's order."""
+"""Parallel Fourier transforms, as one pass per axis, in NumPy's order. The core runs NumPy's own loops."""
 
 import numpy as np
+from numpy.fft import _pocketfft_umath as gufuncs  # type: ignore[attr-defined]
 
-from .._ir.layout import along, order_of
-from .._ir.types import Array, Function, Kwargs
+from .._compiler.launch.flags import heeds, names_of
+from .._ir.layout import order_of
+from .._ir.types import Array, DType, Function, Kwargs, Shape
+from .._native.core import transform_lines
 from .._ops.record import functions_of
 from .._runtime.thread_pool import ThreadPool
-from .._thresholds import thresholds
-from .axes import along_free_axis, free_parts, is_plain, parallelizes_by_axis, used_axes
-from .partition import Declined, require
+from .axes import parallelizes_by_axis, used_axes
+from .partition import copy_into, require
 
-_LEAST_RUN_BYTES = 64
+_MOST_AXES = 8
 
 
-def _require_finite(result: Array, axis: int) -> Array:
-    """`result`, if finite. The sign of a NaN depends on NumPy's batching, and a NaN reaches its slice's first entry."""
-    require(np.isfinite(along(result, axis, slice(1))).all())
-    return result
+def _empty_like(pool: ThreadPool, array: Array, shape: Shape, dtype: DType) -> Array:
+    order = order_of(array.strides)
+    stored = pool.allocate(tuple([shape[axis] for axis in order]), dtype)
+    return stored.transpose([order.index(axis) for axis in range(len(order))])
+
+
+def _converted(pool: ThreadPool, array: Array, dtype: DType) -> Array:
+    if array.dtype == dtype:
+        return array
+    copy_into(pool, copy := _empty_like(pool, array, array.shape, dtype), array)
+    return copy
 
 
 def _transform_axis(
-    pool: ThreadPool, function: Function, array: Array, length: int | None, axis: int, norm: str | None
+    pool: ThreadPool, name: str, array: Array, length: int | None, axis: int, norm: object, is_spare: bool
 ) -> Array:
-    try:
-        free, parts = free_parts(pool, array, (axis,), _LEAST_RUN_BYTES)
-    except Declined:
-        free, parts = axis, []
-    if not parts or 1 in array.shape or not is_plain(array):  # Only NumPy knows its strides for axes of length one.
-        whole: Array = function(array, length, axis, norm)
-        return whole
-    vector = function(array[tuple(slice(None) if n == axis else 0 for n in range(array.ndim))], length, 0, norm)
-    order = order_of(array.strides)
-    shape = tuple(len(vector) if n == axis else array.shape[n] for n in order)
-    result = pool.allocate(shape, vector.dtype).transpose(np.argsort(order))
-    pool.map(lambda part: function(along(array, free, part), length, axis, norm, along(result, free, part)), parts)
-    return _require_finite(result, axis)
+    """``getattr(np.fft, name)(array, length, axis, norm)``. It may overwrite an array that `is_spare`."""
+    shape, real = list(array.shape), np.result_type(array.real.dtype, 1.0)
+    length = (2 * (shape[axis] - 1) if name == "irfft" else shape[axis]) if length is None else length
+    require(type(length) is int and length > 2 and not (name == "rfft" and array.dtype.kind == "c"))
+    shape[axis] = length // 2 + 1 if name == "rfft" else length
+    gufunc = getattr(gufuncs, f"rfft_n_{'odd' if length % 2 else 'even'}" if name == "rfft" else name)
+    is_scaled = norm == "ortho" or (norm == "forward") != name.startswith("i")
+    factor = np.reciprocal(np.sqrt(length, dtype=real) if norm == "ortho" else length, dtype=real) if is_scaled else 1
+    dtype = real if name == "irfft" else np.result_type(array.dtype, 1j)
+    loop = gufunc.resolve_dtypes((array.dtype, real if is_scaled else int, dtype))
+    source = _converted(pool, array, loop[0])
+    is_in_place = (is_spare or source is not array) and loop[0] == loop[2] and source.shape == tuple(shape)
+    target = source if is_in_place else _empty_like(pool, array, tuple(shape), loop[2])
+    axes = [*[other for other in order_of(array.strides) if other != axis], axis]
+    flags = transform_lines(pool, gufunc, source.transpose(axes), np.array(factor, loop[1]), target.transpose(axes))
+    require(not (flags and heeds(names_of(flags))))
+    return _converted(pool, target, dtype)
 
 
-@parallelizes_by_axis(
-    *functions_of("fft ifft rfft irfft hfft ihfft fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn", np.fft)
-)
+@parallelizes_by_axis(*functions_of("fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn", np.fft))
 def _transform(pool: ThreadPool, function: Function, array: Array, options: Kwargs) -> object:
-    require(array.ndim >= 2)
-    require(array.size >= thresholds.parallel and options.keys() <= {"n", "axis", "s", "axes", "norm"})
-    name, norm = function.__name__, options.get("norm")
+    # Only NumPy knows its strides for axes of length one.
+    require(2 <= array.ndim <= _MOST_AXES and 1 not in array.shape and array.dtype.char != "e")
+    name, norm = function.__name__, options.pop("norm", None)
+    require(norm in (None, "backward", "ortho", "forward"))
     if name.endswith("fft"):
-        require(not options.keys() & {"s", "axes"} and type(axis := options.get("axis", -1)) is int)
-        if name == "hfft":  # It takes no ``out``.
-            used = used_axes(array, axis)
-            return _require_finite(
-                along_free_axis(pool, lambda piece: function(piece, **options), array, used, True), axis
-            )
-        return _transform_axis(pool, function, array, options.get("n"), used_axes(array, axis)[0], norm)
+        require(options.keys() <= {"n", "axis"} and type(axis := options.get("axis", -1)) is int)
+        return _transform_axis(pool, name, array, options.get("n"), used_axes(array, axis)[0], norm, False)
     axes, lengths = options.get("axes", (-2, -1) if name.endswith("2") else None), options.get("s")
-    require(lengths is None or (axes is not None and all(type(length) is int and length > 0 for length in lengths)))
-    axes = used_axes(array, axes if axes is None else tuple(axes))
-    require(axes and (not options.keys() & {"n", "axis"}))
+    require(options.keys() <= {"s", "axes"} and (lengths is None or (axes is not None and None not in lengths)))
+    require(axes := used_axes(array, axes if axes is None else tuple(axes)))
     *others, last = zip([None] * len(axes) if lengths is None else lengths, axes, strict=True)
-    inner = np.fft.ifft if name.startswith("i") else np.fft.fft
-    passes = [(getattr(np.fft, name[:-1]), *last), *((inner, *each) for each in reversed(others))]
+    inner = "ifft" if name.startswith("i") else "fft"
+    passes = [(name[:-1], *last), *((inner, *each) for each in reversed(others))]
+    result = array
     for transform, length, axis in reversed(passes) if name.startswith("irfft") else passes:
-        array = _transform_axis(pool, transform, array, length, axis, norm)
-    return array
+        result = _transform_axis(pool, transform, result, length, axis, norm, result is not array)
+    return result

@@ -69,6 +69,10 @@ def _padded(arrays: Sequence[Array], args: Args, kwargs: Kwargs) -> int:
     return 2 * math.prod(length + 2 * width for length in arrays[0].shape)
 
 
+def _transformed(arrays: Sequence[Array], args: Args, kwargs: Kwargs) -> int:
+    return arrays[0].size * math.prod([count for count in _counts(args[1:], kwargs) if count > arrays[0].ndim])
+
+
 def _taken(arrays: Sequence[Array], args: Args, kwargs: Kwargs) -> float:
     return _COPY * arrays[0].size / max(min(arrays[0].shape, default=1), 1) * np.size(args[1] if args[1:] else 1)
 
@@ -134,6 +138,8 @@ def rule_of(function: Function, own: Function | None = None) -> Rule | None:
             return None
         names = tuple(parameters(function))
     positional = min([place for place, name in enumerate(names) if name in _EFFECTS], default=64)
+    if getattr(function, "__module__", None) == "numpy.fft" and "norm" in names:
+        return Rule(RuleKind.TRANSFORM, function, own, positional, cost=_transformed)
     for key in (function, op_of(function).kind):
         if key in _PASSES or key in _COSTS:
             return Rule(RuleKind.CALL, function, own, positional, _PASSES.get(key, 0), _COSTS.get(key))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._ir.types import Function, Shape
-from .._native.core import Reduction, Rule, RuleKind, adopt, hooks, try_reduce, try_roll, try_unwrap
+from .._native.core import Reduction, Rule, RuleKind, adopt, hooks, try_fill_like, try_reduce, try_roll, try_unwrap
 from .._thresholds import thresholds
 
 _EXACT_IN_FLOAT32 = 2**24
@@ -160,6 +160,8 @@ _SHORTCUTS: dict[Function, _Shortcut] = {
     np.var: _Shortcut(_var, 1, 2, "axis ddof keepdims"),
     np.std: _Shortcut(_std, 1, 2, "axis ddof keepdims"),
     np.linalg.norm: _Shortcut(_norm, 1, 4, "ord axis keepdims"),
+    np.zeros_like: _Shortcut(functools.partial(try_fill_like, 0), 1, 1),
+    np.ones_like: _Shortcut(functools.partial(try_fill_like, 1), 1, 1),
     np.roll: _Shortcut(try_roll, 2, 3, "axis"),
     np.where: _Shortcut(_where, 1, 1),
     np.extract: _Shortcut(_extract, 2, 2),
@@ -174,7 +176,7 @@ _SHORTCUTS: dict[Function, _Shortcut] = {
     np.array_split: _Shortcut(functools.partial(_split, np.array_split), 2, 3, "axis"),
     np.split: _Shortcut(functools.partial(_split, np.split), 2, 3, "axis"),
 }
-_SHORTCUTS |= {np.amax: _SHORTCUTS[np.max], np.amin: _SHORTCUTS[np.min]}
+_SHORTCUTS |= {np.amax: _SHORTCUTS[np.max], np.amin: _SHORTCUTS[np.min], np.empty_like: _SHORTCUTS[np.zeros_like]}
 
 
 def with_shortcut(function: Function, rule: Rule | None) -> Rule | None:

@@ -208,7 +208,7 @@ cdef object call_on_small_arrays(Attempt attempt, Rule rule, tuple args):
 cdef bint repays_dividing(Rule rule, Arguments arguments, double work) except -1:
     """Dividing a call takes a tenth of a millisecond. At these sizes, BLAS's own threads are quicker than ours."""
     if rule.kind == TRANSFORM:
-        return arguments.elements >= 4 * limits.lazy
+        return arguments.elements >= 8 * limits.lazy
     if work < 2 * limits.eager:
         return False
     cdef bint has_no_axis = len(arguments.args) == 1 and not arguments.kwargs

@@ -3,29 +3,16 @@
 import numpy as np
 from numpy.fft import _pocketfft_umath as gufuncs  # type: ignore[attr-defined]
 
-from .._compiler.launch.flags import heeds, names_of
-from .._ir.layout import order_of
-from .._ir.types import Array, DType, Function, Kwargs, Shape
-from .._native.core import transform_lines
+from .._ir.layout import along, order_of
+from .._ir.types import Array, Function, Kwargs
+from .._native.core import give_flags, transform_lines
 from .._ops.record import functions_of
 from .._runtime.thread_pool import ThreadPool
 from .axes import parallelizes_by_axis, used_axes
-from .partition import copy_into, require
+from .partition import allocate_like, converted, require
 
 _MOST_AXES = 8
-
-
-def _empty_like(pool: ThreadPool, array: Array, shape: Shape, dtype: DType) -> Array:
-    order = order_of(array.strides)
-    stored = pool.allocate(tuple([shape[axis] for axis in order]), dtype)
-    return stored.transpose([order.index(axis) for axis in range(len(order))])
-
-
-def _converted(pool: ThreadPool, array: Array, dtype: DType) -> Array:
-    if array.dtype == dtype:
-        return array
-    copy_into(pool, copy := _empty_like(pool, array, array.shape, dtype), array)
-    return copy
+_OPPOSITE = {None: "forward", "backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
 def _transform_axis(
@@ -41,21 +28,30 @@ def _transform_axis(
     factor = np.reciprocal(np.sqrt(length, dtype=real) if norm == "ortho" else length, dtype=real) if is_scaled else 1
     dtype = real if name == "irfft" else np.result_type(array.dtype, 1j)
     loop = gufunc.resolve_dtypes((array.dtype, real if is_scaled else int, dtype))
-    source = _converted(pool, array, loop[0])
+    source = converted(pool, array, loop[0])
     is_in_place = (is_spare or source is not array) and loop[0] == loop[2] and source.shape == tuple(shape)
-    target = source if is_in_place else _empty_like(pool, array, tuple(shape), loop[2])
+    target = source if is_in_place else allocate_like(pool, array, tuple(shape), loop[2])
     axes = [*[other for other in order_of(array.strides) if other != axis], axis]
-    flags = transform_lines(pool, gufunc, source.transpose(axes), np.array(factor, loop[1]), target.transpose(axes))
-    require(not (flags and heeds(names_of(flags))))
-    return _converted(pool, target, dtype)
+    factor = np.array(factor, loop[1])
+    give_flags(name, transform_lines(pool, gufunc, source.transpose(axes), factor, target.transpose(axes)))
+    # The sign of a NaN depends on NumPy's batching, and a NaN reaches the first entry of its line.
+    require(np.isfinite(along(target, axis, slice(1))).all())
+    return converted(pool, target, dtype)
 
 
-@parallelizes_by_axis(*functions_of("fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn", np.fft))
-def _transform(pool: ThreadPool, function: Function, array: Array, options: Kwargs) -> object:
+@parallelizes_by_axis(
+    *functions_of("fft ifft rfft irfft hfft ihfft fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn", np.fft)
+)
+def _transform(pool: ThreadPool, function: Function, array: Array, options: Kwargs) -> Array:
     # Only NumPy knows its strides for axes of length one.
     require(2 <= array.ndim <= _MOST_AXES and 1 not in array.shape and array.dtype.char != "e")
     name, norm = function.__name__, options.pop("norm", None)
-    require(norm in (None, "backward", "ortho", "forward"))
+    require(norm in _OPPOSITE)
+    if name in ("hfft", "ihfft"):
+        options["norm"] = _OPPOSITE[norm]
+        if name == "hfft":
+            return _transform(pool, np.fft.irfft, np.conjugate(array), options)
+        return np.conjugate(result := _transform(pool, np.fft.rfft, array, options), out=result)
     if name.endswith("fft"):
         require(options.keys() <= {"n", "axis"} and type(axis := options.get("axis", -1)) is int)
         return _transform_axis(pool, name, array, options.get("n"), used_axes(array, axis)[0], norm, False)

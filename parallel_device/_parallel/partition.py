@@ -10,7 +10,7 @@ from typing import Any, TypeGuard, TypeVar
 import numpy as np
 
 from .._ir.layout import is_row_major, normalized, order_of
-from .._ir.types import Args, Array, Function, Kwargs, Shape
+from .._ir.types import Args, Array, DType, Function, Kwargs, Shape
 from .._runtime.fallback import Declined as Declined
 from .._runtime.fallback import note_fallback
 from .._runtime.fallback import require as require
@@ -132,12 +132,13 @@ def corner(operand: Any) -> Any:
     return small.copy("K") if operand.flags.forc else small
 
 
-def allocate_like(pool: ThreadPool, example: Array, shape: Shape) -> Array:
-    """An empty array of `shape`, with the dtype and the axis order of a small example."""
+def allocate_like(pool: ThreadPool, example: Array, shape: Shape, dtype: DType | None = None) -> Array:
+    """An empty array of `shape`, with the axis order of an example, and by default its dtype."""
+    dtype = example.dtype if dtype is None else dtype
     if example.flags.c_contiguous:
-        return pool.allocate(shape, example.dtype)
+        return pool.allocate(shape, dtype)
     order = order_of(example.strides)
-    stored = pool.allocate(tuple(shape[axis] for axis in order), example.dtype)
+    stored = pool.allocate(tuple(shape[axis] for axis in order), dtype)
     return stored.transpose([order.index(axis) for axis in range(len(order))])
 
 
@@ -148,3 +149,11 @@ def copy_into(pool: ThreadPool, target: Array, source: Array) -> None:
     else:
         keys = split_keys(target, task_count(pool, target.size))
         pool.map(lambda key: np.copyto(target[key], piece(source, key), "unsafe"), keys)
+
+
+def converted(pool: ThreadPool, array: Array, dtype: DType) -> Array:
+    """`array`, or a copy if it is unaligned or has another dtype."""
+    if array.dtype == dtype and array.flags.aligned:
+        return array
+    copy_into(pool, copy := allocate_like(pool, array, array.shape, dtype), array)
+    return copy

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._ir.types import Array, Function
+from .._native.core import give_flags, multiply_in_tiles
 from .._ops.record import functions_of
 from .._runtime.blas import blas_limit
 from .._runtime.thread_pool import ThreadPool
@@ -24,6 +25,7 @@ from .partition import (
     T,
     allocate_like,
     blocks,
+    converted,
     corner,
     is_array,
     parallelizes,
@@ -107,22 +109,12 @@ def _product(pool: ThreadPool, function: Function, a: Array, b: Array) -> Any:
     if inner >= 4 * count * max(rows, columns):
         return _split_inner_axis(pool, a, b, count)
     require(not (a.ndim == 2 and _is_gram(a, b)))
-    result = pool.allocate(shape, dtype)
-    by_rows = rows >= columns
-
-    def task(part: slice) -> None:
-        left, right, out = (a[part], b, result[part]) if by_rows else (a, b[:, part], result[..., part])
-        if _is_skinny(left, right) and len(left) > _SKINNY:
-            for strips, into in zip(_strips(left), _strips(out)):
-                np.matmul(strips, right, out=into)
-            return
-        is_dense = left.flags.forc and right.flags.forc and out.flags.c_contiguous
-        (np.dot if is_dense and out.size <= _HOLDS_GIL else np.matmul)(left, right, out=out)
-
     require(shape and max(rows, columns) >= count)
-    # Each piece converts the operand that it takes whole.
-    require((b if by_rows else a).dtype == dtype or (b if by_rows else a).size <= thresholds.block)
-    _map_blas(pool, task, spans(max(rows, columns), count))
+    left, right = converted(pool, a, dtype).reshape(rows, inner), converted(pool, b, dtype).reshape(inner, columns)
+    result, axis = pool.allocate(shape, dtype), int(rows < columns)
+    strip = _STRIP if _is_skinny(a, b) and rows > _SKINNY else max(rows, columns)
+    with blas_limit(1):
+        give_flags("matmul", multiply_in_tiles(pool, left, right, result.reshape(rows, columns), axis, count, strip))
     return result
 
 

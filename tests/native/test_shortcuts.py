@@ -95,3 +95,36 @@ def test_stencils_and_broadcasts_by_rows(graph, row, dtype):
         lines += [f"e{number} = v0[:{row}, :{row}].T * v1[:{row}, :{row}]"]
     check_program(lines)
     assert graph.flushes
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int32", "float32", "float64"])
+@pytest.mark.parametrize("shape", [(7,), (40, 3), (3, 4, 5), (300, 301)], ids=str)
+def test_adding_at_indices(graph, shape, dtype):
+    lines = [*start(shape, dtype), "i0 = np.array(numpy.random.default_rng(0).integers(-3, 3, 900))", "j0 = i0 % 2"]
+    keys = ["i0", "(i0, j0)", "(i0, j0, j0)", "i0.reshape(30, 30)", "(i0, slice(None))", "(i0, 1)", "i0[::2]", "[0, 0]"]
+    for number, key in enumerate(keys):
+        for value in [f"v1[{key}]", "0.1", "3", "numpy.float32(0.1)", f"v1[{key}] * 0.5", f"v1[{key}][:1]"]:
+            lines.append(f"np.add.at(v0, {key}, {value})")
+        lines.append(f"k{number} = v0.copy()")
+    check_program([*lines, "np.add.at(v0, i0 + len(v0), 1)", "np.add.at(v0, j0[:2], v0[:2])", "np.add.at(v0.T, j0, 1)"])
+
+
+@pytest.mark.parametrize("shape", [(7,), (40, 3)], ids=str)
+def test_adding_at_indices_warns_as_numpy_does(graph, shape):
+    check_program([*start(shape, "float64"), "np.add.at(v0, np.array([1, 1]), 1e308)"])
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "float16", "float64", "complex64", ">f8"])
+@pytest.mark.parametrize("shape", [(1,), (7,), (3, 0), (1, 9), (90, 71), (30, 1, 200)], ids=str)
+def test_fills_like_an_array(graph, shape, dtype):
+    models = ["v0", "v0.T", "v0[::-1]", "v0[..., ::2]", "v0 * v1", "np.broadcast_to(v0, (2, *v0.shape))", "v0[None]"]
+    calls = itertools.product(["zeros_like", "ones_like"], models)
+    check_program(start(shape, dtype) + [f"k{n} = np.{name}({model})" for n, (name, model) in enumerate(calls)])
+
+
+@pytest.mark.parametrize("dtype", ["int16", "float32", "float64", "complex64", "complex128"])
+@pytest.mark.parametrize("shape", [(190, 181), (5, 77, 90)], ids=str)
+def test_fourier_transforms(graph, shape, dtype):
+    calls = ["fftn(v0)", "ifft2(v0.T)", "rfft2(v0)", "irfft(v0, 101, 0, 'ortho')", "fft(v0[::-1], 300, norm='forward')"]
+    calls += ["irfftn(v0)", "hfft(v0)", "ihfft(v0, axis=0)", "fft(v0, 0)", "fft(v0, norm='none')", "fft2(v0 * 1e306)"]
+    check_program(start(shape, dtype) + [f"k{number} = np.fft.{call}" for number, call in enumerate(calls)])

@@ -21,8 +21,8 @@ class Thresholds(CoreThresholds):
         """Above this size, the cost of a step hardly shows, and steps fuse more kinds of op."""
         self.tile_bytes = 2**13
         """The size of the interpreter's tiles, several of which must fit the nearest cache."""
-        self.shared_seconds = 1e-5
-        """The interpreter shares a longer job with the thread pool."""
+        self.shared_seconds = 2.5e-5
+        """The core shares a longer job with the thread pool. A shorter one loses if the cores share no cache."""
         self.asking_seconds = 0.02
         """The lazy graph asks for a program's machine code each time that it has interpreted it for this long."""
 

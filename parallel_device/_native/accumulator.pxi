@@ -1,4 +1,4 @@
-# Superinstructions: consecutive arithmetic instructions of one type, which the machine of `accumulator.h` runs together.
+# Superinstructions: consecutive arithmetic instructions of one type, which `accumulator.h` runs together.
 #
 # None of them writes what the program reads. So if they raise a flag, they can be run again singly to tell whose it is.
 
@@ -16,7 +16,8 @@ cdef inline Place place_of(Values* values) noexcept nogil:
 
 cdef MicroOp* emit(MicroOp* op, Instruction* instruction, Values* values, int held) noexcept nogil:
     """Emit what computes an instruction, given that the accumulator has the values of `held`. Returns the last op."""
-    cdef int opcode = instruction.arithmetic, first = instruction.args[0], last = instruction.args[instruction.count - 1]
+    cdef int opcode = instruction.arithmetic
+    cdef int first = instruction.args[0], last = instruction.args[instruction.count - 1]
     if first != held and (last == held or not values[first].step):
         opcode = SUBTRACT_REVERSED if opcode == SUBTRACT else DIVIDE_REVERSED if opcode == DIVIDE else opcode
         first, last = last, first

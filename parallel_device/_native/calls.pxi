@@ -246,18 +246,21 @@ cdef object call(Attempt attempt, object rule_object, object args, object kwargs
     return attempt.wrap(detached(attempt, result, arguments))
 
 
-cdef object plain_axes(object arg):
-    """Axes or shapes, with Python's own integers. `DECLINED` if they can change, or only equal some, as 1.0 does."""
-    if type(arg) is tuple:
-        items = tuple([plain_axes(item) for item in <tuple>arg])
+cdef object plain_axes(object arg, int depth=2):
+    """Axes or shapes, as tuples of Python's own integers. `DECLINED` if they only equal some, as 1.0 does."""
+    if depth and (type(arg) is tuple or type(arg) is list):
+        items = tuple([plain_axes(item, depth - 1) for item in arg])
         return DECLINED if DECLINED in items else items
     return None if arg is None else int(arg) if is_integer(arg) else DECLINED
 
 
-cdef object view(Attempt attempt, object rule_object, object args, object unused):
+cdef object view(Attempt attempt, object rule_object, object args, object kwargs):
     """The body for a function whose result may be a view of its first argument."""
     cdef Rule rule = rule_object
     if not isinstance(args[0], TensorBase) or (rest := plain_axes((<tuple>args)[1:])) is DECLINED:
+        return None
+    cdef dict options = {name: plain_axes(value) for name, value in kwargs.items()} if kwargs else NO_OPTIONS
+    if kwargs and (rule.passes or DECLINED in options.values()):
         return None
     if rule.needs_array and len(rest) > 1 and (rule.function is np_reshape or rule.function is np_transpose):
         rest = (rest,)  # These two methods also take a tuple's items.
@@ -272,8 +275,8 @@ cdef object view(Attempt attempt, object rule_object, object args, object unused
         may_copy = rule.passes and not cnp.PyArray_IS_C_CONTIGUOUS(array)
         if may_copy and total_size(arrays) * rule.passes > attempt.limit():
             return None
-        result = attempt.call(rule.own, (array, *rest), None, cnp.PyArray_SIZE(array) if may_copy else 0)
-        if type(result) is not ndarray:
+        result = attempt.call(rule.own, (array, *args[1:]), kwargs, cnp.PyArray_SIZE(array) if may_copy else 0)
+        if type(result) is not ndarray or (rule.function is np_imag and owns_data(result)):
             return None
         results.append(result)
         copies += may_copy and not np.may_share_memory(result, array)
@@ -282,14 +285,15 @@ cdef object view(Attempt attempt, object rule_object, object args, object unused
             return None
         return attempt.wrap_parts(results) if type(found) is list else attempt.wrap(results[0])
     tensor = attempt.wrap_view(base)
-    tensor._ref.view_call = rule.function, rest
-    tensor._ref.is_transposed = rule.function is np_transpose and (not rest or rest[0] is None)
-    tensor._ref.is_read_only |= rule.function is np_diagonal or rule.function is np_broadcast_to
+    tensor._ref.view_call = rule.function, rest, options
+    tensor._ref.is_transposed = rule.function is np_transpose and not kwargs and (not rest or rest[0] is None)
+    tensor._ref.is_read_only |= rule.function in READ_ONLY_VIEWS
     return tensor
 
 
-cdef object np_transpose = np.transpose, np_diagonal = np.diagonal, np_broadcast_to = np.broadcast_to
-cdef object np_reshape = np.reshape, np_asarray = np.asarray
+cdef object np_transpose = np.transpose, np_reshape = np.reshape, np_imag = np.imag, np_asarray = np.asarray
+cdef frozenset READ_ONLY_VIEWS = frozenset({np.diagonal, np.linalg.diagonal, np.broadcast_to})
+cdef dict NO_OPTIONS = {}
 
 
 cpdef object try_call(DeviceBase device, Rule rule, tuple args, dict kwargs):
@@ -312,5 +316,5 @@ cpdef object try_call(DeviceBase device, Rule rule, tuple args, dict kwargs):
             return None
         return try_eager(elementwise, device, target, operator.methodcaller("astype", args[1]), args[:1])
     if rule.kind == VIEW:
-        return try_eager(view, device, rule, args, None) if args and not kwargs else None
+        return try_eager(view, device, rule, args, kwargs) if args else None
     return try_eager(call, device, rule, args, kwargs) if rule.kind != PRODUCT or len(args) == 2 else None

@@ -63,9 +63,9 @@ cdef int transform_tiles(void* args, int64_t first, int64_t end, char* scratch) 
     cdef npy_intp lines = job.source.shape[last - 1], each = (lines + LINE_BATCH - 1) // LINE_BATCH, line, count
     cdef npy_intp batch = job.batches * first // job.tiles, stop = job.batches * end // job.tiles
     cdef npy_intp[3] lengths = [0, job.source.shape[last], job.target.shape[last]]
-    cdef npy_intp[5] steps = [
-        job.source.strides[last - 1], 0, job.target.strides[last - 1], job.source.strides[last], job.target.strides[last]
-    ]
+    cdef npy_intp* reads = job.source.strides
+    cdef npy_intp* writes = job.target.strides
+    cdef npy_intp[5] steps = [reads[last - 1], 0, writes[last - 1], reads[last], writes[last]]
     cdef char* arrays[3]
     cdef int flags = 0
     while batch < stop:

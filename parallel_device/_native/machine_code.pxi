@@ -106,7 +106,7 @@ cdef bytes signature_of(TileProgram program):
 cdef KnownProgram known_program(dict known, TileProgram program):
     """The record of a planned program, or `None` if machine code would not pay for it. It runs no Python."""
     cdef Layout* loops = &program.code.loops
-    if program.seconds * program.code.size < 4 * limits.shared_seconds:
+    if program.seconds * program.code.size < 2 * limits.shared_seconds:
         return None
     if loops.shape[loops.ndim - 1] < SHORTEST_COMPILED_ROW:
         return None

@@ -95,8 +95,8 @@ cdef object take_part_view(ReferenceBase ref, object array, object index):
         return array[ref.key]
     if ref.view is not None:
         return ref.view(array, index)
-    function, args = ref.view_call
-    return array.reshape(*args) if function is np_reshape and len(args) == 1 else function(array, *args)
+    function, args, kwargs = ref.view_call
+    return array.reshape(*args) if function is np_reshape and len(args) == 1 else function(array, *args, **kwargs)
 
 
 @cython.final

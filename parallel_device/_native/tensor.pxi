@@ -89,7 +89,7 @@ cdef tuple COMPARISONS = (  # In the order of CPython's codes.
     (np.greater_equal, operator.ge),
 )
 cdef Rule MATRIX_PRODUCT = Rule(PRODUCT, np.matmul), TRANSPOSE = Rule(VIEW, np.transpose, np.ndarray.transpose)
-cdef tuple TRANSPOSE_CALL = (np.transpose, ())
+cdef tuple TRANSPOSE_CALL = (np.transpose, (), NO_OPTIONS)
 
 
 cdef class TensorBase:
@@ -161,7 +161,8 @@ cdef class TensorBase:
         raise ValueError("cannot delete array elements. Use np.delete(x, index) for a copy without them.")
 
     def __array_ufunc__(self, ufunc, method, /, *inputs, **kwargs):
-        cdef Rule rule = rule_for(ufunc) if method == "__call__" else None
+        numpys = ufunc if method == "__call__" else getattr(ufunc, method)
+        cdef Rule rule = rule_for(numpys)
         if rule is not None and rule.kind == ELEMENTWISE and len(kwargs) == 1 and "out" in kwargs:
             out = kwargs["out"][0]
             if isinstance(out, TensorBase) and try_eager(update, (<TensorBase>out)._device, ufunc, out, inputs):
@@ -173,7 +174,6 @@ cdef class TensorBase:
         if rule is not None and not (isinstance(inputs[0], cnp.number) and may_be_scalar(self)):
             if (result := try_call(self._device, rule, inputs, kwargs)) is not None:
                 return result
-        numpys = ufunc if method == "__call__" else getattr(ufunc, method)
         return full_path(type(self)._call_ufunc, (self, ufunc, method, *inputs), numpys, inputs, kwargs)
 
     def __array_function__(self, func, types, args, kwargs):

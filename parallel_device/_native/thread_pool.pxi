@@ -152,7 +152,7 @@ cdef class NativePool:
 
     cdef int64_t tiles_for(self, double seconds, npy_intp most) except -1:
         """Into how many tiles to cut a job that should take `seconds` on one thread."""
-        if self.size == 1 or most < 2 or seconds < 2 * limits.shared_seconds:
+        if self.size == 1 or most < 2 or seconds < limits.shared_seconds:
             return 1
         self.ensure_started()
         return min(most, 4 * self.size)

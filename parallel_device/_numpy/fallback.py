@@ -62,6 +62,8 @@ _IN_PLACE = {
 }
 _VIEW_EACH_ARGUMENT = frozenset(functions_of("atleast_1d atleast_2d atleast_3d broadcast_arrays meshgrid ix_"))
 """A view of a host array must share its memory, so it cannot be a tensor."""
+_READ_ONLY_VIEWS = (np.lib.stride_tricks.sliding_window_view, np.imag, vars(np.ndarray)["imag"].__get__)
+"""Their results may hide the alias that they view, or be zeros. Only the full path can make those tensors."""
 _VIEW_OF_AN_ARRAY = object()
 
 
@@ -247,8 +249,7 @@ def _call_whole(
         return call_on_plain_tensors(full, args, kwargs)
     is_unknown = _is_unknown(numpys) and operands.arrays[0]._device._dispatcher.allows_eager
     is_unknown |= bool(operands.hosts) and numpys in _VIEW_EACH_ARGUMENT
-    is_view = numpys is np.lib.stride_tricks.sliding_window_view  # Its result hides the alias that it views.
-    if is_unknown or (operands.suit_numpy() and (operands.has_foreign or not is_view)):
+    if is_unknown or (operands.suit_numpy() and (operands.has_foreign or numpys not in _READ_ONLY_VIEWS)):
         result = call_numpy(numpys, given, kwargs, operands, keeps_views=operands.has_foreign or is_unknown)
         if result is not _VIEW_OF_AN_ARRAY:  # Only the full path makes views that are tensors.
             return result

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._ir.template import PerDevice, leaves_of, substitute
 from .._ir.types import Args, Function, Kwargs
-from .._native.core import has_array, hooks
+from .._native.core import EagerFunction, has_array, hooks
 from .._ops.abstract_eval import as_shape
 from .._ops.joins import concatenated
 from .._ops.quantities import refuse_units
@@ -212,7 +212,11 @@ class IndexTrick:
         tensor = next((leaf for leaf in leaves_of(key) if isinstance(leaf, Handle)), None)
         if tensor is None or self._name not in ("r_", "c_"):
             return self._place([getattr(np, self._name)[key]])
-        return call_on_plain_tensors(apply, (tensor._device, concatenated, (self._name, key)), {"name": self._name})
+        return EagerFunction(None, functools.partial(_join, tensor._device), concatenated)(self._name, key)
+
+
+def _join(device: DeviceCore, name: str, key: object) -> object:
+    return apply(device, concatenated, (name, key), name=name)
 
 
 def _with_host_bounds(entry: object) -> object:

@@ -1,5 +1,7 @@
 """Parallel Fourier transforms, as one pass per axis, in NumPy's order. The core runs NumPy's own loops."""
 
+from typing import Any
+
 import numpy as np
 from numpy.fft import _pocketfft_umath as gufuncs  # type: ignore[attr-defined]
 
@@ -42,7 +44,7 @@ def _transform_axis(
 @parallelizes_by_axis(
     *functions_of("fft ifft rfft irfft hfft ihfft fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn", np.fft)
 )
-def _transform(pool: ThreadPool, function: Function, array: Array, options: Kwargs) -> Array:
+def _transform(pool: ThreadPool, function: Function, array: Array, options: Kwargs) -> Any:
     # Only NumPy knows its strides for axes of length one.
     require(2 <= array.ndim <= _MOST_AXES and 1 not in array.shape and array.dtype.char != "e")
     name, norm = function.__name__, options.pop("norm", None)

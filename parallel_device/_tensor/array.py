@@ -30,7 +30,7 @@ def _like_numpys(method: Any, name: str) -> Any:
     return functools.update_wrapper(method, getattr(np.ndarray, name))
 
 
-def _view_property(name: str, function: Function | None = None) -> property:
+def _view_property(name: str, function: Function) -> property:
     own: Any = getattr(ParallelTensor, name)
     numpys = getattr(np.ndarray, name)
 
@@ -53,7 +53,7 @@ class Array(ArrayBase, ParallelTensor):
     __array_priority__ = 0.0
     mT = _view_property("mT", np.matrix_transpose)
     real = _view_property("real", np.real)
-    imag = _view_property("imag")
+    imag = _view_property("imag", np.imag)
 
     @property
     def split_axis(self) -> int | None:

@@ -108,7 +108,8 @@ _COSTS: dict[Any, Cost | None] = {
 """For the others. With `None`, it is as if every element met every other, and each integer were a number of repeats."""
 _VIEWS: dict[Function, float] = {
     **dict.fromkeys(functions_of("transpose matrix_transpose swapaxes moveaxis squeeze expand_dims real"), 0),
-    **dict.fromkeys(functions_of("flip fliplr flipud diagonal broadcast_to"), 0),
+    **dict.fromkeys(functions_of("imag rollaxis flip fliplr flipud rot90 diagonal broadcast_to"), 0),
+    **dict.fromkeys(functions_of("matrix_transpose diagonal", np.linalg), 0),
     **dict.fromkeys([np.reshape, np.ravel], _COPY),
 }
 """The view ops, each with the cost of an element if it has to copy."""
@@ -152,7 +153,7 @@ def alias_rule(function: Function) -> Rule:
     return Rule(RuleKind.CALL_OR_ALIAS, function, None, positional, _PASSES.get(function, 0), _COSTS.get(function))
 
 
-def view_rule(function: Function | None) -> Rule | None:
+def view_rule(function: Function) -> Rule | None:
     """The rule for a view op, if it has one."""
     return rule_of(function) if function in _VIEWS else None
 

@@ -32,7 +32,7 @@ from .._ir.layout import copy_with_layout
 from .._ir.metadata import ArrayMeta, TensorSpec, describe, meta_of, spec_of
 from .._ir.program import Instruction, View, view_of
 from .._ir.template import Operand, PerDevice
-from .._ir.types import Args, Array, Function
+from .._ir.types import Args, Array, Function, Kwargs
 from .._native.core import NO_KEY as NO_KEY
 from .._native.core import ReferenceBase, hooks
 from .._ops.callables import pick
@@ -143,7 +143,7 @@ class Reference(ReferenceBase):
     """Set only if the eager path made the reference."""
     view: View | None
     """The view op, once a view has a value."""
-    view_call: tuple[Function, Args]
+    view_call: tuple[Function, Args, Kwargs]
     """For a view from the eager path that is not by an index: its function, and the arguments after the array."""
     mixed: Mixed | None
     undecided: Undecided | None
@@ -177,7 +177,7 @@ class Reference(ReferenceBase):
     def _follow(self, base: Value) -> Value:
         """A view's value, given its parent's."""
         if (view := self.view) is None:
-            view = view_of(*self.view_call, {}) if self.key is NO_KEY else view_by(self.key)
+            view = view_of(*self.view_call) if self.key is NO_KEY else view_by(self.key)
             spec = base.spec and outcome_of(view, base.spec).spec
             self.value = value = base.seen_through(view, spec)
             self.view = view

@@ -6,12 +6,24 @@ Each gives NumPy's bits and layout, and `None` for arguments that it does not ta
 import functools
 import itertools
 import math
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._ir.types import Function, Shape
-from .._native.core import Reduction, Rule, RuleKind, adopt, hooks, try_fill_like, try_reduce, try_roll, try_unwrap
+from .._native.core import (
+    Reduction,
+    Rule,
+    RuleKind,
+    adopt,
+    hooks,
+    try_elementwise,
+    try_fill_like,
+    try_reduce,
+    try_roll,
+    try_unwrap,
+)
 from .._thresholds import thresholds
 
 _EXACT_IN_FLOAT32 = 2**24
@@ -124,6 +136,30 @@ def _at_least(least: int, x: Any) -> Any:
     return x[None] if x.ndim == 1 and least == 2 else None
 
 
+def _clip(x: Any, a_min: Any = ..., a_max: Any = ...) -> Any:
+    """A call with one bound, or with bounds that are given by name."""
+    if x.dtype.kind != "f" or not {type(a_min), type(a_max)} <= {*_REAL_NUMBERS, NoneType} or a_min is a_max is None:
+        return None
+    if a_min is None or a_max is None:
+        return np.minimum(x, a_max) if a_min is None else np.maximum(x, a_min)
+    return try_elementwise(x._device, np.clip, np.clip, (x, a_min, a_max))
+
+
+def _conjugate(x: Any) -> Any:
+    return np.conjugate(x) if x.dtype.kind == "c" else x if x.dtype.kind in "iuf" else None
+
+
+def _diag(x: Any, k: Any = 0) -> Any:
+    return x.diagonal(k) if x.ndim == 2 else None
+
+
+def _ix(*indices: Any) -> Any:
+    if not all([_is_array(each) and each.ndim == 1 and each.size and each.dtype.kind == "i" for each in indices]):
+        return None
+    last = len(indices) - 1
+    return tuple([each.reshape((1,) * axis + (-1,) + (1,) * (last - axis)) for axis, each in enumerate(indices)])
+
+
 def _split(function: Any, x: Any, sections: object, *args: object, **kwargs: object) -> Any:
     """NumPy's own code, which only slices."""
     is_plain = type(sections) is int or (type(sections) is list and set(map(type, sections)) <= {int})
@@ -173,8 +209,16 @@ _SHORTCUTS: dict[Function, _Shortcut] = {
     np.pad: _Shortcut(_pad, 2, 3, "mode constant_values"),
     np.atleast_1d: _Shortcut(functools.partial(_at_least, 1), 1, 1),
     np.atleast_2d: _Shortcut(functools.partial(_at_least, 2), 1, 1),
-    np.array_split: _Shortcut(functools.partial(_split, np.array_split), 2, 3, "axis"),
-    np.split: _Shortcut(functools.partial(_split, np.split), 2, 3, "axis"),
+    np.clip: _Shortcut(_clip, 1, 3, "a_min a_max"),
+    np.ndarray.clip: _Shortcut(lambda x, min=None, max=None: _clip(x, min, max), 1, 3, "min max"),
+    np.ndarray.conjugate: _Shortcut(_conjugate, 1, 1),
+    np.unstack: _Shortcut(lambda x, axis=0: tuple(np.moveaxis(x, axis, 0)) if x.ndim else None, 1, 1, "axis"),
+    np.diag: _Shortcut(_diag, 1, 2, "k"),
+    np.ix_: _Shortcut(_ix, 1, 8),
+}
+_SHORTCUTS |= {
+    function: _Shortcut(functools.partial(_split, function), 2, 3, "axis")
+    for function in (np.array_split, np.split, np.hsplit, np.vsplit, np.dsplit)
 }
 _SHORTCUTS |= {np.amax: _SHORTCUTS[np.max], np.amin: _SHORTCUTS[np.min], np.empty_like: _SHORTCUTS[np.zeros_like]}
 

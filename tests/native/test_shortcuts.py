@@ -128,3 +128,41 @@ def test_fourier_transforms(graph, shape, dtype):
     calls = ["fftn(v0)", "ifft2(v0.T)", "rfft2(v0)", "irfft(v0, 101, 0, 'ortho')", "fft(v0[::-1], 300, norm='forward')"]
     calls += ["irfftn(v0)", "hfft(v0)", "ihfft(v0, axis=0)", "fft(v0, 0)", "fft(v0, norm='none')", "fft2(v0 * 1e306)"]
     check_program(start(shape, dtype) + [f"k{number} = np.fft.{call}" for number, call in enumerate(calls)])
+
+
+VIEWS = """v0.imag; v0.real; np.rot90(v0); np.rot90(v0, k=2, axes=[1, 0]); np.rollaxis(v0, 1); np.flip(v0, axis=0)
+np.transpose(v0, axes=[1, 0]); np.transpose(v0, axes=(0, 1)); v0.transpose([1, 0]); v0.transpose(axes=(1, 0))
+np.expand_dims(v0, axis=1); v0[:1].squeeze(axis=0); np.squeeze(v0[:1], axis=[0]); np.swapaxes(v0, axis1=0, axis2=1)
+np.moveaxis(v0, source=[0], destination=[1]); v0.reshape([-1, 2]); np.reshape(v0.T, shape=[-1]); np.diag(v0, k=1)
+v0.diagonal(offset=-1); np.linalg.diagonal(v0, offset=1); np.broadcast_to(v0, shape=[2, *v0.shape])
+np.hsplit(v0, 2)[1]; np.vsplit(v0, [1])[1]; np.dsplit(v0, 1)[0]; np.flip(v0, axis=2); np.flip(v0, axes=0)"""
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex64"])
+@pytest.mark.parametrize("shape", [(3, 4), (90, 100)], ids=str)
+def test_views_by_keywords_and_lists_read_and_write_through(graph, shape, dtype):
+    lines = start(shape, dtype)
+    for number, view in enumerate(VIEWS.replace("\n", "; ").split("; ")):
+        lines += [f"k{number} = v1[0]", f"k{number} = {view}", f"a{number} = k{number} * 2", "v0 += v1"]
+        lines += [f"b{number} = k{number} + 1", f"k{number}[..., 0] = {number}", f"c{number} = v0.copy()"]
+    check_program(lines)
+
+
+def test_a_view_keeps_the_axes_that_it_was_given(graph):
+    check_program(
+        [*start((3, 4), "float64"), "k0 = (lambda axes: (np.transpose(v0, axes), axes.reverse())[0])([1, 0])"]
+    )
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32", "float64"])
+@pytest.mark.parametrize("shape", [(7,), (90, 100)], ids=str)
+def test_clips_ufunc_methods_and_index_tricks(graph, shape, dtype):
+    bounds = ["2, None", "None, 2.5", "None, None", "a_min=1, a_max=300", "1, a_max=None", "1", "np.nan, None"]
+    calls = [f"np.clip(v0, {each})" for each in bounds]
+    calls += ["v0.clip(1, 3)", "v0.clip(max=2)", "v0.clip()", "v0.conj()", "(v0 * 1j).conj()", "np.unstack(v0)[1]"]
+    calls += ["np.add.outer(v0[:3], v1[:2])", "np.maximum.accumulate(v0)", "np.minimum.reduce(v0, -1, keepdims=True)"]
+    calls += ["np.add.reduceat(v0, [0, 3])", "np.subtract.reduce(v0, None)", "np.add.reduce(v0, out=v1[0, ...])"]
+    calls += ["np.r_[v0, v1]", "np.c_[v0, v1]", "np.r_[0, v0[:3]]", "np.r_[v0.ravel(), 1:3, 2.5]"]
+    calls += ["v0[np.ix_(i0, i0[::-1])]", "v0[np.ix_(i0)]", "v0[np.ix_(i0 > 0)]", "v0[np.ix_(i0[:0])]"]
+    lines = [f"k{number} = {call}" for number, call in enumerate(calls)]
+    check_program([*start(shape, dtype), "i0 = np.array([0, 2, 1])", *lines])

@@ -133,6 +133,7 @@ class Methods(Handle):
         """A flat copy of each component. Does not wait."""
         return apply(self._device, Method("flatten"), (self, order))  # type: ignore[no-any-return]
 
+    @_with_eager_path(np.ndarray.clip)
     def clip(self, min: object = None, max: object = None, out: object = None, **kwargs: object) -> Self:
         """``np.clip`` on each component. Does not wait."""
         return self._call(np.clip, self, min, max, out=out, **kwargs)
@@ -145,6 +146,7 @@ class Methods(Handle):
         """``np.choose`` on each component. May wait."""
         return self._call(np.choose, self, _one_or_many(choices), out=out, mode=mode)
 
+    @_with_eager_path(np.ndarray.conjugate)
     def conjugate(self, out: Any = None, /) -> Self:
         """The complex conjugate. As in NumPy, a real array returns itself. Waits only if the dtype is not known yet."""
         tensor: Any = self

@@ -135,7 +135,7 @@ class CpuBackend(LocalBackend):
 
     def start(self, home: Owner) -> None:
         super().start(home)
-        compiler = partial(find_code, self.engine) if self.options.fusion == "auto" else None
+        compiler = partial(find_code, self.engine) if self.engine.compiles else None
         home.graph.attach(self.engine.pool, self.engine.buffers, compiler)
         self._lead = list(map(copy.copy, self.slots))
         for lead, slot in zip(self._lead, self.slots):

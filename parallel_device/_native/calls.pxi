@@ -1,7 +1,7 @@
 # Other NumPy calls on the eager path: unwrap the arguments, guess the work, make the call, and wrap the result.
 
 cpdef enum RuleKind:
-    ELEMENTWISE, CALL, PRODUCT, VIEW, FILL, ASTYPE, CALL_OR_ALIAS, ATTRIBUTE, ONLY_SHORTCUT, TRANSFORM
+    ELEMENTWISE, CALL, PRODUCT, VIEW, FILL, ASTYPE, CALL_OR_ALIAS, ATTRIBUTE, ONLY_SHORTCUT, TRANSFORM, MUTATION
 
 cdef enum:
     MULTIPLIES_A_UNIT = 64
@@ -298,6 +298,7 @@ cdef dict NO_OPTIONS = {}
 
 cpdef object try_call(DeviceBase device, Rule rule, tuple args, dict kwargs):
     """``rule.function(*args, **kwargs)`` on each device, or once if every tensor is replicated. Or `None`."""
+    cdef EagerOperand operand
     if rule is None:
         return None
     if rule.shortcut is not None and (result := rule.try_shortcut(device, args, kwargs)) is not None:
@@ -307,6 +308,10 @@ cpdef object try_call(DeviceBase device, Rule rule, tuple args, dict kwargs):
     if rule.kind == ELEMENTWISE:
         is_plain = len(args) == rule.positional and not kwargs
         return try_eager(elementwise, device, rule.key, rule.own, args) if is_plain else None
+    if rule.kind == MUTATION:
+        is_small = args and is_array(args[0]) and (operand := whole_operand(args[0])) is not None
+        is_small = is_small and operand.layout.ndim and size_of(&operand.layout) <= 2 * limits.eager
+        return try_eager(write, device, rule.own, args[0], (args, kwargs or NO_OPTIONS)) if is_small else None
     if rule.kind == ATTRIBUTE:
         return rule.own(args[0]) if len(args) == 1 and not kwargs and is_array(args[0]) else None
     if rule.function is np_asarray and len(args) == 1 and not kwargs and is_array(args[0]):

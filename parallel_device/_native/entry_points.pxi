@@ -153,7 +153,7 @@ cdef class EagerFunction:
                 return result
         if self.rule is not None and (tensor := find_tensor(args, False)) is not None:
             if (result := try_call(tensor._device, self.rule, args, kwargs)) is not None:
-                return result
+                return None if self.rule.kind == MUTATION else result
         return full_path(self.full, args, self.numpys, args, kwargs)
 
     def __reduce__(self):

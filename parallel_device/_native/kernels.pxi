@@ -90,3 +90,22 @@ cdef class InterpretedKernel:
         for number in range(code.count):
             flags |= <int>code.instructions[number].flags
         return flags
+
+
+def copy_in_tiles(NativePool pool, cnp.ndarray target, cnp.ndarray source):
+    """``target[...] = source``, for arrays of one shape that do not overlap. False if NumPy has to do it."""
+    cdef Layout to, start
+    cdef int wanted = type_of_array(target), given = type_of_array(source)
+    if NO_TYPE in (wanted, given) or not (wanted == given or can_cast(given, wanted)):
+        return False
+    if target.ndim > MOST_AXES or cnp.PyArray_SIZE(target) < 2:
+        return False
+    read_layout(&to, target)
+    read_layout(&start, source)
+    cdef TileProgram program = TileProgram(3)
+    program.begin(&to)
+    cdef int load = program.add_load(&start, given, 0)
+    program.set_access(program.add_copy(load) if wanted == given else program.add_cast(load, wanted, "cast"), &to)
+    pool.ensure_started()
+    give_flags("cast", program.execute(pool, program.plan(pool.size)))
+    return True

@@ -9,6 +9,7 @@ cdef enum:
     INSTRUCTIONS_AN_OP = 8
     MOST_HELD_BYTES = 1 << 26  # In inputs, which the program may have dropped.
     LEAST_LOOP = 24  # With this many ops, a loop is cut where it comes round, so that its turns have the same kernels.
+    FIRST_ASKING = 16  # The first request for code imports part of the compiler, so it waits this many times longer.
 
 cdef double LONGEST_FLUSH = 0.032  # Seconds on one thread. Whoever flushes holds the dispatch lock meanwhile.
 
@@ -209,7 +210,7 @@ cdef class LazyGraph:
         if known is not None and not is_compiled:
             known.seconds += seconds_now() - began
             known.work += work
-            if known.seconds >= limits.asking_seconds:
+            if min(known.seconds, self.busy_seconds / FIRST_ASKING) >= limits.asking_seconds:
                 known.ask_for_code(self.find_code)
         return 0
 

@@ -135,6 +135,11 @@ cdef class TensorBase:
         return self._size() if operand is None else size_of(&operand.layout)
 
     @property
+    def _is_scalar(self):
+        cdef EagerOperand operand = whole_operand(self)
+        return self._spec().scalar if operand is None else operand.form == NUMBER
+
+    @property
     def T(self):
         if (result := try_eager(transposed, self._device, self, None, None)) is not None:
             return result
@@ -177,8 +182,9 @@ cdef class TensorBase:
         return full_path(type(self)._call_ufunc, (self, ufunc, method, *inputs), numpys, inputs, kwargs)
 
     def __array_function__(self, func, types, args, kwargs):
-        if (result := try_call(self._device, rule_for(func), tuple(args), kwargs)) is not None:
-            return result
+        cdef Rule rule = rule_for(func)
+        if (result := try_call(self._device, rule, tuple(args), kwargs)) is not None:
+            return None if rule.kind == MUTATION else result
         return full_path(type(self)._call_function, (self, func, *args), func, tuple(args), kwargs)
 
     def __richcmp__(self, other, int code):

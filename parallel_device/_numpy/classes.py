@@ -34,7 +34,7 @@ class _StandIn(abc.ABCMeta):
 
     def __instancecheck__(cls, instance: object) -> bool:
         if isinstance(instance, Handle):
-            return cls is ndarray and not instance._spec().scalar
+            return cls is ndarray and not instance._is_scalar
         return isinstance(instance, cls._numpy_class)
 
     def __subclasscheck__(cls, subclass: type) -> bool:

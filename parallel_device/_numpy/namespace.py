@@ -159,9 +159,7 @@ OWN: dict[Function, Function] = {
     np.ones: functools.partial(_filled, np.ones),
     np.full: _full,
     np.empty_like: lambda device, prototype, *args, **kw: np.empty_like(_asarray(device, prototype), *args, **kw),
-    np.isscalar: lambda device, element: (
-        element._spec().scalar if isinstance(element, Handle) else np.isscalar(element)
-    ),
+    np.isscalar: lambda device, element: element._is_scalar if isinstance(element, Handle) else np.isscalar(element),
 }
 """The functions that are reimplemented here, each taking the device first."""
 

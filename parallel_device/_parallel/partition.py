@@ -11,6 +11,7 @@ import numpy as np
 
 from .._ir.layout import is_row_major, normalized, order_of
 from .._ir.types import Args, Array, DType, Function, Kwargs, Shape
+from .._native.core import copy_in_tiles
 from .._runtime.fallback import Declined as Declined
 from .._runtime.fallback import note_fallback
 from .._runtime.fallback import require as require
@@ -144,11 +145,11 @@ def allocate_like(pool: ThreadPool, example: Array, shape: Shape, dtype: DType |
 
 def copy_into(pool: ThreadPool, target: Array, source: Array) -> None:
     """``target[...] = source``, for arrays that do not overlap."""
-    if pool.size == 1 or target.nbytes < thresholds.parallel_bytes or not target.ndim:
-        target[...] = source
-    else:
-        keys = split_keys(target, task_count(pool, target.size))
-        pool.map(lambda key: np.copyto(target[key], piece(source, key), "unsafe"), keys)
+    if pool.size > 1 and target.nbytes >= thresholds.parallel_bytes:
+        axes = order_of(target.strides)
+        if copy_in_tiles(pool, target.transpose(axes), np.broadcast_to(source, target.shape).transpose(axes)):
+            return
+    target[...] = source
 
 
 def converted(pool: ThreadPool, array: Array, dtype: DType) -> Array:

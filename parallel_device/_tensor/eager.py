@@ -97,7 +97,7 @@ _PASSES: dict[Any, float] = {
 _COSTS: dict[Any, Cost | None] = {
     Kind.ELEMENTWISE: _elementwise,
     Kind.OTHER: None,
-    **dict.fromkeys([np.isclose, np.allclose, operator.pow, operator.eq, operator.ne], _elementwise),
+    **dict.fromkeys([np.isclose, np.allclose, np.select, operator.pow, operator.eq, operator.ne], _elementwise),
     **dict.fromkeys(functions_of("diag diagflat vander cov corrcoef"), _square),
     np.einsum: _contracted,
     np.repeat: _sized_by_values,
@@ -113,6 +113,7 @@ _VIEWS: dict[Function, float] = {
     **dict.fromkeys([np.reshape, np.ravel], _COPY),
 }
 """The view ops, each with the cost of an element if it has to copy."""
+_MUTATIONS = {*functions_of("copyto put putmask place put_along_axis fill_diagonal"), Method("sort")}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -128,6 +129,8 @@ def rule_of(function: Function, own: Function | None = None) -> Rule | None:
         return Rule(RuleKind.VIEW, function, own, passes=_VIEWS[function])
     if function in (np.zeros, np.ones, np.full):
         return Rule(RuleKind.FILL, function)
+    if function in _MUTATIONS:
+        return Rule(RuleKind.MUTATION, function, own)
     names: tuple[str, ...] = ()
     if isinstance(owner := getattr(function, "__self__", function), np.ufunc):
         if not is_numeric(owner):

@@ -208,10 +208,6 @@ class ParallelTensor(Operators, Methods, Conversions):
         ref = self._ref
         return ref.is_exposed or ref.lazy_meta is not None or ref.get().replicated
 
-    @property
-    def _is_scalar(self) -> bool:
-        return self._spec().scalar
-
     def _can_be_written(self) -> bool:
         return views.resolved_reference(self).writable and not self._is_scalar
 

@@ -6,6 +6,8 @@ import math
 import pytest
 from array_programs import check_program
 
+import parallel_device.numpy as np
+
 SHAPES = [(7,), (1, 9), (40, 3), (5, 129), (3, 4, 5), (300, 301), (70, 600, 2), (2, 70001), (150_003,)]
 
 
@@ -166,3 +168,22 @@ def test_clips_ufunc_methods_and_index_tricks(graph, shape, dtype):
     calls += ["v0[np.ix_(i0, i0[::-1])]", "v0[np.ix_(i0)]", "v0[np.ix_(i0 > 0)]", "v0[np.ix_(i0[:0])]"]
     lines = [f"k{number} = {call}" for number, call in enumerate(calls)]
     check_program([*start(shape, dtype), "i0 = np.array([0, 2, 1])", *lines])
+
+
+@pytest.mark.parametrize("dtype", ["int16", "float64"])
+@pytest.mark.parametrize("shape", [(3, 4), (90, 100)], ids=str)
+def test_functions_that_write_amid_recorded_ops(graph, shape, dtype):
+    writes = ["np.copyto(v0, v1 + 1, where=v1 > 2)", "np.copyto(v0[1:], v0[:-1])", "np.copyto(v0, v1 * 0.5)"]
+    writes += ["np.place(v0, v1 > 1, v1[0] * 2)", "np.putmask(v0.T, v0.T > 3, 1)", "np.fill_diagonal(v0, v1[0, 0])"]
+    writes += ["np.put(v0, [1, 10**6], 7)", "v0.sort()", "v0[:, ::2].sort(axis=0)", "numpy.copyto(v0, 3)"]
+    writes += ["np.put_along_axis(v0, v1.argsort(), v1, 1)", "np.copyto(np.broadcast_to(v0, v0.shape), 1)"]
+    lines = start(shape, dtype)
+    for number, write in enumerate(writes):
+        lines += [f"a{number} = v0 * 2", f"e{number} = {write} is None", f"b{number} = v0 + 1", "v0 -= v1"]
+    check_program([*lines, "k0 = np.select([v0 > 2, v1 > 2, True], [[v0, v1], [v1 * 0.5, v0], 9])"])
+
+
+def test_asking_whether_it_is_an_array_flushes_nothing(graph):
+    doubled = np.ones(10_000) * 2
+    assert isinstance(doubled, np.ndarray) and not np.isscalar(doubled)
+    assert graph.ops == 1

@@ -79,7 +79,7 @@ class Engine:
     def __init__(self, compiles: bool, pool_bytes: int, threads: int = 1) -> None:
         self._awaited: list[weakref.ref[CacheEntry]] = []
         self._finished = 0
-        self._compiles = compiles and is_installed()
+        self.compiles = compiles and is_installed()
         self.buffers = BufferPool(pool_bytes)
         self.allocate: Callable[[Shape, DType], Array] = self.buffers.allocate
         """Like ``np.empty``, from the pool."""
@@ -128,7 +128,7 @@ class Engine:
             is_free = may_reuse and is_exclusive(registers, write.base)
             in_place = is_free and write.updated is not None
         is_idle = in_place and kernel.is_copy  # As ``x[1:] += y`` ends, by assigning a view to itself.
-        binding = bind(kernel, pool.size, in_place) if self._compiles and not is_idle else None
+        binding = bind(kernel, pool.size, in_place) if self.compiles and not is_idle else None
         code = binding and self.code_for(binding.entry, math.prod(kernel.shape) * len(kernel.exprs), len(kernel.exprs))
         try:
             results = self._outputs(kernel, registers, is_free, together)
@@ -209,7 +209,7 @@ class Engine:
         may_start = self._may_import_llvm(_FIRST * thresholds.hot)
         count.work += work
         self._work += work
-        return self._compiles and (
+        return self.compiles and (
             (may_start and spent >= thresholds.hot * length) or (work >= HUGE * length and spent >= 0)
         )
 
@@ -234,7 +234,7 @@ class Engine:
 
     def _is_stored(self, entry: "CacheEntry", count: _UseCount) -> bool:
         """Whether a kernel is on disk. It is looked for once, when loading it would repay importing the linker."""
-        if count.is_looked_up or not self._compiles or count.work < thresholds.hot / 16:
+        if count.is_looked_up or not self.compiles or count.work < thresholds.hot / 16:
             return False
         if not self._may_import_llvm(thresholds.hot):
             return False

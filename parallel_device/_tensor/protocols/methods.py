@@ -176,6 +176,7 @@ class Methods(Handle):
             raise ValueError(f"fill takes a scalar: got shape {np.shape(value)}. Use x[...] = value.")
         assign(self, value)
 
+    @_with_eager_path(Method("sort"))
     def sort(self, *args: object, **kwargs: object) -> None:
         """Sort each component in place. May wait."""
         mutate(self, "sort", *args, check=check_on_sample, **kwargs)

@@ -1,7 +1,7 @@
 # Other NumPy calls on the eager path: unwrap the arguments, guess the work, make the call, and wrap the result.
 
 cpdef enum RuleKind:
-    ELEMENTWISE, CALL, PRODUCT, VIEW, FILL, ASTYPE, CALL_OR_ALIAS, ATTRIBUTE, ONLY_SHORTCUT, TRANSFORM, MUTATION
+    ELEMENTWISE, CALL, PRODUCT, VIEW, FILL, ASTYPE, CALL_OR_ALIAS, ATTRIBUTE, ONLY_SHORTCUT, COSTLY_CALL, MUTATION
 
 cdef enum:
     MULTIPLIES_A_UNIT = 64
@@ -207,7 +207,7 @@ cdef object call_on_small_arrays(Attempt attempt, Rule rule, tuple args):
 
 cdef bint repays_dividing(Rule rule, Arguments arguments, double work) except -1:
     """Dividing a call takes a tenth of a millisecond. At these sizes, BLAS's own threads are quicker than ours."""
-    if rule.kind == TRANSFORM:
+    if rule.kind == COSTLY_CALL:
         return arguments.elements >= 8 * limits.lazy
     if work < 2 * limits.eager:
         return False

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._ir.types import Array, Function
+from .._native.core import count_in_bins
 from .._runtime.blas import blas_limit
 from .._runtime.thread_pool import ThreadPool
 from .._thresholds import thresholds
@@ -26,7 +27,7 @@ def _extremes(pool: ThreadPool, values: Array) -> Array:
 
 
 def _split(pool: ThreadPool, values: Array) -> list[slice]:
-    return spans(len(values), task_count(pool, len(values)))
+    return spans(len(values), task_count(pool, len(values)) if len(values) >= 2 * thresholds.block else 1)
 
 
 @parallelizes(np.histogram)
@@ -39,14 +40,17 @@ def _histogram(
     density: bool | None = None,
     weights: None = None,
 ) -> tuple[Array, Array]:
-    require(is_array(a, "iuf") and a.size >= 2 * thresholds.block and weights is None and not isinstance(bins, str))
+    require(is_array(a, "iuf") and a.size >= thresholds.block / 2 and weights is None and not isinstance(bins, str))
     is_uniform = np.ndim(bins) == 0
     require((bins if is_uniform else len(bins)) <= _SMALL_TABLE)
-    values = a.reshape(-1) if a.flags.c_contiguous else flat_copy(pool, a)
+    values = a.reshape(-1) if a.flags.c_contiguous and a.flags.aligned else flat_copy(pool, a)
     if is_uniform and range is None:
         range = tuple(_extremes(pool, values))
     edges = function(values[:1], bins, range)[1]
-    counts = np.sum(pool.map(lambda part: function(values[part], bins, range)[0], _split(pool, values)), axis=0)
+    if is_uniform and values.dtype == edges.dtype == np.float64 and 1e-300 < edges[-1] / 2 - edges[0] / 2 < 1e300:
+        counts = count_in_bins(pool, values, edges)
+    else:
+        counts = np.sum(pool.map(lambda part: function(values[part], bins, range)[0], _split(pool, values)), axis=0)
     return counts / np.diff(edges).astype(float) / counts.sum() if density else counts, edges
 
 

@@ -52,9 +52,16 @@ _TAKE_COMPLEX = {"sum", "mean", "var", "std", "nansum", "nanmean", "any", "all",
 """The reductions allowed on complex data. Products and magnitudes round differently in vector and scalar loops."""
 _STREAMING = {"sum", "mean", "min", "max", "any", "all"}
 """The reductions that are limited by memory bandwidth on long rows."""
-_IN_THE_CORE = {kind.name.lower(): kind for kind in Reduction}
+_IN_THE_CORE = {getattr(np, kind.name.lower()): kind for kind in Reduction}
 _OPTIONS = {"axis", "keepdims", "dtype", "ddof", "ord"}
 _LONG_ROW = 2048
+
+
+def reduce_in_core(pool: ThreadPool, function: Function, array: Array, options: Kwargs) -> object:
+    """``function(array, **options)`` by the core's own loops, which are quick on short rows. Or `None`."""
+    if function not in _IN_THE_CORE or options.get("dtype") is not None:
+        return None
+    return reduce_dense(pool, _IN_THE_CORE[function], array, options.get("axis"), options.get("keepdims", False))
 
 
 def _reduce_any_order(pool: ThreadPool, name: str, view: Array) -> Array:
@@ -141,9 +148,8 @@ def _reduction(pool: ThreadPool, function: Function, array: Array, options: Kwar
     used, keepdims = used_axes(array, options.get("axis")), options.get("keepdims", False)
     require(used and type(keepdims) is bool and type(options.get("ddof", 0)) in (int, float))
     is_large = array.nbytes >= thresholds.parallel_bytes
-    if is_large and name in _IN_THE_CORE and options.get("dtype") is None and function.__name__ == name:
-        if (found := reduce_dense(pool, _IN_THE_CORE[name], array, options.get("axis"), keepdims)) is not None:
-            return found
+    if is_large and (found := reduce_in_core(pool, function, array, options)) is not None:
+        return found
     if function.__name__ != "reduce" and options.get("dtype") is None and has_small_windows(name, array, used):
         with contextlib.suppress(Declined):
             return reduce_windows(pool, function, name, array, used, keepdims)

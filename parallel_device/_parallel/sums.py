@@ -128,9 +128,10 @@ def _covariance(pool: ThreadPool, function: Function, array: Array, options: Kwa
     ddof = int(options.get("bias", False) == 0) if options.get("ddof") is None else options["ddof"]
     require(array.nbytes >= thresholds.parallel_bytes and 1 < table.shape[1] <= NARROW)
     require(type(ddof) is int and ddof < len(table))
-    mean = (add_rows(table) if table.flags.c_contiguous else table.sum(axis=0)) / len(table)
     # The parts do not depend on the thread pool, so neither does the rounding.
     parts = spans(len(table), 2 * array.nbytes // thresholds.piece_bytes)
+    add = add_rows if table.flags.c_contiguous else np.add.reduce
+    mean = np.sum(pool.map(lambda part: add(table[part]), parts), axis=0) / len(table)
     means = np.empty_like(table[: len(table) // len(parts) + 1])
     means[...] = mean
 

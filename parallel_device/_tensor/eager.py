@@ -143,7 +143,9 @@ def rule_of(function: Function, own: Function | None = None) -> Rule | None:
         names = tuple(parameters(function))
     positional = min([place for place, name in enumerate(names) if name in _EFFECTS], default=64)
     if getattr(function, "__module__", None) == "numpy.fft" and "norm" in names:
-        return Rule(RuleKind.TRANSFORM, function, own, positional, cost=_transformed)
+        return Rule(RuleKind.COSTLY_CALL, function, own, positional, cost=_transformed)
+    if function is np.histogram:
+        return Rule(RuleKind.COSTLY_CALL, function, own, passes=4)
     for key in (function, op_of(function).kind):
         if key in _PASSES or key in _COSTS:
             return Rule(RuleKind.CALL, function, own, positional, _PASSES.get(key, 0), _COSTS.get(key))

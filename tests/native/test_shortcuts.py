@@ -187,3 +187,13 @@ def test_asking_whether_it_is_an_array_flushes_nothing(graph):
     doubled = np.ones(10_000) * 2
     assert isinstance(doubled, np.ndarray) and not np.isscalar(doubled)
     assert graph.ops == 1
+
+
+@pytest.mark.parametrize("scale", ["1", "0.1", "1e-310", "1e-16 + 1", "3e307"])
+@pytest.mark.parametrize("shape", [(200, 201), (300_000,)], ids=str)
+def test_histograms_of_values_on_and_beside_the_edges(graph, shape, scale):
+    lines = [*start(shape, "float64"), f"v0 = np.round(v0, 1) * {scale}", "v1[1::7] = np.nan; v1[2::7] = np.inf"]
+    lines += ["a0 = np.nextafter(v0, -np.inf)", "a1 = np.nextafter(v0, np.inf)"]
+    calls = [f"{values}, {bins}" for values in ("v0", "a0.T", "a1[::-1]") for bins in (1, 10, "70, (-3, 4)", 9999)]
+    calls += ["v1, 7", "v1, 7, (0.1, 0.8)", "v0, 30, (numpy.float32(0.1), numpy.float32(3.1)), True", "v0 * 0, 4"]
+    check_program(lines + [f"k{n} = e{n} = 0; k{n}, e{n} = np.histogram({call})" for n, call in enumerate(calls)])

@@ -59,7 +59,7 @@ def run_interpreted(
         values, partials = pool.allocate((max(sizes),), dtype), []
         for tile in run:
             flags.update(names_of(program.run_span(starts[tile], starts[tile + 1], values)))
-            partials.append(reduce_tile(kernel, values[: sizes[tile]]))
+            partials.append(reduce_tile(pool, kernel, values[: sizes[tile]]))
         return partials
 
     return map_runs(pool, task, len(tiles))

@@ -294,7 +294,7 @@ def run_reducing(
         for tile in run:
             raised.add(code.function(args, tile, tile + 1, address + skip))
             values = np.ndarray(binding.sizes[tile], dtype, scratch, skip + code.scratch_bytes)
-            partials.append(reduce_tile(kernel, values))
+            partials.append(reduce_tile(pool, kernel, values))
         return partials
 
     with collecting(flags):

@@ -10,6 +10,7 @@ import numpy as np
 from ..._ir.types import Component, DType, Shape, Strides
 from ..._ops.reductions import Reduction, add_pairwise, pairwise_spans
 from ..._parallel.partition import spans
+from ..._parallel.reductions import reduce_in_core
 from ..._runtime.thread_pool import ThreadPool
 from ..._thresholds import thresholds
 from ..kernel import Joining, Kernel, Tile
@@ -87,12 +88,14 @@ def extent_of(tile: Tile) -> Shape:
     return tuple([stop - start for start, stop in tile])
 
 
-def reduce_tile(kernel: Kernel, values: Component) -> Component:
+def reduce_tile(pool: ThreadPool, kernel: Kernel, values: Component) -> Component:
     """The partial result of one tile, from the contiguous values of the reduced expression."""
     assert kernel.reduction is not None
     call, _, _, joining = kernel.reduction
     if joining == "rows":
-        return call.function(values.reshape(-1, *kernel.shape[1:]), **call.kwargs)
+        rows = values.reshape(-1, *kernel.shape[1:])
+        found = reduce_in_core(pool, call.function, rows, call.kwargs)
+        return call.function(rows, **call.kwargs) if found is None else found
     return np.add.reduce(values) if joining == "pairwise" else call.function(values)
 
 

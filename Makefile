@@ -16,7 +16,7 @@ demo: .venv/with-demo .venv/core
 	$(BIN)/python examples/quantize_colors.py
 
 test: .venv/with-test .venv/core
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
 lint: .venv/with-lint .venv/core
 	$(BIN)/ruff check .

@@ -5,12 +5,19 @@ import logging
 
 import pytest
 
+SETTINGS = {
+    "distributed.deploy.lost-worker-timeout": "120s",  # A busy machine restarts one slowly.
+    "distributed.worker.multiprocessing-method": "forkserver",  # Workers then need not import Dask again.
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "500ms",
+}
+
 
 @contextlib.contextmanager
 def cluster_client(workers, **options):
     distributed, dask = pytest.importorskip("distributed"), pytest.importorskip("dask")
     with (
-        dask.config.set({"distributed.deploy.lost-worker-timeout": "120s"}),  # A busy machine restarts one slowly.
+        dask.config.set(SETTINGS),
         distributed.LocalCluster(
             n_workers=workers,
             processes=True,

@@ -17,8 +17,9 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_finish():
-    """Keep thousands of tests, and the libraries they import, out of every later collection of garbage."""
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Keep thousands of tests, and the libraries imported so far, out of every later collection of garbage."""
     gc.collect()
     gc.freeze()
 

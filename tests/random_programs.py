@@ -121,7 +121,7 @@ class _Writer:
         self.random = random.Random(seed)
         self.pick = self.random.choice
         self.shards, self.oracle, self.lines, self.count = shards, Oracle(shards or 1), [], 0
-        # A flag that is heeded has its kernel replayed by NumPy, which tests no generated code.
+        # A flag that is reported has its kernel replayed by NumPy, which tests no generated code.
         self.is_clean = self.chance(0.7)
         self.errstate = self.pick([None, None, *ERRSTATES] + ([] if self.is_clean else 8 * ["all='raise'"]))
         self.edges = self.pick(["none", "none", "zeros", "nans"] if self.is_clean else ["zeros", "nans", "all", "all"])

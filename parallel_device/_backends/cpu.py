@@ -99,11 +99,11 @@ class CpuSlot(LocalSlot):
         return buffers.call(function, *args, **kwargs)
 
     def launch(
-        self, kernel: "Kernel | ReductionCluster", registers: list[Component], heeds: Callable[[set[str]], bool]
+        self, kernel: "Kernel | ReductionCluster", registers: list[Component], reports_flags: Callable[[set[str]], bool]
     ) -> "Outcome":
         if isinstance(kernel, ReductionCluster):
-            return run_fused_reductions(self, kernel, registers, heeds)
-        return self.engine.launch(kernel, registers, heeds, self.leads)
+            return run_fused_reductions(self, kernel, registers, reports_flags)
+        return self.engine.launch(kernel, registers, reports_flags, self.leads)
 
     def writable(self, registers: list[Component], base: int, is_spent: bool) -> Component:
         if is_spent and is_exclusive(registers, base):
@@ -168,14 +168,14 @@ class CpuBackend(LocalBackend):
         elif (error := caught(Exception, at_once, step)) is not None:
             step.fail(0, error)
 
-    def lend_lead(self, batch: Batch) -> Callable[[], None]:
+    def reserve_for_caller(self, batch: Batch) -> Callable[[], None]:
         steps, function = batch.steps(), batch.work[0][1].function
-        if isinstance(function, Routine) and function.can_be_led and not batch.is_whole:
+        if isinstance(function, Routine) and function.can_run_once and not batch.is_whole:
             runs: list[Callable[[], object]] = [partial(self._run_together, steps[0], function)]
         else:
             runs = [partial(run.run, _ignore_report) for run in self._runs(batch, BaseException)]
         for step in steps:
-            step.is_led, step.reports_due = True, 1
+            step.runs_once, step.reports_due = True, 1
         # Other threads may dispatch meanwhile, and a worker would then use its slot, and spend these steps' inputs.
         held = self.threads[:1] if batch.is_whole else self.threads
         for thread in held:

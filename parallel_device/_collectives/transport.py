@@ -89,7 +89,7 @@ class Exchange(Routine):
     """The routine that a worker calls for a collective op. It calls `run` on the step's inputs."""
 
     collective: Collective
-    can_be_led = True
+    can_run_once = True
 
     @property
     def can_join_window(self) -> bool:

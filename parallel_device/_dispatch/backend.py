@@ -66,7 +66,7 @@ class Backend(ABC):
         """Run a batch of one small step on the calling thread, and record its errors on the step."""
         raise NotImplementedError
 
-    def lend_lead(self, batch: Batch) -> Callable[[], None]:
+    def reserve_for_caller(self, batch: Batch) -> Callable[[], None]:
         """Hold later batches back, and return a call that runs `batch` and then releases them. Only while idle."""
         raise NotImplementedError
 

@@ -1,8 +1,8 @@
-"""Publishing steps to every device in one order, and retiring them.
+"""Publishing steps to every device in one order.
 
 Any thread may dispatch. The dispatch lock guards everything here, and nobody sleeps while holding it.
-Workers take it to report. Ctrl-C can land between any two lines on the host, so each change that must
-not be seen half made is one `atomically` call.
+Ctrl-C can land between any two lines on the host, so each change that must not be seen half made is one
+`atomically` call.
 """
 
 import contextlib
@@ -11,18 +11,15 @@ import math
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._ir.types import Args, Function, Kwargs
-from .._native.core import DispatcherBase, DispatchLock, LazyGraph
 from .._runtime import fallback  # noqa: F401  # It sets a hook of the core.
 from .._runtime.batch import Batch, Work
 from .._runtime.call_sites import Site, locate
-from .._runtime.failure import ErrorLog
 from .._runtime.imports import import_on_use
 from .._runtime.slot import Routine, current
 from .._runtime.step import Step, Storage
@@ -32,8 +29,8 @@ from .._thresholds import thresholds
 from . import mapped_files, publish, synchronous_errors, tape_hook, trace_hook
 from .back_pressure import BackPressure
 from .backend import Backend
-from .cost_model import AHEAD, AWAITED, CostModel
-from .monitor import Monitor
+from .cost_model import AHEAD, AWAITED
+from .stream import StepStream
 from .value import Request, Value
 from .window import MOST_STEPS, UNFUSIBLE, WAITED, Changes, Window
 
@@ -47,46 +44,26 @@ T = TypeVar("T")
 _HEAD_START_SECONDS = 1e-4
 
 
-class Dispatcher(DispatcherBase):
-    """The ordered stream of steps of one ParallelDevice."""
+class Dispatcher(StepStream):
+    """Turns the ops of one ParallelDevice into steps, and gives those to its workers."""
 
     def __init__(self, backend: Backend, back_pressure: BackPressure, *, is_async: bool, is_prompt: bool) -> None:
-        self.backend = backend
-        self.count = len(backend.slots)
-        self.back_pressure = back_pressure
+        super().__init__(backend, back_pressure)
         self.is_async = is_async
         self._sync_errors = is_prompt
         self._fuses = is_async and backend.options.fusion != "off"
-        self.lock = DispatchLock()  # A finaliser may run, and read, inside a dispatch.
+        self.can_be_lazy = self._fuses and back_pressure.op_limit >= MOST_STEPS
         self.mixing: Any = threading.RLock()
         """Held across the steps that keep a tensor and a mixed view of it in sync. Taken before `lock`."""
-        self.in_flight: deque[Step] = deque()
-        self.last_id = 0
         self.writes = 0
         """Grows with each step that writes."""
-        self.progress = [0] * self.count
-        """The id of the last step that each device reported."""
-        self.error_log = ErrorLog()
-        self.monitor = Monitor(self.count)
-        self.changed: Waiters = set()
-        """Woken when a step retires, and when the device closes."""
-        self.closed: str | None = None
-        """Why no more ops are accepted."""
         self.wants_flush = False
         """Whether a task is waiting for the housekeeping thread to flush the lazy graph."""
         self.housekeeping: SimpleQueue[bool] = SimpleQueue()
         """Tells the housekeeping thread that steps are being held back (True), or to shut down (False)."""
         self._queues: Queues | None = None
         self._is_prepared = False
-        self.allows_eager = backend.runs_inline
-        """Whether a caller that holds the lock may compute on finished storages with no step. False while a function
-        is unfinished, a profile is open, or the device is closed."""
-        self.functions: set[Step] = set()
-        """The unfinished steps that run a user's code."""
-        self.graph = LazyGraph()
-        self.can_be_lazy = self._fuses and back_pressure.op_limit >= MOST_STEPS
         self._window = Window(backend)
-        self._cost_model = CostModel()
 
     @property
     def queues(self) -> "Queues":
@@ -99,25 +76,6 @@ class Dispatcher(DispatcherBase):
     def close_queues(self) -> None:
         if self._queues is not None:
             self._queues.close_all()
-
-    def check_open(self) -> None:
-        if self.closed is not None:
-            raise DeviceClosedError(self.closed)
-
-    def check_caller(self) -> None:
-        """Raise if the caller is one of this device's workers, which would wait for itself."""
-        slot = current.slot
-        if slot is not None and slot.home is self:
-            raise RuntimeError(
-                "A device cannot be used from one of its own workers, which would then wait for itself. Pass "
-                "tensors to the function as arguments, and it gets this device's components as plain arrays. "
-                "Inside a function or a callback, make arrays with numpy, and not with dev.numpy."
-            )
-
-    def review_eager(self) -> None:
-        """Recompute `allows_eager` after a change to what it depends on. Called under the lock."""
-        self.flush_graph()
-        self.allows_eager = self.backend.runs_inline and not (self.functions or self.closed or self.monitor.profiles)
 
     def try_with_pool(self, function: Function, args: Args, kwargs: Kwargs) -> object:
         """An eager call that the thread pool divides, or `NotImplemented`, as if a step is using it. Needs the lock."""
@@ -190,7 +148,7 @@ class Dispatcher(DispatcherBase):
         finally:
             salvage, step.salvage = step.salvage, None
             if salvage:
-                synchronous_errors.restore_targets(outputs, salvage, step.is_led)
+                synchronous_errors.restore_targets(outputs, salvage, step.runs_once)
 
     def try_dispatch(self, op: Request, site: Site, can_wait: bool = False) -> list[Value] | None:
         """Publish an op, and return its outputs, or `None` at a limit. With `can_wait`, it may be held for fusion."""
@@ -229,7 +187,7 @@ class Dispatcher(DispatcherBase):
             storage.last_use = number
         result = Value(storage := Storage([None] * self.count), op.specs[0], replicated)
         storage.step, step.inputs, step.outputs = step, inputs, [storage]
-        step.is_led, step.reports_due = is_whole, 1 if is_whole else self.count
+        step.runs_once, step.reports_due = is_whole, 1 if is_whole else self.count
         step.size = size = size * step.reports_due
         step.seconds = seconds = self._cost_model.guess(op, size)
         work = step, op.instruction, op.scalars
@@ -271,14 +229,16 @@ class Dispatcher(DispatcherBase):
         if can_wait and op.small and window.work and not window.is_whole:
             is_whole = False  # Repeating a small op on each slot costs less than ending their window.
         is_held = can_wait or (is_whole and not is_function) or (op.small and not may_meet)
-        is_held |= isinstance(function, Routine) and function.can_be_led and self.allows_eager and step.outlines is None
+        is_held |= (
+            isinstance(function, Routine) and function.can_run_once and self.allows_eager and step.result_types is None
+        )
         self._enqueue(work, changes, is_whole, can_wait, is_held)
         return outputs
 
     def _enqueue(self, work: Work, changes: Changes, is_whole: bool, can_join: bool, is_held: bool) -> None:
         """Put a step in flight, atomically with `changes`: in the open window, in a new one, or straight to workers."""
         step, window = work[0], self._window
-        step.is_led, step.reports_due = is_whole, 1 if is_whole else self.count
+        step.runs_once, step.reports_due = is_whole, 1 if is_whole else self.count
         for storage in step.outputs:
             storage.step = step
         for storage, _ in step.inputs:
@@ -320,7 +280,7 @@ class Dispatcher(DispatcherBase):
         window, run = self._window, None
         with self.lock:
             if window.work and len(window.work) == len(self.in_flight):
-                run = self.backend.lend_lead(window.batch(reason))
+                run = self.backend.reserve_for_caller(window.batch(reason))
                 window.work.clear()
             else:
                 atomically(*window.sends(reason))
@@ -365,52 +325,6 @@ class Dispatcher(DispatcherBase):
             hook(failure)
         step.forget_arguments()
 
-    def is_oldest(self, step: Step) -> bool:
-        return self.locked(lambda: step.done or not self.in_flight or self.in_flight[0] is step)
-
-    def report(self, index: int, steps: list[Step], began: float) -> None:
-        """Note that a worker has finished `steps`, and retire those that every device has finished."""
-        ended = time.perf_counter()
-        with self.lock:
-            self.monitor.add_span(index, steps, began, ended)
-            if index == 0:
-                self._cost_model.learn(steps, ended - began)
-            self.progress[index] = steps[-1].id
-            for step in steps:
-                step.reports_due -= 1
-                if step.waiters and step.is_led:  # Another slot may be waiting for its result.
-                    wake(step.waiters)
-            in_flight = self.in_flight
-            if in_flight and not in_flight[0].reports_due:
-                while in_flight and not in_flight[0].reports_due:
-                    self._retire(in_flight[0])
-                wake(self.changed)
-
-    def _retire(self, step: Step) -> None:
-        """Mark the oldest step's outputs as finished or failed, free its inputs, and wake its waiters."""
-        may_fail = step.outlines or step.is_doomed()
-        failure = publish.conclude(step, self.backend.slots, self.monitor, self.error_log) if may_fail else None
-        self.monitor.ops_fused += step.fused
-        if step.host_calls:
-            self.monitor.ops_on_host += max(step.host_calls.values())
-        for storage in step.outputs:
-            if storage.deferred:
-                del storage.parts
-            storage.failure, storage.step = failure, None
-        if self.back_pressure.snapshot_bytes:
-            self.back_pressure.release(step, len(self.in_flight) == 1)
-        for hook in step.on_retire:
-            hook(failure)
-        step.forget_arguments()
-        self.in_flight.popleft()
-        self._cost_model.backlog = self._cost_model.backlog - step.seconds if self.in_flight else 0.0
-        if step in self.functions:
-            self.functions.remove(step)
-            self.review_eager()
-        step.done = True
-        if step.waiters:
-            wake(step.waiters)
-
     def cancel(self, steps: Sequence[Step] | None = None) -> None:
         """Cancel steps on the user's behalf, by default all that are unfinished."""
 
@@ -428,34 +342,6 @@ class Dispatcher(DispatcherBase):
         """After Ctrl-C: cancel the unfinished functions, and so what depends on them. Other ops finish."""
         if self.functions and not self.lock.is_owned() and current.slot is None:
             self.cancel(self.locked(list, self.functions))
-
-    def abort_doomed(self) -> None:
-        """Mark every unfinished step that depends on a failure, without waiting for the workers to get to it."""
-
-        def abort() -> None:
-            for step in self.in_flight:
-                if step.is_doomed():
-                    step.abort()
-
-        self.locked(abort)
-
-    def raise_failure(self, storage: Storage) -> None:
-        """Report and raise a finished storage's error, if it has one."""
-        if (failure := storage.failure) is not None:
-            self.locked(self.error_log.report, failure)
-            failure.throw()
-
-    def check_can_wait(self) -> None:
-        """Raise if the caller cannot wait, and so cannot dispatch: a worker, a forked child or a reentrant call."""
-        if current.slot is not None:
-            self.check_caller()
-        if self.is_forked:
-            self.check_open()
-        if self.lock.is_owned():
-            raise RuntimeError(
-                "A finaliser, signal handler or callback that runs inside a dispatch cannot dispatch to the same "
-                "device or wait for it. Set a flag there, and use the device afterwards."
-            )
 
     def block(self, attempt: Callable[[], T], source: Waiters, timeout: float | None = None, *others: Waiters) -> T:
         """`wait_for` on the host. Ctrl-C cancels the unfinished functions."""

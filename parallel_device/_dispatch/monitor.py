@@ -68,7 +68,7 @@ class Monitor:
         self.profiles: list[Profile] = []
 
     def add_span(self, index: int, steps: list[Step], began: float, ended: float) -> None:
-        if is_shared := steps[0].is_led:
+        if is_shared := steps[0].runs_once:
             self.shared_seconds += ended - began
         else:
             self.busy_seconds[index] += ended - began

@@ -15,9 +15,9 @@ from .value import Holder, Request, Value
 from .window import Changes
 
 if TYPE_CHECKING:
-    from .._ops.user_functions import check_outlines
+    from .._ops.user_functions import check_result_types
 else:
-    import_on_use(globals(), ".._ops.user_functions", "check_outlines")
+    import_on_use(globals(), ".._ops.user_functions", "check_result_types")
 
 
 def read_inputs(request: Request, step: Step) -> bool:
@@ -63,7 +63,7 @@ def new_values(request: Request, step: Step, count: int, replicated: bool) -> li
         outputs.append(Value(storage, spec, request.replicated[position] if request.replicated else replicated))
         step.outputs.append(storage)
         if spec is None:
-            step.outlines = {}
+            step.result_types = {}
         elif spec.size > step.size:
             step.size = spec.size
     return outputs
@@ -94,21 +94,21 @@ def rebinding(holder: Holder, new: Value) -> Changes:
     return [partial(setattr, holder, "value", new), *moves]
 
 
-def _compare_outlines(step: Step, outlines: dict[int, Any], slots: Sequence[Slot]) -> None:
+def _compare_result_types(step: Step, result_types: dict[int, Any], slots: Sequence[Slot]) -> None:
     """Fail a step whose devices returned results that differ in structure or dtypes."""
     try:
-        first = next(iter(outlines.values()))
-        if any(each != first for each in outlines.values()):
-            names = [label(slots, index) for index in sorted(outlines)]
-            check_outlines(step.name, [outlines[index] for index in sorted(outlines)], names)
+        first = next(iter(result_types.values()))
+        if any(each != first for each in result_types.values()):
+            names = [label(slots, index) for index in sorted(result_types)]
+            check_result_types(step.name, [result_types[index] for index in sorted(result_types)], names)
     except Exception as error:  # Comparing trees can run a user's code.
         step.fail(-1, error.with_traceback(None))
 
 
 def conclude(step: Step, slots: Sequence[Slot], monitor: Monitor, error_log: ErrorLog) -> Failure | None:
     """The preferred failure of a finished step, or `None`. It is counted, and logged unless it came from an input."""
-    if step.outlines and not step.aborted:
-        _compare_outlines(step, step.outlines, slots)
+    if step.result_types and not step.aborted:
+        _compare_result_types(step, step.result_types, slots)
     failure = resolve(step, slots)
     if failure is not None:
         monitor.ops_failed += 1

@@ -66,12 +66,12 @@ def must_wait(request: Request) -> bool:
     return request_may_raise(request, request.inputs) or (not is_function and _reported_flags() is None)
 
 
-def restore_targets(outputs: list[Value], salvage: dict[int, Sequence[Component]], is_led: bool) -> None:
+def restore_targets(outputs: list[Value], salvage: dict[int, Sequence[Component]], runs_once: bool) -> None:
     """Give the targets of a failed write the components that they had when it failed, and clear their failure."""
     for position, value in enumerate(outputs):
         # A slot on which the write succeeded has delivered its component.
         parts = [salvage[at][position] if at in salvage else part for at, part in enumerate(value.storage.parts)]
-        parts = parts[:1] * len(parts) if is_led and value.replicated else parts
+        parts = parts[:1] * len(parts) if runs_once and value.replicated else parts
         is_variable = value.lineage is not None and value.lineage.is_variable  # It keeps its last good value.
         if not is_variable and all(part is not None for part in parts):
             value.storage.parts, value.storage.failure = parts, None

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from .._compiler.kernel import PROGRAM_ENDS, Kernel, ReductionCluster, Stage, nodes_of
-from .._compiler.launch.flags import heeds
+from .._compiler.launch.flags import reports_flags
 from .._compiler.schedule import Stages, schedule_for
 from .._ir.program import Node, Program
 from .._ir.types import Component
@@ -27,9 +27,9 @@ from .local_slot import LocalSlot, Report
 from .rematerialization import Rematerializer, compute_together, rematerializer_for
 
 if TYPE_CHECKING:
-    from .._ops.user_functions import outline_of
+    from .._ops.user_functions import result_type_of
 else:
-    import_on_use(globals(), ".._ops.user_functions", "outline_of")
+    import_on_use(globals(), ".._ops.user_functions", "result_type_of")
 
 _REPLAYED = "it was run op by op, as after a floating-point error or a failure"
 
@@ -98,8 +98,8 @@ class BatchRun(Observer):
     def _prepare(self, storages: Collection[Storage]) -> None:
         """Wait for the inputs that the leader is still making, compute deferred ones, and send ahead."""
         slot = self.slot
-        for storage in storages if slot.index and not self._steps[0].is_led else ():
-            if (maker := storage.step) is not None and maker.is_led:
+        for storage in storages if slot.index and not self._steps[0].runs_once else ():
+            if (maker := storage.step) is not None and maker.runs_once:
                 wait_for(lambda: not maker.reports_due, (maker.waiters,))
         if deferred := [storage for storage in storages if storage.deferred]:
             # An error comes again when its input is fetched, and is then that of the steps that read it.
@@ -151,8 +151,8 @@ class BatchRun(Observer):
     def size_of(self, node: int, operands: Sequence[Component]) -> int:
         return self._steps[node].size
 
-    def heeds(self, stage: Kernel | ReductionCluster, flags: set[str]) -> bool:
-        return any(self._steps[node].context.copy().run(heeds, flags) for node in stage.nodes)
+    def reports_flags(self, stage: Kernel | ReductionCluster, flags: set[str]) -> bool:
+        return any(self._steps[node].context.copy().run(reports_flags, flags) for node in stage.nodes)
 
     def kernel_failed(self, kernel: Kernel) -> None:
         self._explain(kernel.nodes[0], _REPLAYED)
@@ -188,8 +188,8 @@ class BatchRun(Observer):
     def _deliver(self, node: Node, step: Step) -> None:
         """Put a node's kept results in their storages."""
         index, rematerializer = self.slot.index, self._rematerializer
-        if step.outlines is not None and self._registers[node.results[0]] is not None:
-            step.outlines[index] = outline_of([self._registers[register] for register in node.results])
+        if step.result_types is not None and self._registers[node.results[0]] is not None:
+            step.result_types[index] = result_type_of([self._registers[register] for register in node.results])
         for register, storage in zip(node.results, step.outputs):
             if register not in self._program.kept:
                 continue

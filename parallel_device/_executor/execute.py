@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from .._compiler.kernel import Kernel, Outcome, ReductionCluster, Stage
-from .._compiler.launch.flags import collecting, heeds
+from .._compiler.launch.flags import collecting, reports_flags
 from .._compiler.schedule import Stages, with_lifetimes
 from .._ir.program import Node, Program, follow
 from .._ir.types import Component
@@ -34,13 +34,13 @@ class Observer:
         """The elements in the largest array of a node."""
         return max([getattr(each, "size", 0) for each in operands], default=0)
 
-    def heeds(self, stage: Kernel | ReductionCluster, flags: set[str]) -> bool:
+    def reports_flags(self, stage: Kernel | ReductionCluster, flags: set[str]) -> bool:
         """Whether a node of a kernel must report one of these floating-point flags."""
-        return heeds(flags)
+        return reports_flags(flags)
 
     def launch(self, stage: Kernel | ReductionCluster, registers: list[Component]) -> Outcome:
         try:
-            return self.slot.launch(stage, registers, partial(self.heeds, stage))
+            return self.slot.launch(stage, registers, partial(self.reports_flags, stage))
         except Exception as error:
             self.guard(stage.nodes[0], warn_of_bug, error)
             return False
@@ -62,19 +62,19 @@ class Abandoned(Exception):
 class Speculation(Observer):
     """A run that may be thrown away. It never warns: it is abandoned where another would warn or stop fusing."""
 
-    def __init__(self, slot: LocalSlot, heeds: Callable[[set[str]], object]) -> None:
-        self.slot, self._heeds = slot, heeds
+    def __init__(self, slot: LocalSlot, reports_flags: Callable[[set[str]], object]) -> None:
+        self.slot, self._reports_flags = slot, reports_flags
         self.fused = 0
         """How many nodes have shared a kernel."""
 
     def guard(self, node: int, work: Callable[..., None], *args: object) -> None:
         with collecting(flags := set[str]()):
             work(*args)
-        if flags and self._heeds(flags):
+        if flags and self._reports_flags(flags):
             raise Abandoned
 
-    def heeds(self, stage: Kernel | ReductionCluster, flags: set[str]) -> bool:
-        return bool(self._heeds(flags))
+    def reports_flags(self, stage: Kernel | ReductionCluster, flags: set[str]) -> bool:
+        return bool(self._reports_flags(flags))
 
     def kernel_failed(self, kernel: Kernel) -> None:
         raise Abandoned

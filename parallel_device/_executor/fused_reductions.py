@@ -29,11 +29,11 @@ class _InGroups(Speculation):
             return super().launch(stage, registers)
         flags, engine = set[str](), self.slot.engine
         is_done = launch_group(engine, stage, self.codes[stage], registers, engine.pool_for(self.slot.leads), flags)
-        return is_done and not (flags and self._heeds(flags))
+        return is_done and not (flags and self._reports_flags(flags))
 
 
 def run_fused_reductions(
-    slot: LocalSlot, cluster: ReductionCluster, registers: list[Component], heeds: Callable[[set[str]], object]
+    slot: LocalSlot, cluster: ReductionCluster, registers: list[Component], reports_flags: Callable[[set[str]], object]
 ) -> bool:
     """Run a cluster and set its `stores`. False unless it is hot and compiled, and raises no flag that matters."""
     engine, inputs = slot.engine, [registers[register] for register in cluster.reads]
@@ -47,7 +47,7 @@ def run_fused_reductions(
     codes: Any = {group: [engine.code_for(entry, math.inf) for entry in layout_of(group).entries] for group in groups}
     if not all(map(all, codes.values())):
         return False
-    observer = _InGroups(slot, lambda flags: heeds(flags) or (decomposed.hides_warnings and "invalid" in flags))
+    observer = _InGroups(slot, lambda flags: reports_flags(flags) or (decomposed.hides_warnings and "invalid" in flags))
     observer.codes, own = codes, decomposed.program.registers([*inputs, *decomposed.constants])
     try:
         execute(decomposed.program, stages, own, observer, decomposed.program.kept)

@@ -115,7 +115,7 @@ class LocalSlot(Slot):
         return [self.adopt(part) for part in optree.tree_leaves(result)] if instruction.results else ()
 
     def launch(
-        self, kernel: "Kernel | ReductionCluster", registers: list[Component], heeds: Callable[[set[str]], bool]
+        self, kernel: "Kernel | ReductionCluster", registers: list[Component], reports_flags: Callable[[set[str]], bool]
     ) -> "Outcome":
         """Set the registers that a kernel stores. False if its nodes have to be run one by one instead."""
         return False

@@ -121,22 +121,22 @@ class Invoke(Routine):
         return keep(leaves, slot, arrays)
 
 
-class Outline(NamedTuple):
+class ResultType(NamedTuple):
     """The structure and dtypes of one device's results, on which all devices must agree."""
 
     structure: optree.PyTreeSpec | None
     dtypes: list[Component]
 
 
-def outline_of(results: Sequence[Component]) -> Outline:
+def result_type_of(results: Sequence[Component]) -> ResultType:
     structure, leaves = results[0] if type(results[0]) is Bundle else (None, results)
-    return Outline(structure, [leaf.dtype for leaf in leaves])
+    return ResultType(structure, [leaf.dtype for leaf in leaves])
 
 
-def check_outlines(name: str, outlines: Sequence[Outline], devices: Sequence[str]) -> None:
+def check_result_types(name: str, result_types: Sequence[ResultType], devices: Sequence[str]) -> None:
     """Raise unless the devices' results can be packed together."""
-    structures = [outline.structure for outline in outlines]
+    structures = [each.structure for each in result_types]
     if any(structure != structures[0] for structure in structures):
         raise ValueError(f"{name} must return the same structure on every device: got {listing(devices, structures)}.")
-    for dtypes in zip(*(outline.dtypes for outline in outlines)):
+    for dtypes in zip(*(each.dtypes for each in result_types)):
         common_dtype(dtypes, devices, f"A result of {name}")

@@ -28,7 +28,7 @@ from .._tensor.plain_tensors import is_split
 from .._thresholds import thresholds
 from .redirection import MAIN, is_in_packages, is_library
 
-_INTERVAL = 0.005
+_INTERVAL = 0.01
 _SWITCH_INTERVAL = 5e-5
 """With Python's own 5 ms, a sample would wait for the next call that releases the GIL, and blame that call's line."""
 _SHORT_OP_SECONDS = 8e-6
@@ -221,9 +221,9 @@ class Sampler:
         was_shared, self._shared_jobs = jobs != self._shared_jobs, jobs
         weights = [step.seconds or 1e-6 for step in steps]
         for step, weight in zip(steps, weights):
-            cause = Cause.DIVIDED if was_shared or not step.is_led else Cause.ONE_CORE
+            cause = Cause.DIVIDED if was_shared or not step.runs_once else Cause.ONE_CORE
             cause = Cause.FUSED if step.fused else Cause.PRODUCT if step.name in _PRODUCTS else cause
-            cause = cause if step.size or step.outlines is not None else Cause.TOO_SMALL
+            cause = cause if step.size or step.result_types is not None else Cause.TOO_SMALL
             cause = Cause.WAITING if step.name in _COLLECTIVES else cause
             self._charges.append((step.site, cause, seconds * weight / sum(weights)))
 

@@ -70,7 +70,7 @@ class Routine:
 
     is_function = False
     """Whether it runs a user's code, which may take any time."""
-    can_be_led = False
+    can_run_once = False
     """Whether one thread can run it for all the CPU slots, through `together`."""
 
     @property

@@ -123,7 +123,7 @@ class Step:
     """The elements in its largest array."""
     seconds = 0.0
     """Its estimated running time."""
-    is_led = False
+    runs_once = False
     """Whether one thread runs it for all the slots."""
     reports_due = 0
     salvage: dict[int, Sequence[Component]] | None = None
@@ -139,7 +139,7 @@ class Step:
     cancelled_by_user = False
     done = False
     rendezvous: object = None
-    outlines: dict[int, Any] | None = None
+    result_types: dict[int, Any] | None = None
     """If its results are not known in advance: the structure and dtypes that each device found."""
     on_retire: tuple[Callable[["Failure | None"], None], ...] = ()
     on_abort: Callable[["Step"], None] | None = None
@@ -165,7 +165,7 @@ class Step:
     def forget_arguments(self) -> None:
         """Drop a finished step's references to its arguments, since a slot or a PendingOp may still hold the step."""
         self.inputs, self.outputs, self.on_retire = [], [], ()
-        self.rendezvous = self.outlines = None
+        self.rendezvous = self.result_types = None
         self.context = _NO_CONTEXT
 
     def abort(self) -> None:

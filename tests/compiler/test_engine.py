@@ -261,18 +261,18 @@ def test_writes(engine):
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
-@pytest.mark.parametrize("is_heeded", [False, True])
-def test_a_write_takes_its_bases_buffer_only_if_nothing_else_can_see_it(engine, is_shared, is_heeded):
+@pytest.mark.parametrize("is_reported", [False, True])
+def test_a_write_takes_its_bases_buffer_only_if_nothing_else_can_see_it(engine, is_shared, is_reported):
     def function(a, out):
         out[1:] = 1 / a + 1
         return [out]
 
     _, (kernel,), registers, (result,) = prepare(function, np.zeros(LENGTH), np.full(LENGTH + 1, 7.0))
     address, view = registers[~1].ctypes.data, registers[~1][:] if is_shared else np.array([7])
-    assert engine.launch(kernel, registers, lambda flags: is_heeded) != is_heeded
+    assert engine.launch(kernel, registers, lambda flags: is_reported) != is_reported
     assert (view == 7).all()
-    assert (registers[result] is None, registers[~1] is None) == (is_heeded, not is_heeded)
-    if not is_heeded:
+    assert (registers[result] is None, registers[~1] is None) == (is_reported, not is_reported)
+    if not is_reported:
         assert registers[result][:2].tolist() == [7, np.inf]
         assert (registers[result].ctypes.data == address) != is_shared
 

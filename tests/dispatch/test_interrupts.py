@@ -27,7 +27,8 @@ def interrupt(action, line):
     def trace(frame, event, argument):
         if not frame.f_code.co_filename.startswith(PACKAGE):
             return None
-        if event == "line" and next(lines) == line:
+        # Where the library has put Ctrl-C off, a signal would not raise.
+        if event == "line" and next(lines) >= line and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             where.append(frame.f_code.co_name)
             raise KeyboardInterrupt
         return trace
@@ -44,6 +45,7 @@ def interrupt(action, line):
         sys.settrace(previous)
         gc.enable()
         assert np.geterr() == faults, where
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler, where
     assert not where, f"the interrupt in {where} was swallowed"
     return None
 

@@ -146,6 +146,6 @@ class CudaSlot(LocalSlot):
         return isinstance(array, self._cupy.ndarray) and array.device.id == self._number
 
     def launch(
-        self, kernel: Kernel | ReductionCluster, registers: list[Component], heeds: Callable[[set[str]], bool]
+        self, kernel: Kernel | ReductionCluster, registers: list[Component], reports_flags: Callable[[set[str]], bool]
     ) -> bool:
         return launch_kernel(self._cupy, self, kernel, registers)

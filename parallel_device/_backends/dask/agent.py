@@ -131,7 +131,7 @@ class _AgentState:
         for (step_id, name, site, errstate, is_described), node in zip(message.steps, message.nodes):
             packed, operands, results = node
             steps.append(step := self._steps.setdefault(step_id, Step(step_id, name, site, _context(errstate))))
-            step.aborted, step.outlines = packed is None, {} if is_described else None
+            step.aborted, step.result_types = packed is None, {} if is_described else None
             step.outputs = [self._storage() for _ in results]
             self._storages.update(
                 {message.kept[r]: storage for r, storage in zip(results, step.outputs) if r in message.kept}
@@ -161,13 +161,15 @@ class _AgentState:
         reports = {}
         for step in steps:
             rounds = self.transport.finish(step.id)
-            if step.outlines is not None and not step.aborted:
+            if step.result_types is not None and not step.aborted:
                 self._check_structure(step)
-            if step.aborted or step.outlines is not None:
+            if step.aborted or step.result_types is not None:
                 error = step.errors.get(index)
                 results = None if step.aborted else [self._describe(storage.parts[index]) for storage in step.outputs]
-                outline = None if results is None else (step.outlines or {}).get(index)
-                reports[step.id] = StepReport(results is None, error and pack_error(error), outline, results, rounds)
+                result_type = None if results is None else (step.result_types or {}).get(index)
+                reports[step.id] = StepReport(
+                    results is None, error and pack_error(error), result_type, results, rounds
+                )
             del self._steps[step.id]
             step.errors = {}
             step.forget_arguments()

@@ -219,7 +219,7 @@ class Link:
             step.on_abort = self._cancel_everywhere
             packed = None if step.is_doomed() else self._pack(step, node.instruction, messages)
             message.nodes.append((packed, *node[1:]))
-            is_described = step.outlines is not None
+            is_described = step.result_types is not None
             for register, storage in zip(node.results, step.outputs):
                 if register in program.kept:
                     key = message.kept[register] = next(self._keys)
@@ -286,8 +286,8 @@ class Link:
         elif report.is_aborted:
             step.abort()
         else:
-            if step.outlines is not None and report.outline is not None:
-                step.outlines[index] = report.outline
+            if step.result_types is not None and report.result_type is not None:
+                step.result_types[index] = report.result_type
             for storage, result in zip(step.outputs, report.results):
                 if type(result) is Bundle:
                     storage.parts[index] = result._replace(

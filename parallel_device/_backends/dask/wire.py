@@ -107,7 +107,7 @@ class StepReport(NamedTuple):
 
     is_aborted: bool
     error: Any
-    outline: Any
+    result_type: Any
     results: Any
     """For each output: its metadata, or a tree structure with the key and metadata of each leaf."""
     rounds: int

@@ -107,19 +107,19 @@ class Engine:
         self,
         kernel: "Kernel",
         registers: list[Component],
-        heeds: Callable[[set[str]], object],
+        reports_flags: Callable[[set[str]], object],
         together: bool = False,
     ) -> "Outcome":
         """Run a kernel and set its `stores`. With `together`, this thread leads the thread pool.
 
-        `heeds` says whether any of the nodes cares about some floating-point flags, named as in ``np.errstate``.
+        `reports_flags` says whether any node must report some floating-point flags, named as in ``np.errstate``.
         If a write in place breaks off, the error takes the place of its base in `registers`.
         """
         for register, meta in kernel.metas:
             if not has_meta(registers[register], meta):
                 return False
         if isinstance(kernel, IndexFusion):
-            return kernel.launch(registers, self.new, lambda part, own: self.launch(part, own, heeds, together))
+            return kernel.launch(registers, self.new, lambda part, own: self.launch(part, own, reports_flags, together))
         pool = self.pool_for(together)
         write, is_free, in_place = kernel.write, False, False
         if write is not None:
@@ -144,14 +144,14 @@ class Engine:
             if isinstance(error, MemoryError):
                 return False
             raise
-        is_heeded = bool(flags and heeds(flags))
-        if is_heeded and not in_place:
+        is_reported = bool(flags and reports_flags(flags))
+        if is_reported and not in_place:
             return False
         for register, result in zip(kernel.stores, results):
             registers[register] = result
         if write is not None and write.is_last_read:
             registers[write.base] = None
-        return functools.partial(report_flags, kernel.exprs[-1], flags) if is_heeded else True
+        return functools.partial(report_flags, kernel.exprs[-1], flags) if is_reported else True
 
     def _outputs(self, kernel: "Kernel", registers: list[Component], is_free: bool, together: bool) -> list[Component]:
         if isinstance(kernel, RegionKernel):

@@ -63,7 +63,7 @@ def report_flags(expr: Expr, flags: set[str]) -> None:
         np.divide(*DIVISIONS[flag])
 
 
-def heeds(flags: set[str]) -> bool:
+def reports_flags(flags: set[str]) -> bool:
     """Whether the ``np.errstate`` in force reports one of these flags."""
     return any(flag in flags and mode != "ignore" for flag, mode in np.geterr().items())
 

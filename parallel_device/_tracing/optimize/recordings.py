@@ -42,7 +42,7 @@ class NodeInfo(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """Consecutive nodes of a recording that are lowered together. If `is_led`, the leader runs them for all slots."""
+    """Consecutive nodes of a recording that are lowered together."""
 
     program: Program
     info: tuple[NodeInfo, ...]
@@ -53,12 +53,13 @@ class Segment:
     stores: tuple[tuple[int, int], ...]
     spent: tuple[int, ...]
     """The recording's registers that nothing reads afterwards."""
-    is_led: bool
+    runs_once: bool
+    """Whether the leader runs them for all the slots."""
 
     @property
     def is_small(self) -> bool:
         """Whether calling NumPy costs more than the arithmetic, so tiled kernels and threads gain nothing."""
-        return not self.is_led and all(each.size < thresholds.kernel for each in self.info)
+        return not self.runs_once and all(each.size < thresholds.kernel for each in self.info)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,10 +116,10 @@ def _live_nodes(
 
 def _split_segments(nodes: Sequence[Node], info: Sequence[NodeInfo], is_whole: bool) -> list[tuple[list[int], bool]]:
     """Each segment's node numbers, and whether the leader runs it. A node with unknown result metadata stands alone."""
-    is_led: list[bool] = []
+    runs_once: list[bool] = []
     for is_shared, group in itertools.groupby(info, lambda each: each.is_whole and not is_whole):
         sizes = [each.size for each in group]
-        is_led += [is_shared and max(sizes) >= _LEADER_SIZE] * len(sizes)
+        runs_once += [is_shared and max(sizes) >= _LEADER_SIZE] * len(sizes)
     apart: set[int] = set()
     for is_small, run in itertools.groupby(range(len(nodes)), lambda each: info[each].size < thresholds.kernel):
         if is_small and len(numbers := list(run)) >= _SMALL_RUN:
@@ -128,10 +129,10 @@ def _split_segments(nodes: Sequence[Node], info: Sequence[NodeInfo], is_whole: b
         seen, kind = info[number], op_of(nodes[number].instruction.function).kind
         # A product ends any kernel, so cutting at a large one costs no fusion, and frees the small nodes around it.
         is_product = kind is Kind.PRODUCT and seen.size >= thresholds.kernel
-        return is_led[number], number in apart, is_product, seen.errstate, None if seen.is_inferred else number
+        return runs_once[number], number in apart, is_product, seen.errstate, None if seen.is_inferred else number
 
     runs = [list(run) for _, run in itertools.groupby(range(len(nodes)), key)]
-    return [(run, is_led[run[0]]) for run in runs]
+    return [(run, runs_once[run[0]]) for run in runs]
 
 
 def recording_of(
@@ -143,7 +144,7 @@ def recording_of(
     nodes, info = [nodes[each] for each in needed], [info[each] for each in needed]
     inputs, is_whole = program.inputs - len(numbers), all(each.is_whole for each in info)
     segments, wanted = [], set(results)
-    for run, is_led in reversed(_split_segments(nodes, info, is_whole)):
+    for run, runs_once in reversed(_split_segments(nodes, info, is_whole)):
         own = tuple(nodes[run[0] : run[-1] + 1])
         kept = frozenset([register for node in own for register in node.results if register in wanted])
         part, names = excerpt(Program(own, program.inputs, kept), range(len(own)))
@@ -151,6 +152,6 @@ def recording_of(
         reads = tuple([(register, name) for register, name in names.items() if name < 0 and name not in constants])
         stores = tuple([(register, names[register]) for register in sorted(kept)])
         spent = tuple([register for register, _ in reads if register not in wanted])
-        segments.append(Segment(part, tuple(info[run[0] : run[-1] + 1]), constants, reads, stores, spent, is_led))
+        segments.append(Segment(part, tuple(info[run[0] : run[-1] + 1]), constants, reads, stores, spent, runs_once))
         wanted.update([register for register, _ in reads])
     return Recording(tuple(segments[::-1]), inputs, tuple(results), is_whole)

@@ -42,8 +42,8 @@ class _SegmentRun:
         self._is_large = any(info.size >= _PARALLEL_SIZE for info in segment.info)
         reads = tuple([(~place, name) for place, (_, name) in enumerate(segment.reads)])
         spent = tuple([~self.reads.index(register) for register in segment.spent])
-        own = dataclasses.replace(segment, reads=reads, spent=spent, is_led=False)
-        self._recording = Recording((own,), len(reads), self.stores, segment.is_led)
+        own = dataclasses.replace(segment, reads=reads, spent=spent, runs_once=False)
+        self._recording = Recording((own,), len(reads), self.stores, segment.runs_once)
 
     def run(self, lead: LocalSlot, step: Step, arrays: BySlot) -> BySlot:
         """Run the segment, and return what each slot stores. It empties `arrays`, which has what each slot reads."""
@@ -57,7 +57,7 @@ class _SegmentRun:
 
         if self.is_collective:
             _attempt(step, 0, self._exchange, lead, arrays, results)
-        elif self.segment.is_led:
+        elif self.segment.runs_once:
             del arrays[1:]  # First, so that a write can reuse its buffer.
             _attempt(step, 0, compute, lead)
             return results[:1] * len(results)
@@ -95,8 +95,8 @@ class Lockstep:
     def __init__(self, recording: Recording) -> None:
         self._results = recording.results
         self._runs = [_SegmentRun(segment) for segment in recording.segments]
-        meets = any(run.is_collective or run.segment.is_led for run in self._runs)
-        work = sum(info.size for segment in recording.segments if not segment.is_led for info in segment.info)
+        meets = any(run.is_collective or run.segment.runs_once for run in self._runs)
+        work = sum(info.size for segment in recording.segments if not segment.runs_once for info in segment.info)
         self.is_worth_joining = meets and work < _LONG
         """True if workers that have been woken for the recording should leave it to the first of them."""
 

@@ -29,7 +29,7 @@ class Replay(Routine):
         return self.may_raise
 
     def __post_init__(self) -> None:
-        self.can_be_led = self.may_meet and not self.is_function and can_run_in_lockstep(self.recording)
+        self.can_run_once = self.may_meet and not self.is_function and can_run_in_lockstep(self.recording)
 
     def together(self, lead: LocalSlot, step: Step, arrays: list[list[Component]]) -> Sequence[Sequence[Component]]:
         return lockstep_for(self.recording).run(lead, step, arrays)
@@ -40,7 +40,7 @@ class Replay(Routine):
 
     def __call__(self, slot: Slot, arrays: list[Component]) -> Sequence[Component]:
         lead = cast(LocalSlot, slot).lead
-        if self.can_be_led and lead is not None and (lockstep := lockstep_for(self.recording)).is_worth_joining:
+        if self.can_run_once and lead is not None and (lockstep := lockstep_for(self.recording)).is_worth_joining:
             return lockstep.join(slot, lead, arrays)
         results = self._run(cast(LocalSlot, slot), arrays)
         if self.is_function and self.is_outermost:  # A peer whose loop goes on must not wait for this one.

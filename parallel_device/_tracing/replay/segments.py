@@ -71,7 +71,7 @@ def _run_segment(slot: LocalSlot, segment: Segment, outer: dict[int, Component])
 
 def advance(slot: LocalSlot, segment: Segment, registers: dict[int, Component]) -> None:
     """Run a segment on a slot. If the leader runs it for all slots, take its results from the first slot."""
-    if not segment.is_led or slot.lead is None:
+    if not segment.runs_once or slot.lead is None:
         _run_segment(slot, segment, registers)
         return
     if slot.index == 0:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ..._compiler.kernel import Kernel, is_primitive
 from ..._compiler.launch.engine import has_meta
-from ..._compiler.launch.flags import heeds
+from ..._compiler.launch.flags import reports_flags
 from ..._compiler.launch.native import KernelBinding, bind, run_native
 from ..._compiler.passes.lower import lower
 from ..._executor.local_slot import LocalSlot
@@ -85,7 +85,7 @@ class SmallKernel:
                 return None
         results, flags = [slot.engine.new(access.meta) for _, access in kernel.outputs], set[str]()
         if not run_native(code, binding, registers, results, slot.engine.pool_for(False), flags) or (
-            flags and heeds(flags)
+            flags and reports_flags(flags)
         ):
             return None
         slot.step.fused = True

@@ -10,13 +10,16 @@ NATIVE := parallel_device/_native
 # The tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench soak sanitize numpy-tests
+.PHONY: demo test slow-tests lint bench soak sanitize numpy-tests
 
 demo: .venv/with-demo .venv/core
 	$(BIN)/python examples/quantize_colors.py
 
 test: .venv/with-test .venv/core
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
+
+slow-tests:
+	$(MAKE) test ARGS="-m slow $(ARGS)"
 
 lint: .venv/with-lint .venv/core
 	$(BIN)/ruff check .
@@ -40,8 +43,8 @@ bench: .venv/with-bench .venv/core
 soak: .venv/with-test .venv/core
 	SOAK_OPS=10000000 $(BIN)/python -m pytest tests/dispatch/test_stress.py --timeout=0
 	SOAK_PROGRAMS=$(SOAK_PROGRAMS) $(BIN)/python -m pytest tests/compiler/test_differential.py --timeout=0
-	SOAK_PROGRAMS=$(SOAK_ARRAY_PROGRAMS) $(BIN)/python -m pytest tests/native -k test_programs_of_steps --timeout=0
-	SOAK_PROGRAMS=$(SOAK_ARRAY_PROGRAMS) $(BIN)/python -m pytest tests/sharding/test_split_programs.py --timeout=0
+	SOAK_PROGRAMS=$(SOAK_ARRAY_PROGRAMS) $(BIN)/python -m pytest tests/native -m "" -k test_programs_of_steps --timeout=0
+	SOAK_PROGRAMS=$(SOAK_ARRAY_PROGRAMS) $(BIN)/python -m pytest tests/sharding/test_split_programs.py -m "" --timeout=0
 
 numpy-tests: .venv/with-test .venv/core
 	$(BIN)/python tests/numpys_own.py $(ARGS)
@@ -51,7 +54,7 @@ sanitize: .venv/with-sanitize
 		$(BIN)/python setup.py --quiet build --build-base=build/sanitized --build-lib=build/sanitized/lib
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) libstdc++.so.6" ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		PYTHONMALLOC=malloc PYTHONPATH=$(CURDIR)/build/sanitized/lib PYTHONSAFEPATH=1 \
-		$(BIN)/python -m pytest --capture=sys $(CORE_TESTS) $(ARGS)
+		$(BIN)/python -m pytest --capture=sys -m "" $(CORE_TESTS) $(ARGS)
 
 EXTRAS_demo := jit,examples
 EXTRAS_test := test

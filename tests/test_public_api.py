@@ -141,6 +141,7 @@ def test_what_a_device_hands_out_has_these_members_only(dev):
 
 
 @needs_quick_mypy
+@pytest.mark.slow
 def test_editors_see_useful_types(tmp_path):
     (program := tmp_path / "typed.py").write_text("""
 from typing import assert_type

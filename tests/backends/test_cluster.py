@@ -217,6 +217,7 @@ def test_a_large_all_reduce_sends_about_two_arrays_per_worker(client):
         assert_allclose(dev.gather(sent) / data.nbytes, 2 * (WORKERS - 1) / WORKERS, rtol=0.02)
 
 
+@pytest.mark.slow
 def test_the_heat_example_gives_the_local_result(client, tmp_path):
     pytest.importorskip("matplotlib")
     flags = "--size", 24, "--steps", 100, "--scheduler", client.scheduler.address
@@ -226,6 +227,7 @@ def test_the_heat_example_gives_the_local_result(client, tmp_path):
     assert "The results are identical." in run.stdout
 
 
+@pytest.mark.slow
 def test_the_training_example_gives_the_local_result(client, tmp_path):
     for module in ("matplotlib", "safetensors", "sklearn", "tqdm"):
         pytest.importorskip(module)

@@ -57,8 +57,14 @@ def results_of(ufunc, x):
     return found if ufunc.nout > 1 else (found,)
 
 
-@pytest.mark.parametrize("path", RENDERERS)
-@pytest.mark.parametrize("name", INDEX_MAPS)
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        pytest.param(name, path, marks=[pytest.mark.slow] if path == "compiled" and number % 3 else [])
+        for number, name in enumerate(INDEX_MAPS)
+        for path in RENDERERS
+    ],
+)
 def test_every_ufunc_after_an_index_map(name, path):
     if path == "compiled":
         pytest.importorskip("llvmlite")

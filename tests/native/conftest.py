@@ -7,7 +7,7 @@ import parallel_device as pdev
 from parallel_device._dispatch.dispatcher import Dispatcher
 
 
-@pytest.fixture(params=[1, 2, 3], ids="{} threads".format)
+@pytest.fixture(params=[1, pytest.param(2, marks=pytest.mark.slow), 3], ids="{} threads".format)
 def dev(request):
     """The default device. pytest's filters always show warnings, which would keep ops out of the lazy graph."""
     with warnings.catch_warnings(action="default"), open_with_threads(request.param, prompt_errors=True) as dev:

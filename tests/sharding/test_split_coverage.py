@@ -78,12 +78,15 @@ def text_of(failures):
     )
 
 
-@pytest.mark.parametrize(("device", "turn"), [("separate 2", 0), ("separate 3", 1), ("separate 3", 3)])
+@pytest.mark.parametrize(
+    ("device", "turn"), [("separate 2", 0), ("separate 3", 1), pytest.param("separate 3", 3, marks=pytest.mark.slow)]
+)
 def test_every_call_gives_numpys_answer(device, turn, tmp_path):
     with splitting_device(device) as dev:
         assert not (failures := failures_of(dev, sorted(COMPARED), turn, tmp_path)), text_of(failures)
 
 
+@pytest.mark.slow
 def test_a_share_of_the_calls_on_a_cluster(tmp_path):
     with splitting_device("dask 3") as dev:
         assert not (failures := failures_of(dev, sorted(COMPARED)[::12], 2, tmp_path)), text_of(failures)

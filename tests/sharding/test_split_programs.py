@@ -83,7 +83,9 @@ def check(dev, seed):
             raise
 
 
-@pytest.mark.parametrize(("device", "share"), [("separate 2", 1), ("separate 3", 1), ("dask 3", 4)])
+@pytest.mark.parametrize(
+    ("device", "share"), [("separate 2", 1), ("separate 3", 1), pytest.param("dask 3", 4, marks=pytest.mark.slow)]
+)
 def test_random_programs(device, share):
     with splitting_device(device) as dev:
         for seed in range(FIRST, FIRST + PROGRAMS // share):

@@ -45,7 +45,7 @@ class Run:
         """The type of the line's exception, or `None`."""
         try:
             exec(line, self.names)
-        except (TypeError, ValueError, OverflowError, IndexError, FloatingPointError) as error:
+        except (TypeError, ValueError, ZeroDivisionError, OverflowError, IndexError, FloatingPointError) as error:
             return type(error)
         return None
 

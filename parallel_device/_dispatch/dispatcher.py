@@ -42,6 +42,8 @@ else:
 T = TypeVar("T")
 
 _HEAD_START_SECONDS = 1e-4
+_MOST_SMALL_STEPS = 16
+"""A small op costs far more as a step than on the eager path. After this many in a row, waiting is likely to pay."""
 
 
 class Dispatcher(StepStream):
@@ -63,6 +65,7 @@ class Dispatcher(StepStream):
         """Tells the housekeeping thread that steps are being held back (True), or to shut down (False)."""
         self._queues: Queues | None = None
         self._is_prepared = False
+        self._small_steps = 0
         self._window = Window(backend)
 
     @property
@@ -166,6 +169,7 @@ class Dispatcher(StepStream):
         if self.closed is not None:
             raise DeviceClosedError(self.closed)
         self.flush_graph()
+        self._small_steps = self._small_steps + 1 if op.small else 0
         if self.back_pressure.is_full(len(self.in_flight), self.last_id):
             atomically(*self._window.sends("an in-flight limit was reached"))
             return None
@@ -288,8 +292,9 @@ class Dispatcher(StepStream):
             run()
 
     def may_catch_up(self) -> bool:
-        """Whether the unfinished steps are all built in, and short."""
-        return self._cost_model.backlog <= thresholds.inline_seconds and self.allows_eager
+        """Whether the unfinished steps are all built in, and are short or have a run of small ones queued behind."""
+        is_short = self._cost_model.backlog <= thresholds.inline_seconds
+        return (is_short or self._small_steps >= _MOST_SMALL_STEPS) and self.allows_eager
 
     def catch_up(self) -> bool:
         """Wait briefly for the unfinished steps, if `may_catch_up`. Returns whether there are none left."""

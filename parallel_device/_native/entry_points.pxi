@@ -156,6 +156,13 @@ cdef class EagerFunction:
                 return None if self.rule.kind == MUTATION else result
         return full_path(self.full, args, self.numpys, args, kwargs)
 
+    def __eq__(self, other):
+        """It equals the function that it wraps, since SciPy and others know some of NumPy's by comparing."""
+        return self is other or other is getattr(self, "__wrapped__", self) or NotImplemented
+
+    def __hash__(self):
+        return hash(getattr(self, "__wrapped__", id(self)))
+
     def __reduce__(self):
         return self.__qualname__
 

@@ -77,6 +77,8 @@ def _pass_to_children(spawn: Any) -> None:
 def _take_over_imports() -> None:
     builtins.__import__ = redirecting_import(builtins.__import__, _redirect)
     when_imported("multiprocessing.spawn", _pass_to_children)
+    # The fork server would import the script before it has been told of the redirection.
+    when_imported("multiprocessing.forkserver", lambda server: server.set_forkserver_preload([]))
 
 
 def redirect(packages: Iterable[str] = (), folders: Iterable[str] = ()) -> None:

@@ -21,8 +21,8 @@ _REMEDIES = {
     Cause.FUSED: "It runs on every core, in one pass with the ops around it. Only less work would be faster.",
     Cause.DIVIDED: "It runs on every core. Only less work would be faster.",
     Cause.PRODUCT: "Matrix products use every core in NumPy too, so they gain little. Use float32 if you can.",
-    Cause.ONE_CORE: "This op cannot be shared between cores, or is too short to be worth it. Call it less often, or "
-    "write it with elementwise ops, reductions and slices.",
+    Cause.ONE_CORE: "This op cannot be divided between cores, or is too short to be worth it. Call it less often, or "
+    "write it with arithmetic, sums and slices.",
     Cause.DRAW: "A seed gives NumPy's numbers only if one core draws them in order. Draw fewer, or reuse them.",
     Cause.ALIAS: "A NumPy array or a DataFrame shares the memory of an array here, so each op must finish by itself. "
     "Delete it when you are done with it, or give the other library x.copy().",
@@ -36,9 +36,9 @@ _REMEDIES = {
     Cause.HOST_ARRAYS: "These are plain NumPy arrays, as pandas, SciPy and file readers give. Convert them once, with "
     "x = np.array(x). np.asarray(x) does not convert them.",
     Cause.PYTHON: "This is plain Python. Move the work into ops on whole arrays.",
-    Cause.IMPORT: "This happens once: a package is imported, or the devices are opened.",
-    Cause.LIBRARY: "Another package does this work itself, at its usual speed. Write the step with NumPy's functions, "
-    "or try --package for a package of plain NumPy code.",
+    Cause.IMPORT: "This happens once: a package is imported, or this library loads a part of itself.",
+    Cause.LIBRARY: "Another package does this work itself, at its usual speed. If it is a calculation, write it "
+    "with NumPy's functions. If the package is your own, and has no compiled code, name it with --package.",
 }
 
 
@@ -48,7 +48,8 @@ def _printable(text: str) -> str:
 
 def _place(site: Site) -> str:
     file, line = site
-    return _printable(f"{file.removeprefix(os.path.join(os.getcwd(), ''))}:{line}")
+    file = file.rpartition(f"site-packages{os.sep}")[2].removeprefix(os.path.join(os.getcwd(), ""))
+    return _printable(f"{file}:{line}")
 
 
 def _text(lines: dict[Site, Line], total: float) -> str:

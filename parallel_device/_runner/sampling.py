@@ -211,10 +211,11 @@ class Sampler:
         self._stopping.set()
         self._thread.join()
         self._take_charges()
-        # Most of a wait is the time of steps, which have been charged. What is left of it went on messages.
+        # Most of a wait is the time of steps, which have been charged. On a cluster the rest went on messages.
+        cause = Cause.DIVIDED if all([each.backend.runs_inline for each in _dispatchers()]) else Cause.WAITING
         rest = time.perf_counter() - self._began - sum([sum(line.seconds.values()) for line in self.lines.values()])
         for site, seconds in self._waits.items() if rest > 0 else ():
-            self.lines[site].seconds[Cause.WAITING] += min(seconds, rest * seconds / (sum(self._waits.values()) or 1))
+            self.lines[site].seconds[cause] += min(seconds, rest * seconds / (sum(self._waits.values()) or 1))
 
     def _note_steps(self, steps: Sequence[Step], seconds: float) -> None:
         jobs = sum([graph.pool.shared_jobs for graph in _graphs() if graph.pool is not None])

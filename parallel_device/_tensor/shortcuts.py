@@ -59,6 +59,16 @@ def _std(x: Any, axis: object = None, **options: Any) -> Any:
     return None if (variance := _var(x, axis, **options)) is None else np.sqrt(variance)
 
 
+def _average(x: Any, axis: object = None, weights: Any = None) -> Any:
+    if not _is_array(weights) or (weights.shape, weights.dtype) != (x.shape, x.dtype) or axis is not None:
+        return None
+    if _dense_floats(x) is None or _dense_floats(weights) is None:
+        return None
+    if not (scale := weights.sum()):
+        raise ZeroDivisionError("Weights sum to zero, can't be normalized")
+    return (x * weights).sum() / scale
+
+
 def _norm(x: Any, ord: object = None, axis: object = None, keepdims: bool = False) -> Any:
     if ord is not None or type(axis) is not int or x.ndim < 2 or _dense_floats(x) is None:
         return None
@@ -195,6 +205,7 @@ _SHORTCUTS: dict[Function, _Shortcut] = {
     np.min: _Shortcut(functools.partial(try_reduce, Reduction.MIN), 1, 2, "axis keepdims"),
     np.var: _Shortcut(_var, 1, 2, "axis ddof keepdims"),
     np.std: _Shortcut(_std, 1, 2, "axis ddof keepdims"),
+    np.average: _Shortcut(_average, 1, 3, "axis weights"),
     np.linalg.norm: _Shortcut(_norm, 1, 4, "ord axis keepdims"),
     np.zeros_like: _Shortcut(functools.partial(try_fill_like, 0), 1, 1),
     np.ones_like: _Shortcut(functools.partial(try_fill_like, 1), 1, 1),

@@ -265,3 +265,12 @@ def test_comparisons_of_whole_arrays_give_pythons_bool():
     x = np.arange(3.0)
     assert np.allclose(x, x) is True
     assert np.array_equal(x, x + 1) is False
+
+
+@pytest.mark.parametrize("name", ["mean", "std", "sum", "median", "min"])
+def test_a_library_that_compares_functions_knows_ours(name):
+    stats, ours, theirs = pytest.importorskip("scipy.stats"), getattr(np, name), getattr(numpy, name)
+    assert ours in {theirs} and theirs in {ours} and ours != numpy.prod and ours != np.prod
+    x = numpy.random.default_rng(0).normal(size=5000)
+    found, wanted = (stats.binned_statistic(x, x, each, 10).statistic for each in (ours, theirs))
+    assert found.tobytes() == wanted.tobytes()

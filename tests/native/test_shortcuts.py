@@ -5,8 +5,10 @@ import math
 
 import pytest
 from array_programs import check_program
+from paths import patient_window
 
 import parallel_device.numpy as np
+from parallel_device._dispatch.cost_model import CostModel
 
 SHAPES = [(7,), (1, 9), (40, 3), (5, 129), (3, 4, 5), (300, 301), (70, 600, 2), (2, 70001), (150_003,)]
 
@@ -197,3 +199,23 @@ def test_histograms_of_values_on_and_beside_the_edges(graph, shape, scale):
     calls = [f"{values}, {bins}" for values in ("v0", "a0.T", "a1[::-1]") for bins in (1, 10, "70, (-3, 4)", 9999)]
     calls += ["v1, 7", "v1, 7, (0.1, 0.8)", "v0, 30, (numpy.float32(0.1), numpy.float32(3.1)), True", "v0 * 0, 4"]
     check_program(lines + [f"k{n} = e{n} = 0; k{n}, e{n} = np.histogram({call})" for n, call in enumerate(calls)])
+
+
+@pytest.mark.parametrize("dtype", ["int16", "float32", "float64"])
+@pytest.mark.parametrize("shape", [(7,), (300, 301)], ids=str)
+def test_weighted_averages(graph, shape, dtype):
+    calls = ["v0, weights=v1", "v0, None, v1 * 0", "v0, 0, v1", "v0.T, weights=v1.T", "v0, weights=v1 * 0.5", "v0"]
+    check_program([*start(shape, dtype), *[f"k{n} = np.average({call})" for n, call in enumerate(calls)]])
+
+
+def test_a_run_of_small_writes_stops_queueing_behind_a_long_op(dev, monkeypatch):
+    monkeypatch.setattr(
+        CostModel, "guess", lambda self, request, size: 0.01 if size > 2**20 and not request.small else 0
+    )
+    monkeypatch.setattr("parallel_device._dispatch.dispatcher.AWAITED", 60)
+    with patient_window():
+        x = np.ones(2**21) * 2
+        for place in range(40):
+            x[place : place + 2] += 1
+        assert not dev._dispatcher.in_flight
+    assert x[:42].tolist() == [3, *[4] * 39, 3, 2]

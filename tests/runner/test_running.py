@@ -86,7 +86,7 @@ def test_an_environment_in_the_folder_keeps_numpy_unless_it_is_named(write, pyth
     assert python("project/script.py", env=environment).stdout == "ndarray ndarray ndarray\n"
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_the_workers_of_a_pool_are_redirected_and_take_one_core_each(write, command, method):
     write("helper.py", KIND)
     write(
@@ -106,7 +106,7 @@ def test_the_workers_of_a_pool_are_redirected_and_take_one_core_each(write, comm
     assert command("script.py", method).stdout == "[('Array', 1, 6.0), ('Array', 1, 12.0)]\n"
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_the_workers_of_an_executor_divide_the_cores_and_a_lone_process_takes_them_all(write, command, method):
     write(
         "script.py",

@@ -265,15 +265,21 @@ class Sampler:
             site, cause = (site[0], _loop_around(frame.f_code, frame.f_lasti)), Cause.TOO_SMALL
         line = self.lines[site]
         if cause is None and line.inspections < _MOST_INSPECTIONS:
-            own_aliases = sum([each.f_code.co_name == "call_numpy" for each in inner])
-            guess, line.inspections = _guess(frame, own_aliases), line.inspections + 1
-            if guess is not Cause.ALIAS or line.guess is None:  # An alias that was seen only once was not the cause.
-                line.guess = guess or line.guess
+            self._inspect(line, frame, inner)
         if cause is Cause.LIBRARY:
             line.libraries[_package_of(inner[-1])] += 1
         elif cause is None and any([graph.pool is not None and graph.pool.is_busy for graph in _graphs()]):
             cause = Cause.PRODUCT if line.guess is Cause.PRODUCT else Cause.DIVIDED
         line.seconds[cause] += seconds
+
+    def _inspect(self, line: Line, frame: FrameType, inner: list[FrameType]) -> None:
+        """Guess a line's cause from its variables."""
+        guess = _guess(frame, sum([each.f_code.co_name == "call_numpy" for each in inner]))
+        if guess is Cause.ALIAS and sys._current_frames().get(self._target) is not [*inner, frame][0]:
+            return  # The thread has moved on, so the alias may be that of its next op.
+        line.inspections += 1
+        if guess is not Cause.ALIAS or line.guess is None:  # An alias that was seen only once was not the cause.
+            line.guess = guess or line.guess
 
     def _charge_graphs(self, seconds: float) -> bool:
         """Note the lines whose ops are in a lazy graph. If one is being computed, charge them and return True."""

@@ -193,7 +193,7 @@ class Sampler:
         self._target = threading.get_ident()
         self._charges: deque[tuple[Site, Cause, float]] = deque()
         self._waits: dict[Site, float] = defaultdict(float)
-        self._began = time.perf_counter()
+        self._began, self._cpu_seconds = time.perf_counter(), time.process_time()
         self._switch_interval = sys.getswitchinterval()
         self._shared_jobs = 0
         self._ops = sum([each.last_id for each in _dispatchers()])
@@ -212,10 +212,10 @@ class Sampler:
         self._thread.join()
         self._take_charges()
         # Most of a wait is the time of steps, which have been charged. On a cluster the rest went on messages.
-        cause = Cause.DIVIDED if all([each.backend.runs_inline for each in _dispatchers()]) else Cause.WAITING
+        is_local = all([each.backend.runs_inline for each in _dispatchers()])
         rest = time.perf_counter() - self._began - sum([sum(line.seconds.values()) for line in self.lines.values()])
-        for site, seconds in self._waits.items() if rest > 0 else ():
-            self.lines[site].seconds[cause] += min(seconds, rest * seconds / (sum(self._waits.values()) or 1))
+        for site, seconds in self._waits.items() if rest > 0 and not is_local else ():
+            self.lines[site].seconds[Cause.WAITING] += min(seconds, rest * seconds / (sum(self._waits.values()) or 1))
 
     def _note_steps(self, steps: Sequence[Step], seconds: float) -> None:
         jobs = sum([graph.pool.shared_jobs for graph in _graphs() if graph.pool is not None])
@@ -248,7 +248,8 @@ class Sampler:
             inner.append(frame)
             frame = frame.f_back
         ops, self._ops = -self._ops, sum([each.last_id for each in _dispatchers()])
-        is_busy_loop = (ops + self._ops) * _SHORT_OP_SECONDS > seconds
+        before, self._cpu_seconds = self._cpu_seconds, time.process_time()  # Other processes may take our core.
+        is_busy_loop = (ops + self._ops) * _SHORT_OP_SECONDS > min(seconds, self._cpu_seconds - before)
         if self._charge_graphs(seconds):
             seconds = 0
         if frame is None:

@@ -14,9 +14,9 @@ import parallel_device.dask
 BACKENDS = [
     "cpu",
     "nested",
-    "cpu+nested",
+    pytest.param("cpu+nested", marks=pytest.mark.slow),
     "strict",
-    "cpu+strict",
+    pytest.param("cpu+strict", marks=pytest.mark.slow),
     "dask",
     "cuda+cuda",
     "cpu+cuda",

@@ -141,7 +141,7 @@ def read_total(dev, x):
     assert float((x * 2).sum()) == 2 * x.size
 
 
-@pytest.mark.parametrize("turn", range(3))
+@pytest.mark.parametrize("turn", [0, pytest.param(1, marks=pytest.mark.slow), 2])
 @pytest.mark.parametrize("path", PATHS)
 def test_an_interrupted_op_on_a_whole_array_is_undone_or_done(path, turn):
     action = [add_in_place, set_slice, read_total][turn]

@@ -4,7 +4,9 @@ from splitting import splitting_device, splitting_from
 import parallel_device as pdev
 
 
-@pytest.fixture(scope="module", params=["separate 2", "strict 3", "fake 2", "dask 3"])
+@pytest.fixture(
+    scope="module", params=["separate 2", "strict 3", "fake 2", pytest.param("dask 3", marks=pytest.mark.slow)]
+)
 def backend(request):
     with splitting_device(request.param) as dev:
         yield dev

@@ -92,7 +92,7 @@ def test_a_share_of_the_calls_on_a_cluster(tmp_path):
         assert not (failures := failures_of(dev, sorted(COMPARED)[::12], 2, tmp_path)), text_of(failures)
 
 
-@pytest.mark.parametrize("device", ["strict 3", "fake 2"])
+@pytest.mark.parametrize("device", ["strict 3", pytest.param("fake 2", marks=pytest.mark.slow)])
 def test_other_arrays_give_numpys_answer_or_an_error(device, tmp_path):
     """These lack some of NumPy's methods and dtypes."""
     with splitting_device(device) as dev:

@@ -147,7 +147,7 @@ def _at_least(least: int, x: Any) -> Any:
 
 
 def _clip(x: Any, a_min: Any = ..., a_max: Any = ...) -> Any:
-    """A call with one bound, or with bounds that are given by name."""
+    """Floats between numbers, of which one may be `None`. A bound that was not given is left for NumPy to judge."""
     if x.dtype.kind != "f" or not {type(a_min), type(a_max)} <= {*_REAL_NUMBERS, NoneType} or a_min is a_max is None:
         return None
     if a_min is None or a_max is None:
